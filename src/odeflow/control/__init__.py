@@ -1,0 +1,1 @@
+"""Error norms and the choice of step sizes."""

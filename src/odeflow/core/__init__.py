@@ -1,0 +1,1 @@
+"""What every layer shares: errors, the state's layout, the problem and its solution."""

@@ -1,0 +1,1 @@
+"""One transition of a solve: attempt, judge, save, locate events."""
