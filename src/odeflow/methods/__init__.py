@@ -1,0 +1,1 @@
+"""One step of each method, and the coefficients behind it."""
