@@ -1,0 +1,70 @@
+"""The `odeflow` command.
+
+A command is a module of this package with `configure(parser)`, which adds its arguments and sets the
+default `run`. It imports what is slow to load inside `run`, so that `--help` stays quick.
+"""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from odeflow.core.errors import OdeflowError, OdeflowWarning
+
+__all__ = ["main"]
+
+COMMANDS = {
+    "paper": "repeat an experiment from the Neural ODE paper",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: object):
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(**options, allow_abbrev=False)  # type: ignore[arg-type]
+
+    def error(self, message: str) -> NoReturn:
+        _say("error", f"{message}. See `{self.prog} --help`.")
+        raise SystemExit(2)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. A failure prints one line."""
+    parser = _Parser(prog="odeflow", description="Neural ODEs, from a table to a forecast.")
+    parser.add_argument("--version", action="version", version=f"odeflow {version('odeflow')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        importlib.import_module(f"odeflow.cli.{name}").configure(command)
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings(action="default", category=OdeflowWarning):
+            warnings.showwarning = _show_warning
+            arguments.run(arguments)
+    except (OdeflowError, OSError) as error:
+        _say("error", error)
+        return 1
+    except MemoryError:
+        _say("error", "out of memory. Use fewer rows, or a smaller --batch-size.")
+        return 1
+    except KeyboardInterrupt as interrupt:
+        _say("interrupted", str(interrupt) or "stopped before the end")
+        return 130
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        _say("warning", message)
+
+
+def _say(kind: str, message: object) -> None:
+    line = "".join(c if c.isprintable() else " " for c in str(message))
+    print(f"odeflow: {kind}: {line}", file=sys.stderr)

@@ -1,0 +1,71 @@
+"""Flags that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from odeflow.core.errors import InputError
+
+if TYPE_CHECKING:
+    from odeflow.workflows.table_files import TableFormat
+
+
+def column_list(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not names:
+        raise argparse.ArgumentTypeError("expected names separated by commas")
+    return names
+
+
+def at_least(lowest: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"expected a whole number of at least {lowest}, not {text!r}")
+        return int(text)
+
+    return whole_number
+
+
+def _separator(text: str) -> str:
+    text = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(text) != 1 or text in '"\r\n':
+        raise argparse.ArgumentTypeError("expected one character, or the word tab or space")
+    return text
+
+
+def add_table_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading tables (needed only when a message asks)").add_argument
+    add("--separator", type=_separator, metavar="CHAR", help="between cells: a character, tab or space")
+    add("--decimal", choices=".,", metavar="MARK", help="the decimal mark: . or ,")
+    add("--header-row", type=at_least(1), metavar="N", help="the row that names the columns, from 1")
+    add("--date-format", metavar="PATTERN", help="such as %%d/%%m/%%Y")
+    add("--encoding", default="utf-8-sig", metavar="NAME", help="such as cp1252 (default: UTF-8)")
+    add("--sheet", metavar="NAME", help="the worksheet of an xlsx file")
+    add("--na", action="append", default=[], metavar="TEXT", help="also means missing; may be repeated")
+
+
+def table_format(arguments: argparse.Namespace) -> "TableFormat":
+    from odeflow.workflows.table_files import TableFormat
+
+    return TableFormat(**{name: getattr(arguments, name) for name in TableFormat.__dataclass_fields__})
+
+
+def add_training_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("training").add_argument
+    add("--out", required=True, type=Path, metavar="MODEL", help="the folder to save the model in")
+    add("--steps", type=at_least(1), metavar="N", help="training steps (default: until it stops improving)")
+    add("--batch-size", type=at_least(1), metavar="N", help="examples in a step, over all processes")
+    add("--seed", type=at_least(0), default=0, metavar="N", help="the same seed repeats the run (default: 0)")
+    add("--device", default="cpu", help="a PyTorch device, such as cuda (default: cpu)")
+    add("--resume", action="store_true", help="go on with an interrupted run of the same command")
+    add("--overwrite", action="store_true", help="replace the model, or unfinished run, at --out")
+    add("--quiet", action="store_true", help="show no progress bar")
+
+
+def check_output(out: Path, *inputs: Path | None) -> None:
+    """Refuses, before any work, an output file that is a folder or one of the command's own inputs."""
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give --out the name of a file.")
+    if out.is_file() and any(path and path.exists() and out.samefile(path) for path in inputs):
+        raise InputError(f"{out} is also an input, and would be lost. Choose another --out.")

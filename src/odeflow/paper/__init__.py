@@ -1,0 +1,1 @@
+"""The experiments of Chen, Rubanova, Bettencourt and Duvenaud (2018), one module each."""

@@ -1,0 +1,1 @@
+"""From a table to a stored model: reading, training, model folders and plots."""
