@@ -1,5 +1,46 @@
 """Neural ODEs for PyTorch."""
 
-from odeflow.core.errors import OdeflowWarning
+from odeflow import nn
+from odeflow.control.controller import Controller
+from odeflow.core.errors import (
+    BackendError,
+    DriftWarning,
+    GradientError,
+    InputError,
+    ModelError,
+    OdeflowError,
+    OdeflowWarning,
+    PrecisionWarning,
+    SolveError,
+    TableError,
+)
+from odeflow.core.hybrid import Event, Jumps
+from odeflow.core.solution import Solution
+from odeflow.core.status import Status
+from odeflow.gradients.adjoint import Adjoint
+from odeflow.gradients.checkpoint import Checkpoint
+from odeflow.methods.tableau import Tableau
+from odeflow.solve import solve
 
-__all__ = ["OdeflowWarning"]
+__all__ = [
+    "Adjoint",
+    "BackendError",
+    "Checkpoint",
+    "Controller",
+    "DriftWarning",
+    "Event",
+    "GradientError",
+    "InputError",
+    "Jumps",
+    "ModelError",
+    "OdeflowError",
+    "OdeflowWarning",
+    "PrecisionWarning",
+    "Solution",
+    "SolveError",
+    "Status",
+    "TableError",
+    "Tableau",
+    "nn",
+    "solve",
+]

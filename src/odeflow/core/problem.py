@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from odeflow.core.hybrid import Event
 from odeflow.core.solution import Stats
-from odeflow.core.tree import Tree, leaves_of
+from odeflow.core.tree import Tree, leaves_of, rebuild
 
 if TYPE_CHECKING:
     from odeflow.control.controller import Controller
@@ -60,6 +60,13 @@ class Problem:
     def inputs(self) -> list[Tensor | None]:
         """The tensors that the problem itself holds, in the order in which their gradients are returned."""
         return [*leaves_of(self.y0), self.t, self.stops, self.jump_times, self.mass, *self.jump_deltas]
+
+    def with_inputs(self, inputs: Sequence[Any]) -> Problem:
+        """The same problem on other tensors of the same values, given in the order of `inputs()`."""
+        count = len(leaves_of(self.y0))
+        t, stops, jump_times, mass, *deltas = inputs[count:]
+        y0 = rebuild(self.y0, inputs[:count])
+        return replace(self, y0=y0, t=t, stops=stops, jump_times=jump_times, mass=mass, jump_deltas=deltas)
 
 
 @dataclass(slots=True, eq=False)

@@ -1,0 +1,172 @@
+"""The reference backend: any field, in ordinary PyTorch operations."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.core.ambient import without_autocast
+from odeflow.core.binding import field_changed
+from odeflow.core.partials import Partials
+from odeflow.core.problem import Outcome, Problem
+from odeflow.core.solution import Stats
+from odeflow.core.system import System
+from odeflow.core.tree import leaves_of
+from odeflow.stepping.dense import DensePath
+from odeflow.stepping.outputs import assemble
+from odeflow.stepping.state import Carry
+from odeflow.stepping.stepper import Record, State, Stepper
+from odeflow.stepping.tape import Tape
+
+HIGHER_DERIVATIVES = 3
+"""How many orders of derivative plain autograd gets exactly through event times and implicit stages."""
+
+
+def integrate(stepper: Stepper, keep: Callable[[Record], None] | None = None) -> tuple[Outcome, State]:
+    """Runs a solve to its end, and hands each transition's record to `keep`."""
+    system, saved = stepper.system, []
+    path = DensePath(stepper.timeline) if system.problem.dense else None
+    with without_autocast(system.layout.device):
+        state = stepper.begin()
+        while True:
+            move = stepper.advance(state)
+            state = move.state
+            saved += move.saved
+            if keep and move.record:
+                keep(move.record)
+            if path:
+                path.add(move)
+            del move  # Its stages would otherwise live through the next step.
+            if not state.clocks.running.any():
+                break
+    if path:
+        path.close()
+    clocks, ys = state.clocks, system.layout.unpack(assemble(system, saved))
+    stats = Stats(
+        system.nfe, torch.from_numpy(clocks.accepted.copy()), torch.from_numpy(clocks.rejected.copy())
+    )
+    reached_t = clocks.position * stepper.timeline.direction
+    culprit = clocks.culprit if system.layout.rows > 1 else None
+    return Outcome(ys, clocks.status, reached_t, stats, culprit, _event_times(stepper, state), path), state
+
+
+def _event_times(stepper: Stepper, state: State) -> Tensor | None:
+    if not stepper.events:
+        return None
+    system, clocks, timeline = stepper.system, state.clocks, stepper.timeline
+    times = system.tensor(clocks.position * timeline.direction, system.problem.time_dtype)
+    if state.carry.shift is not None:
+        times = times + state.carry.shift
+    return times.where(system.tensor(clocks.halted), torch.nan)
+
+
+class EagerRun:
+    """A `Run` in Python. Its reverse pass repeats one step at a time under autograd."""
+
+    def __init__(self, problem: Problem, stepper: Callable[[System, int, bool], Stepper] = Stepper) -> None:
+        self.problem, self._stepper = problem, stepper
+        self.system = System(problem)
+        self.reached: Sequence[Tensor] = ()
+
+    def on(self, problem: Problem) -> "EagerRun":
+        """A run of the same problem on other inputs, which knows what this one has learned of the field."""
+        run = EagerRun(problem, self._stepper)
+        run.system = System(problem, self.system.binding)
+        return run
+
+    def backprop(self) -> Outcome:
+        """Solves under plain autograd, which keeps every step."""
+        return integrate(self._stepper(self.system, HIGHER_DERIVATIVES, True))[0]
+
+    def forward(self, states: int | None) -> Outcome:
+        """See `Run`."""
+        binding = self.system.binding
+        self._tape: Tape[Record] = Tape(states or 0)
+        with torch.no_grad(), binding.watching() if states else nullcontext():
+            outcome, end = integrate(
+                self._stepper(self.system, 0, bool(states)), self._tape.append if states else None
+            )
+        self._stats, self._end, self._halted = outcome.stats, end.carry.point.y, end.clocks.halted
+        self.reached = binding.reached()
+        return outcome
+
+    def reverse(self, cotangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """See `Run`."""
+        partials = Partials(self.problem, self.reached)
+        system = System(partials.problem, self.system.binding)
+        of_time = cotangents[-1] if self.problem.events else None
+        if of_time is not None:
+            of_time = of_time.where(system.tensor(self._halted), 0).to(system.layout.dtype)
+        with (
+            system.binding.replaying(self.reached, partials.stand_ins),
+            without_autocast(system.layout.device),
+        ):
+            _Reversal(self._stepper(system, 1, False), self._stepper(system, 0, True), partials).run(
+                self._tape, self._end, packed_cotangents(system, cotangents), of_time
+            )
+        self._stats.backward_nfe = system.nfe
+        self._stats.backward_accepted = self._stats.accepted
+        self._stats.backward_rejected = torch.zeros_like(self._stats.rejected)
+        return partials.totals()
+
+
+def packed_cotangents(system: System, cotangents: Sequence[Tensor | None]) -> Tensor:
+    """The cotangents of `ys` by slot: `[T·clocks, -1]`."""
+    count = len(system.problem.times)
+    leaves = [
+        leaf.new_zeros(()).expand(count, *leaf.shape) if cotangent is None else cotangent
+        for leaf, cotangent in zip(leaves_of(system.problem.y0), cotangents, strict=False)
+    ]
+    return system.layout.pack(leaves, (count,)).reshape(count * system.clocks, -1)
+
+
+class _Reversal:
+    """One sweep over a tape, last transition to first."""
+
+    def __init__(self, differentiable: Stepper, plain: Stepper, partials: Partials) -> None:
+        self.differentiable, self.plain, self.partials = differentiable, plain, partials
+        self.system = plain.system
+
+    def run(self, tape: Tape[Record], end: Tensor, of_outputs: Tensor, of_time: Tensor | None) -> None:
+        """Adds the gradients to `partials`, from the cotangents of the outputs and of the event times."""
+        with torch.enable_grad():
+            first = self.differentiable.begin().carry
+        of_carry: Sequence[Tensor | None] = [None, None, of_time]
+        for record in tape.backward(self._successor):
+            with torch.enable_grad():
+                before = _leaves(record.state.carry, first.shift)
+                move = self.differentiable.repeat(record, Carry.of(before))
+            self._check(move.state.carry.point.y, record, end)
+            end = record.state.carry.point.y
+            outputs = [(part.values, of_outputs[self.system.tensor(part.slots)]) for part in move.saved]
+            of_carry = self.partials.pull(
+                [*zip(move.state.carry.tensors(), of_carry, strict=False), *outputs], before
+            )
+            del move, outputs
+        self.partials.pull(list(zip(first.tensors(), of_carry, strict=False)), [])
+
+    def _successor(self, record: Record) -> Record:
+        following = self.plain.advance(self.plain.repeat(record, record.state.carry).state).record
+        if following is None:
+            raise field_changed()
+        return following
+
+    def _check(self, y: Tensor, record: Record, stored: Tensor) -> None:
+        """A repeated step must end where the next one began, up to rounding."""
+        y, eps = y.detach(), self.plain.norm.eps
+        slack = eps**0.5 * (stored - record.state.carry.point.y).abs().amax(1) + 16 * eps * stored.abs().amax(
+            1
+        )
+        if np.any(((y - stored).abs().amax(1) > slack).numpy(force=True) & (record.state.clocks.status == 0)):
+            raise field_changed()
+
+
+def _leaves(carry: Carry, shift: Tensor | None) -> list[Tensor | None]:
+    """The carry's tensors as the leaves of a new graph, with a shift if times need gradients."""
+    tensors = carry._replace(shift=None if shift is None else torch.zeros_like(shift)).tensors()
+    return [
+        None if tensor is None else tensor.detach().requires_grad_(tensor.is_floating_point())
+        for tensor in tensors
+    ]

@@ -1,0 +1,66 @@
+"""How large an error is, against the tolerances."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from odeflow.core.layout import Layout
+
+
+class ErrorNorm:
+    """Per row, the root mean square of error / (atol + rtol·max(|y0|, |y1|)), in the worst leaf.
+
+    Rows and leaves are never averaged together, so that none hides behind the others.
+
+    Args:
+        autocast: The type to which autocast lowers the field, if any. Rounding inside a half-precision
+            field looks like error, and no step size reduces it, so the tolerances make room for it.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        rtol: float | Sequence[Tensor],
+        atol: float | Sequence[Tensor],
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        self.layout = layout
+        self.eps = max(torch.finfo(dtype).eps for dtype in [*layout.dtypes, autocast or layout.dtype])
+        self._is_noisy = self.eps > torch.finfo(torch.float32).eps
+        self.rtol = _spread(layout, rtol).clamp_min(self.eps / 8 if self._is_noisy else 0)
+        # The floor keeps an entry that stays at zero from giving 0/0 when atol is zero.
+        self.atol = _spread(layout, atol).clamp_min(torch.finfo(layout.dtype).tiny ** 0.5)
+        self._row_widths = [
+            max(1, width * layout.rows // max(1, shape[0])) if shape else width
+            for shape, width in zip(layout.shapes, layout.widths, strict=True)
+        ]
+
+    def scale(self, y0: Tensor, y1: Tensor) -> Tensor:
+        """The error that each entry is allowed over a step from `y0` to `y1`."""
+        scale = torch.addcmul(self.atol, self.rtol, torch.maximum(y0.abs(), y1.abs()))
+        return scale + self.eps / 8 * (y1 - y0).abs().mean(1, keepdim=True) if self._is_noisy else scale
+
+    def size(self, scaled: Tensor) -> Tensor:
+        """`[..., rows]` from `[..., rows, width]`, already divided by `scale`."""
+        if self._row_widths == [self.layout.width]:
+            return torch.linalg.vector_norm(scaled, dim=-1) * self.layout.width**-0.5
+        sizes = [
+            torch.linalg.vector_norm(block.unflatten(-1, (-1, width)), dim=-1) * width**-0.5
+            for block, width in zip(scaled.split(self.layout.widths, -1), self._row_widths, strict=True)
+        ]
+        return torch.cat(sizes, -1).amax(-1)
+
+    def __call__(self, error: Tensor, y0: Tensor, y1: Tensor) -> Tensor:
+        """Each row's ratio of error to tolerance: at most 1 is good enough."""
+        return self.size(error / self.scale(y0, y1))
+
+
+def _spread(layout: Layout, tolerance: float | Sequence[Tensor]) -> Tensor:
+    if isinstance(tolerance, float):
+        return torch.full((), tolerance, dtype=layout.dtype, device=layout.device)
+    leaves = [
+        torch.complex(leaf, leaf).expand(shape) if dtype.is_complex else leaf.expand(shape)
+        for leaf, shape, dtype in zip(tolerance, layout.shapes, layout.dtypes, strict=True)
+    ]
+    return layout.pack(leaves)

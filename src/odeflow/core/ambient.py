@@ -1,0 +1,46 @@
+"""The global state that a recomputed step must find as the first one did: random numbers and autocast."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from odeflow.core.watch import Visitor
+
+
+def random_state(device: torch.device) -> list[Tensor]:
+    """The state of the generators that a field on `device` draws from."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return states
+
+
+def set_random_state(device: torch.device, states: list[Tensor]) -> None:
+    """The inverse of `random_state`."""
+    torch.set_rng_state(states[0])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[1], device)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The type to which autocast lowers on `device`, if it is on."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Keeps the solver's own sums in the state's precision."""
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+
+
+@contextmanager
+def autograd_on() -> Iterator[None]:
+    """Turns autograd on, also under `inference_mode`, whose tensors are then copied as they are read."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(Visitor(lambda tensor: tensor.clone() if tensor.is_inference() else tensor))
+        stack.enter_context(torch.enable_grad())
+        yield

@@ -1,0 +1,54 @@
+"""A problem as the eager stepper sees it: a function from one real matrix to another."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.core.binding import Binding
+from odeflow.core.layout import Layout
+from odeflow.core.problem import Problem
+from odeflow.core.tree import Tree
+
+
+class System:
+    """The field on packed states `[rows, width]`, under one clock or a clock per row.
+
+    Attributes:
+        clocks: 1 or `layout.rows`, so that a column `[clocks, 1]` broadcasts against the state.
+        nfe: The number of evaluations so far.
+    """
+
+    def __init__(self, problem: Problem, binding: Binding | None = None) -> None:
+        self.problem = problem
+        self.layout = layout = Layout(problem.y0)
+        self.binding = binding or Binding(problem.args, layout.device)
+        self.clocks = layout.rows if problem.per_sample else 1
+        self.time_shape = (layout.rows, *[1] * (len(layout.shapes[0]) - 1)) if problem.per_sample else ()
+        self.nfe = 0
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        """The field's value. The copies let a field write into its input, or reuse its output."""
+        self.nfe += 1
+        result = self.binding.call_field(self.problem.field, t, lambda: self.layout.tree(y.clone()))
+        return self.layout.flat(result, "The field's output").clone()
+
+    def call(self, function: Callable[..., Tree], t: Tensor, y: Tensor) -> Tree:
+        """Another of the user's functions, such as an event's condition, at a packed state."""
+        return self.binding.call(function, t, self.layout.tree(y.clone()))
+
+    def tensor(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
+        """Host values on the state's device; floating ones in its type, unless `dtype` says otherwise."""
+        tensor = torch.from_numpy(values)
+        if dtype is None:
+            dtype = self.layout.dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(self.layout.device, dtype)
+
+    def column(self, values: np.ndarray) -> Tensor:
+        """A host value per clock, as `[clocks, 1]`."""
+        return self.tensor(values[:, None])
+
+    def per_clock(self, values: np.ndarray) -> np.ndarray:
+        """The largest of each clock's rows, along the last axis."""
+        return values if values.shape[-1] == self.clocks else values.max(-1, keepdims=True)

@@ -1,0 +1,41 @@
+"""What autograd and `torch.func` are doing around a solve."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap`, or autograd's `is_grads_batched`, hides a batch dimension in `tensor`."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            return True
+        tensor = _functorch.get_unwrapped(tensor)
+    return _functorch.is_legacy_batchedtensor(tensor)
+
+
+def to_host(tensor: Tensor) -> np.ndarray:
+    """The values of `tensor`. Under `vmap`, the largest over the members, which then share their steps."""
+    if not torch._C._are_functorch_transforms_active():
+        return tensor.numpy(force=True)
+    hidden = 0
+    with torch._C._DisableFuncTorch():
+        order = list(range(tensor.ndim))
+        while _functorch.is_functorch_wrapped_tensor(tensor):
+            if _functorch.is_batchedtensor(tensor):
+                order.insert(_functorch.maybe_get_bdim(tensor), -1)
+                hidden += 1
+            tensor = _functorch.get_unwrapped(tensor)
+        values = tensor.numpy(force=True)
+    return np.asarray(values.max(tuple(i for i, axis in enumerate(order) if axis < 0))) if hidden else values
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the writes into `tensor`. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,1 @@
+"""The ways to differentiate a solve, one file each."""

@@ -1,0 +1,22 @@
+"""Plain autograd."""
+
+import torch
+
+from odeflow.backends.eager import EagerRun
+from odeflow.core.problem import Outcome, Problem
+from odeflow.core.torch_private.transforms import is_transformed
+from odeflow.gradients.base import Gradient, Start, attach
+
+_EVERY_STATE = 2**30
+
+
+class Backprop(Gradient):
+    """Keeps every step. On the eager backend autograd records them; a compiled one reverses them itself."""
+
+    def solve(self, problem: Problem, start: Start) -> Outcome:
+        run = start(problem)
+        if not torch.is_grad_enabled() and not is_transformed():
+            return run.forward(None)
+        if isinstance(run, EagerRun):
+            return run.backprop()
+        return attach(run, run.forward(_EVERY_STATE), run.reverse)

@@ -1,0 +1,68 @@
+"""The step of an explicit Runge-Kutta method."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.methods.base import Interpolant, Method, Point, Step, Trial, Verdict
+from odeflow.methods.tableau import Tableau
+
+Terms: TypeAlias = Sequence[tuple[int, float]]
+
+
+def terms_of(weights: np.ndarray) -> Terms:
+    """The nonzero weights, with their positions."""
+    return [(index, weight) for index, weight in enumerate(weights.tolist()) if weight]
+
+
+def weighted_sum(terms: Terms, slopes: Sequence[Tensor]) -> Tensor:
+    """Σ weight · slopes[index]. Autograd saves nothing for it."""
+    (index, weight), *rest = terms or [(0, 0.0)]
+    total = slopes[index] * weight
+    for index, weight in rest:
+        total.add_(slopes[index], alpha=weight)
+    return total
+
+
+class ExplicitRungeKutta(Method):
+    """Steps by a `Tableau`."""
+
+    def __init__(self, tableau: Tableau) -> None:
+        self.tableau, self.name = tableau, tableau.name
+        self._rows = [terms_of(row) for row in tableau.a[1:]]
+        self._solution = terms_of(tableau.b)
+        self._error = [] if tableau.error is None else terms_of(tableau.error)
+
+    @property
+    def order(self) -> int:
+        return self.tableau.order
+
+    @property
+    def error_order(self) -> int | None:
+        return self.tableau.error_order
+
+    @property
+    def stability_limit(self) -> float:
+        return self.tableau.stability_limit
+
+    def stages(self, step: Step, start: Point) -> tuple[list[Tensor], Point]:
+        """The slopes of all stages, and the step's end."""
+        assert start.slope is not None
+        slopes, y = [start.slope], start.y
+        for t, row in zip(step.times(self.tableau.c[1:]), self._rows, strict=True):
+            y = torch.addcmul(start.y, step.h, weighted_sum(row, slopes))
+            slopes.append(step.system(t, y))
+        if self.tableau.fsal:
+            return slopes, Point(y, slopes[-1])
+        return slopes, Point(torch.addcmul(start.y, step.h, weighted_sum(self._solution, slopes)))
+
+    def attempt(self, step: Step, start: Point) -> Trial:
+        slopes, end = self.stages(step, start)
+        return Trial(
+            end,
+            lambda: Verdict(step.norm(step.h * weighted_sum(self._error, slopes), start.y, end.y)),
+            lambda: Interpolant(slopes, self.tableau.interpolant),
+        )

@@ -1,0 +1,23 @@
+"""Methods by name."""
+
+from odeflow.core.errors import InputError
+from odeflow.methods.base import Method
+from odeflow.methods.explicit import ExplicitRungeKutta
+from odeflow.methods.tableau import Tableau
+from odeflow.methods.tableaus import BOSH3, DOPRI5, EULER, HEUN, MIDPOINT, RK4, TSIT5
+
+METHODS: dict[str, Method] = {
+    method.name: method
+    for method in map(ExplicitRungeKutta, [EULER, MIDPOINT, HEUN, RK4, BOSH3, DOPRI5, TSIT5])
+}
+
+
+def resolve_method(method: str | Tableau | Method) -> Method:
+    """The method that `solve`'s argument stands for."""
+    if isinstance(method, str) and method in METHODS:
+        return METHODS[method]
+    if isinstance(method, Tableau):
+        return ExplicitRungeKutta(method)
+    if isinstance(method, Method):
+        return method
+    raise InputError(f"Unknown method {method!r}. Choose one of {', '.join(METHODS)}, or pass a Tableau.")

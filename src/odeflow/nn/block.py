@@ -1,0 +1,61 @@
+"""A residual block of continuous depth."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from odeflow.core.errors import InputError
+from odeflow.core.solution import Stats
+from odeflow.solve import solve
+
+
+class ODEBlock(nn.Module):
+    """Maps x to y(1), where y′ = field(t, y) and y(0) = x (Chen et al. 2018).
+
+    Args:
+        field: `field(t, y, *args)`; a module's parameters become the block's.
+        augment: How many zeros to append to x along dimension 1, its features or channels. Paths cannot
+            cross, so some maps need this room (Dupont, Doucet and Teh 2019). The output keeps them.
+        t: The times at which to start and to end.
+        options: Passed on to `solve`. The backend defaults to "auto".
+
+    Attributes:
+        stats: The work done by the latest call.
+        backend: The backend that it ran on, and `backend_reason` why.
+
+    Example:
+        >>> block = ODEBlock(lambda t, y: -y, augment=1, backend="eager")
+        >>> block(torch.ones(5, 2)).shape
+        torch.Size([5, 3])
+    """
+
+    def __init__(
+        self,
+        field: Callable[..., Tensor],
+        augment: int = 0,
+        *,
+        t: Sequence[float] = (0.0, 1.0),
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(augment, int) or augment < 0:
+            raise InputError(f"augment is {augment!r}. Give the number of extra dimensions, 0 or more.")
+        self.field, self.augment, self.t = field, augment, t
+        self.options = {"backend": "auto", **options}
+        self.stats: Stats | None = None
+        self.backend = self.backend_reason = ""
+
+    def forward(self, x: Tensor, *args: Any) -> Tensor:
+        """The state at the last time. `args`, if any, go to the field."""
+        if self.augment:
+            axis = min(1, x.ndim - 1)
+            x = torch.cat([x, x.new_zeros(*x.shape[:axis], self.augment, *x.shape[axis + 1 :])], axis)
+        solution = solve(self.field, x, self.t, **(self.options | {"args": args} if args else self.options))
+        self.stats, self.backend, self.backend_reason = (
+            solution.stats,
+            solution.backend,
+            solution.backend_reason,
+        )
+        return solution.ys[-1]

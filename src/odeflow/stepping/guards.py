@@ -1,0 +1,85 @@
+"""Checks made between steps, for what error control cannot see."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.control import dormant as dormancy
+from odeflow.control import stiffness
+from odeflow.control.first_step import first_step
+from odeflow.control.norm import ErrorNorm
+from odeflow.core.inputs import tightest
+from odeflow.core.status import Status
+from odeflow.core.torch_private.transforms import to_host
+from odeflow.methods.base import Point
+from odeflow.stepping.state import Clocks
+from odeflow.stepping.timeline import Timeline
+
+
+class Guards:
+    """Probes of the field around the current point of an adaptive solve. None is differentiated."""
+
+    def __init__(self, timeline: Timeline, norm: ErrorNorm) -> None:
+        self.timeline, self.norm = timeline, norm
+        self.system, self.problem = timeline.system, timeline.system.problem
+
+    def _field_at(self, clocks: Clocks, ahead: np.ndarray | float = 0.0) -> Callable[[Tensor], Tensor]:
+        (t,) = self.timeline.field_times((clocks.position + ahead)[None], clocks.segment)
+        return lambda y: self.system(t, y)
+
+    @torch.no_grad()
+    def with_first_step(self, clocks: Clocks, point: Point) -> Clocks:
+        """The clocks with a size for their first step."""
+        y, slope, order = point.y, point.slope, self.problem.method.error_order
+        assert slope is not None and order is not None
+
+        def euler(size: np.ndarray) -> Tensor:
+            return self._field_at(clocks, size)(
+                y + self.system.column(size * self.timeline.direction) * slope
+            )
+
+        return clocks._replace(
+            size=first_step(self.system, self.norm, y, slope, euler, self.timeline.span, order)
+        )
+
+    @torch.no_grad()
+    def stop_if_stiff(self, clocks: Clocks, point: Point) -> Clocks:
+        """Now and then, fails the clocks that an explicit method cannot finish in reasonable time."""
+        if clocks.attempts % stiffness.CHECK_EVERY or self.problem.method.is_implicit:
+            return clocks
+        radii = stiffness.spectral_radius(self._field_at(clocks), self.norm, point.y)
+        stiff = clocks.running & stiffness.is_stiff(
+            np.minimum(clocks.size, self.problem.controller.max_step),
+            self.system.per_clock(radii),
+            self.problem.method.stability_limit,
+            self.timeline.end - clocks.position,
+            self.problem.max_steps,
+        )
+        return (
+            clocks.fail(stiff, Status.STIFF)._replace(culprit=int(radii.argmax())) if stiff.any() else clocks
+        )
+
+    @torch.no_grad()
+    def watch_dormant(
+        self, clocks: Clocks, point: Point, dormant: Tensor | None
+    ) -> tuple[Tensor | None, np.ndarray | None]:
+        """The entries that are still dormant, and the longest step that their sensitivity allows."""
+        assert point.slope is not None
+        system, timeline, rtol = self.system, self.timeline, tightest(self.problem.rtol)
+        fresh = system.column(clocks.fresh)
+        dormant = (fresh if dormant is None else dormant | fresh) & system.column(clocks.running)
+        dormant = dormant & dormancy.dormant_entries(
+            self.norm, point.y, point.slope, system.column(timeline.span), rtol
+        )
+        some, awake = system.per_clock(to_host(torch.stack([dormant.any(1), ~dormant.all(1)])))
+        if not some.any():
+            return None, None
+        rate = dormancy.response_rate(self._field_at(clocks), self.norm, point.y, point.slope, dormant)
+        last_stop = np.where(
+            clocks.segment > 0, timeline.stops[clocks.segment - 1, timeline.clocks], timeline.start
+        )
+        elapsed = clocks.position - last_stop if self.problem.method.is_implicit else None
+        longest = dormancy.longest_step(system.per_clock(rate), rtol, self.problem.method.order, elapsed)
+        return dormant, np.where(awake, longest, np.minimum(longest, timeline.span / dormancy.STEPS_AT_REST))
