@@ -19,6 +19,9 @@ from odeflow.core.errors import OdeflowError, OdeflowWarning
 __all__ = ["main"]
 
 COMMANDS = {
+    "demo": "fit the paper's spirals, print the forecast error and save a picture",
+    "fit": "fit a latent ODE to a table of records over time",
+    "forecast": "forecast subjects from their history, with bands",
     "paper": "repeat an experiment from the Neural ODE paper",
 }
 

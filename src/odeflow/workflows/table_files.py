@@ -19,7 +19,7 @@ from odeflow.workflows.cells import fold, looks_numeric
 
 MAX_BYTES = 10**9
 MAX_CELLS = 200_000_000
-_SEPARATORS = ",;\t| "
+_SEPARATORS = ";,\t| "  # the first wins a tie, so a comma in a lone column stays part of its number
 _HEAD_LINES = 200
 _SPARE_COLUMNS = 8  # read past the header's width, so that an overlong row is seen and named
 
@@ -160,14 +160,12 @@ def _find_layout(lines: list[str], wanted: Sequence[str], form: TableFormat) -> 
         ]
         (found, agreeing), row = _find_header(rows, wanted, fixed=form.header_row is not None)
         width = len(rows[row]) if rows else 1
-        # Spaces separate cells only where the names say so, or the rows below are all numbers.
-        numeric = bool(rows) and all(map(looks_numeric, rows[-1]))
-        plausible = width > 1 and (separator != " " or found > 0 or numeric)
+        # Spaces separate cells only where the names say so, or most of the cells are then numbers.
+        numeric = 2 * sum(looks_numeric(cell) for row in rows for cell in row) > sum(map(len, rows))
+        named = width > 1 and not (row and all(map(looks_numeric, rows[row])))
+        plausible = named and (separator != " " or found > 0 or numeric)
         layouts.append(((found, agreeing if plausible else 0), separator, first + row + 1, width))
-    score, separator, header, width = max(layouts, key=lambda layout: layout[0])
-    if width == 1 and not score[1] and form.separator is None:
-        separator = ";"  # one column: a comma in it can only be part of a number
-    return separator, header, width
+    return max(layouts, key=lambda layout: layout[0])[1:]
 
 
 def _find_header(

@@ -54,7 +54,7 @@ class Table:
 
     def error(self, name: str, position: int, problem: str) -> TableError:
         """Returns the error for the cell at `position`; `problem` completes the sentence "<cell> ..."."""
-        cell = self._column(name).iloc[position]
+        cell = self.column(name).iloc[position]
         quoted = "the empty cell" if pd.isna(cell) or not str(cell).strip() else repr(str(cell)[:60])
         place = f"{self.source}, row {self.frame.index[position]}, column {self.name(name)!r}"
         return TableError(f"{place}: {quoted} {problem}")
@@ -67,7 +67,7 @@ class Table:
 
     def is_numeric(self, name: str) -> bool:
         """Says whether a column holds mostly numbers. `numbers` then names any cell that is not one."""
-        column = self._column(name)
+        column = self.column(name)
         if types.is_numeric_dtype(column):
             return bool(column.notna().any())
         codes, texts = self._spellings(name, self._missing)
@@ -76,7 +76,7 @@ class Table:
 
     def numbers(self, name: str) -> np.ndarray:
         """Returns a column as float64, with NaN where a value is missing."""
-        column = self._column(name)
+        column = self.column(name)
         if types.is_numeric_dtype(column):
             numbers = column.to_numpy(float, na_value=np.nan, copy=True)
         else:
@@ -89,7 +89,7 @@ class Table:
 
     def times(self, name: str) -> tuple[np.ndarray, bool]:
         """Returns a column of times, and whether they were dates. Dates and durations become days."""
-        column = self._column(name)
+        column = self.column(name)
         if types.is_datetime64_any_dtype(column):
             return cells.to_days(column), True
         if types.is_timedelta64_dtype(column):
@@ -113,12 +113,13 @@ class Table:
             raise TableError(f"{self.source} has no column {name!r}. Its columns are: {listed}. {hint}")
         return hits[0]
 
-    def _column(self, name: str) -> pd.Series:
+    def column(self, name: str) -> pd.Series:
+        """Returns a column's cells, unconverted."""
         return self.frame.iloc[:, self._position(name)]
 
     def _spellings(self, name: str, missing: frozenset[str]) -> tuple[np.ndarray, list[str]]:
         """Returns each row's index into the distinct spellings, which are in order of appearance."""
-        codes, distinct = pd.factorize(self._column(name))
+        codes, distinct = pd.factorize(self.column(name))
         texts = [_spell(cell) for cell in distinct.tolist()]
         # The last entry serves the code -1, which pandas gives to its own missing values.
         return codes, [*("" if text.casefold() in missing else text for text in texts), ""]

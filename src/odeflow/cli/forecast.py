@@ -1,0 +1,45 @@
+"""`odeflow forecast MODEL HISTORY`."""
+
+import argparse
+from pathlib import Path
+
+from odeflow.cli.options import add_table_options, check_output, table_format
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="the folder that `odeflow fit` wrote")
+    add(
+        "history", type=Path, metavar="HISTORY", help="what is known so far, laid out like the training table"
+    )
+    when = parser.add_mutually_exclusive_group(required=True)
+    when.add_argument("--at", type=Path, metavar="TABLE", help="a table with the model's id and time columns")
+    when.add_argument("--until", metavar="TIME", help="50 even times, from each last observation to TIME")
+    add("--out", required=True, type=Path, metavar="CSV", help="gets id,time,variable,mean,lower,upper")
+    add("--plot", type=Path, metavar="PNG", help="also save a picture of the first few subjects")
+    add("--device", default="cpu", help="a PyTorch device, such as cuda (default: cpu)")
+    add_table_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from odeflow.workflows.series import Forecaster
+    from odeflow.workflows.tables import write_csv
+
+    inputs = [
+        arguments.history,
+        arguments.at,
+        *arguments.model.glob("model.json"),
+        *arguments.model.glob("*.safetensors"),
+    ]
+    for path in filter(None, (arguments.out, arguments.plot)):
+        check_output(path, *inputs)
+    forecast = Forecaster.load(arguments.model, arguments.device).forecast(
+        arguments.history,
+        at=arguments.at,
+        until=arguments.until,
+        plot=arguments.plot,
+        table_format=table_format(arguments),
+    )
+    write_csv(forecast, arguments.out)
+    print(f"Wrote {len(forecast):,} forecasts for {forecast.id.nunique():,} subjects to {arguments.out}")

@@ -1,0 +1,80 @@
+"""The models of the spiral experiment, at the paper's sizes, and how they are trained."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from odeflow.nn.latent import LatentODE
+from odeflow.nn.latent_batch import SeriesBatch
+from odeflow.paper.spiral_data import SCALE, WINDOW, Spirals
+from odeflow.workflows.training import Minibatch, Plan, cosine, train
+
+
+class Field(nn.Module):
+    """One hidden layer of 20. The factor is about the angle through which a spiral turns in a window."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inner, self.outer = nn.Linear(4, 20), nn.Linear(20, 4)
+
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
+        return 4 * self.outer(functional.elu(self.inner(z)))
+
+
+def latent_ode(poisson: bool = False) -> LatentODE:
+    return LatentODE(2, latent=4, hidden=20, encoder_hidden=25, field=Field(), poisson=poisson)
+
+
+def plan(steps: int, seed: int, label: str) -> Plan:
+    return Plan(steps, 64, seed, learning_rate=0.02, schedule=cosine(steps), clip=1.0, label=label)
+
+
+def train_latent_ode(model: LatentODE, spirals: Spirals, plan: Plan, device: torch.device) -> None:
+    """The encoder reads the first window, and the ELBO scores all that was observed."""
+
+    def loss(batch: Minibatch) -> Tensor:
+        series = spirals.series(device, batch.rows)
+        return model(series, series.times < 1, batch.randn(model.latent).to(device)) / len(series.times)
+
+    train(model.to(device), loss, len(spirals.start), plan)
+
+
+@torch.no_grad()
+def latent_forecast(model: LatentODE, series: SeriesBatch, offsets: Tensor) -> Tensor:
+    return SCALE * model.predict(series, (offsets / WINDOW).to(series.times), draws=8).mean.cpu()
+
+
+class NextPointRNN(nn.Module):
+    """The baseline: 25 recurrent units that predict the next point, with or without the time until it."""
+
+    def __init__(self, time_gaps: bool):
+        super().__init__()
+        self.time_gaps = time_gaps
+        self.rnn, self.readout = nn.GRU(3, 25), nn.Linear(25, 2)
+
+    def forward(self, points: Tensor, gaps: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        gaps = gaps[..., None] * (WINDOW / 5 if self.time_gaps else 0)
+        outputs, state = self.rnn(torch.cat([points, gaps], -1), state)
+        return self.readout(outputs), state
+
+    def fit(self, spirals: Spirals, plan: Plan, device: torch.device) -> None:
+        def loss(batch: Minibatch) -> Tensor:
+            series = spirals.series(device, batch.rows)
+            predicted, _ = self(series.values[:-1], series.times.diff(dim=0))
+            return (SCALE * (predicted - series.values[1:])).square().mean((0, 2))
+
+        train(self.to(device), loss, len(spirals.start), replace(plan, learning_rate=0.01))
+
+    @torch.no_grad()
+    def forecast(self, series: SeriesBatch, offsets: Tensor) -> Tensor:
+        """Reads the series, then feeds its own predictions back, one for each of `offsets`."""
+        later = (offsets / WINDOW).to(series.times)[:, None].expand(-1, series.times.shape[1])
+        gaps, known = torch.cat([series.times, later]).diff(dim=0), len(series.times)
+        predicted, state = self(series.values, gaps[:known])
+        points = [predicted[-1:]]
+        for gap in gaps[known:]:
+            point, state = self(points[-1], gap[None], state)
+            points.append(point)
+        return SCALE * torch.cat(points).cpu()

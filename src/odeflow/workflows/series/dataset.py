@@ -1,0 +1,133 @@
+"""Records in model units, stored without padding. Only a minibatch is ever padded."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.core.errors import TableError
+from odeflow.nn.latent_batch import SeriesBatch
+from odeflow.workflows.series.records import Columns, Records, some, warn
+from odeflow.workflows.series.scaling import Scaling
+
+_CHUNK_CELLS = 250_000
+
+
+class Ragged:
+    """Finds each subject's entries in arrays that are sorted by subject."""
+
+    def __init__(self, subject: np.ndarray, subjects: int):
+        self.counts = np.bincount(subject, minlength=subjects)
+        self.starts = np.cumsum(self.counts) - self.counts
+
+    def take(self, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns these subjects' entries: their indices, ranks within the subject, and batch columns."""
+        counts = self.counts[subjects]
+        column = np.repeat(np.arange(len(subjects)), counts)
+        rank = np.arange(len(column)) - (np.cumsum(counts) - counts)[column]
+        return self.starts[subjects][column] + rank, rank, column
+
+
+class Dataset:
+    """Scaled records.
+
+    Attributes:
+        time: Each observation's time; `value` likewise.
+        row: Each observation's row in its series. A time takes several rows if a variable repeats at it.
+        visit: Which of its subject's distinct times each observation is at.
+        rows: How many rows each subject has; `visits` likewise.
+    """
+
+    def __init__(self, records: Records, columns: Columns, scaling: Scaling):
+        self.records, self.scaling, self.origins = records, scaling, scaling.origins(records)
+        size, frame = len(records.ids), records.observations
+        subject, self.variable = frame.subject.to_numpy(), frame.variable.to_numpy()
+        self.observations, self.doses = Ragged(subject, size), Ragged(records.doses.subject.to_numpy(), size)
+        self.time = self.clock(subject, frame.time.to_numpy())
+        self.value = _scaled_values(records, columns, scaling)
+        self.row, self.visit = _rows_and_visits(
+            subject, frame.time.to_numpy(), self.variable, self.observations
+        )
+        self.rows, self.visits = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        np.maximum.at(self.rows, subject, self.row + 1)
+        np.maximum.at(self.visits, subject, self.visit + 1)
+        self.dose_time = self.clock(records.doses.subject.to_numpy(), records.doses.time.to_numpy())
+        self.dose = records.doses.amount.to_numpy() / scaling.dose
+        self.covariates = scaling.covariates(records)
+        if (self.dose_time < 0).any():
+            early = records.ids[records.doses.subject.iloc[int(self.dose_time.argmin())]]
+            raise TableError(
+                f"{early!r} has a dose before time {scaling.origin:g}, where the training records began. "
+                "Measure its times from the same starting point as theirs."
+            )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def clock(self, subject: np.ndarray, time: np.ndarray) -> np.ndarray:
+        """Converts times to model units. They are rounded only after a large offset has been taken off."""
+        return ((time - self.origins[subject]) / self.scaling.span).astype(np.float32)
+
+    def batch(self, subjects: np.ndarray, device: torch.device) -> tuple[SeriesBatch, Tensor]:
+        """Returns these subjects' series, and the visit of each row, `(T, B)`."""
+        index, _, column = self.observations.take(subjects)
+        row, shape = self.row[index], (max(self.rows[subjects].max(), 1), len(subjects))
+        times, visit = np.full(shape, -np.inf, np.float32), np.zeros(shape, np.int32)
+        values = np.full((*shape, len(self.scaling.variables)), np.nan, np.float32)
+        times[0], times[row, column], visit[row, column] = 0, self.time[index], self.visit[index]
+        values[row, column, self.variable[index]] = self.value[index]
+        arrays = [np.maximum.accumulate(times), values, self.covariates[subjects]]
+        index, rank, column = self.doses.take(subjects)
+        if len(index):
+            dose_times = np.full((rank.max() + 1, len(subjects)), np.nan, np.float32)
+            doses = np.zeros_like(dose_times)
+            dose_times[rank, column], doses[rank, column] = self.dose_time[index], self.dose[index]
+            arrays += [dose_times, doses]
+        return SeriesBatch(*(torch.from_numpy(a).to(device) for a in arrays)), torch.from_numpy(visit).to(
+            device
+        )
+
+    def chunks(self, subjects: np.ndarray, extra_rows: np.ndarray | int = 0) -> Iterator[np.ndarray]:
+        """Splits `subjects` into batches of like length and bounded size. Yields positions in `subjects`."""
+        rows = self.rows[subjects] + self.doses.counts[subjects] + extra_rows + 1
+        cells = rows * max(len(self.scaling.variables), 16)
+        order, start = np.argsort(-cells, kind="stable"), 0
+        while start < len(order):
+            stop = start + max(_CHUNK_CELLS // cells[order[start]], 1)
+            yield order[start:stop]
+            start = stop
+
+
+def _scaled_values(records: Records, columns: Columns, scaling: Scaling) -> np.ndarray:
+    y = records.observations.value.to_numpy()
+    scaled, far = np.empty(len(y), np.float32), []
+    for variable, index in records.observations.groupby("variable").indices.items():
+        transform = scaling.variables[variable]  # type: ignore[call-overload]
+        x = transform.forward(y[index])
+        scaled[index] = clipped = np.clip(x, transform.low, transform.high)
+        far.append(index[clipped != x])
+    if far and len(outliers := np.concatenate(far)):
+        frame = records.observations.iloc[outliers]
+        names = some([columns.variables[k] for k in frame.variable.unique()])
+        warn(
+            f"{len(outliers)} values of {names} lie far outside the usual range and were clipped, such as "
+            f"{y[outliers[0]]:g} for {records.ids[frame.subject.iloc[0]]!r}. Check for typos and units."
+        )
+    return scaled
+
+
+def _rows_and_visits(
+    subject: np.ndarray, time: np.ndarray, variable: np.ndarray, ragged: Ragged
+) -> tuple[np.ndarray, np.ndarray]:
+    if not len(subject):
+        return np.zeros(0, np.int32), np.zeros(0, np.int32)
+    new_visit = np.append(True, (np.diff(subject) != 0) | (np.diff(time) != 0))
+    new_cell = new_visit | np.append(True, np.diff(variable) != 0)
+    position = np.arange(len(subject), dtype=np.int32)
+    repeat = position - np.maximum.accumulate(position * new_cell)
+    heights = np.maximum.reduceat(repeat, np.flatnonzero(new_visit)) + 1
+    visit = np.cumsum(new_visit, dtype=np.int32) - 1
+    top = (np.cumsum(heights, dtype=np.int32) - heights)[visit]
+    first = ragged.starts.astype(np.int32)[subject]
+    return top - top[first] + repeat, visit - visit[first]

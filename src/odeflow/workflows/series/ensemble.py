@@ -1,0 +1,132 @@
+"""Latent ODEs trained side by side, each without one fold of the subjects.
+
+Every subject of a small table thus gets an honest forecast, from the member that never saw it. One
+stopping step serves all members, so it is chosen on all subjects. Forecasts average the members.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from odeflow.nn.latent import LatentODE
+from odeflow.workflows.series.dataset import Dataset
+from odeflow.workflows.training import Minibatch
+
+FOLDS = 4
+CUTS = (0.25, 0.5, 0.75)  # the shares of a held-out subject's visits that serve as its history
+_MAX_HELD_OUT = 1000
+_MAX_WATCHED = 200
+
+
+class Ensemble(nn.Module):
+    def __init__(self, members: int, settings: dict[str, Any]):
+        super().__init__()
+        self.settings = settings
+        self.networks = nn.ModuleList(LatentODE(**settings) for _ in range(members))
+
+    @property
+    def members(self) -> list[LatentODE]:
+        return list(self.networks)  # type: ignore[arg-type]
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+
+def assign_folds(data: Dataset, seed: int) -> np.ndarray:
+    """Returns the member that leaves out each subject, or −1 if none does.
+
+    A large table has one member, since a fifth of it is enough to judge by.
+    """
+    judged = np.random.default_rng(seed).permutation(np.flatnonzero(data.visits > 1))
+    folds = np.full(len(data), -1)
+    if len(judged) >= 500 or (len(judged) >= 100 and len(data.value) >= 30_000):
+        folds[judged[: min(len(judged) // 5, _MAX_HELD_OUT)]] = 0
+    elif len(judged) > 1:
+        folds[judged] = np.arange(len(judged)) % FOLDS
+    return folds
+
+
+def draw_context(visit: Tensor, visits: Tensor, uniform: Tensor) -> Tensor:
+    """Chooses the rows that the model may read, `(T, B)`, from three uniform numbers for each series.
+
+    Mostly it hides the end of a series, as a forecast does. Otherwise it hides the start or a stretch of
+    the middle, which teaches extrapolation backward and interpolation.
+    """
+    kind, a, b = uniform.T
+    first = torch.where(kind < 0.9, (a * visits).floor(), 0)
+    length = torch.where(kind < 0.75, visits, 1 + (b * visits / 2).floor())
+    return (visit < first) | (visit >= first + length)
+
+
+def training_loss(
+    ensemble: Ensemble, data: Dataset, folds: np.ndarray, subjects: np.ndarray, batch: Minibatch
+) -> Tensor:
+    """The members' summed loss on a minibatch of `subjects`, per observation of an average subject."""
+    chosen, device = subjects[batch.rows.numpy()], ensemble.device
+    total = torch.zeros((), device=device)
+    for fold, member in enumerate(ensemble.members):
+        uniform, noise = batch.rand(3).to(device), batch.randn(member.latent).to(device)
+        if len(keep := np.flatnonzero(folds[chosen] != fold)):
+            series, visit = data.batch(chosen[keep], device)
+            visits = torch.from_numpy(data.visits[chosen[keep]]).to(device)
+            total = total + member(series, draw_context(visit, visits, uniform[keep]), noise[keep]).sum()
+    return total * len(data) / (len(data.value) * len(ensemble.members))
+
+
+def history_length(visits: np.ndarray, cut: float | np.ndarray) -> np.ndarray:
+    return np.clip(np.round(visits * cut), 1, visits - 1).astype(np.int32)
+
+
+def held_out_forecasts(
+    ensemble: Ensemble, data: Dataset, folds: np.ndarray, draws: int, limit: int | None = None
+) -> pd.DataFrame:
+    """Forecasts the rest of each held-out subject from each of `CUTS`, in model units.
+
+    Returns:
+        The columns observation (its index), cut, mean and deviation.
+    """
+    parts: list[np.ndarray] = []
+    for fold, member in enumerate(ensemble.members):
+        held = np.flatnonzero(folds == fold)
+        held = held[:: math.ceil(len(held) / limit)] if limit else held
+        subjects, cuts = np.tile(held, len(CUTS)), np.repeat(CUTS, len(held))
+        parts += _forecast_after(member, data, subjects, cuts, draws, ensemble.device)
+    return pd.DataFrame(np.concatenate(parts), columns=["observation", "cut", "mean", "deviation"]).astype(
+        {"observation": int}
+    )
+
+
+def _forecast_after(
+    member: LatentODE, data: Dataset, subjects: np.ndarray, cuts: np.ndarray, draws: int, device: torch.device
+) -> Iterator[np.ndarray]:
+    for chunk in data.chunks(subjects):
+        series, visit = data.batch(subjects[chunk], device)
+        known = history_length(data.visits[subjects[chunk]], cuts[chunk])
+        context = visit < torch.from_numpy(known).to(device)
+        with torch.no_grad():
+            moments = member.predict_cells(series, context, series.observed & ~context[..., None], draws)
+        index, _, column = data.observations.take(subjects[chunk])
+        later = data.visit[index] >= known[column]
+        index, column = index[later], column[later]
+        order = np.lexsort((data.variable[index], column, data.row[index]))  # the order of the cells
+        yield np.stack([index[order], cuts[chunk][column[order]], *(m.cpu().numpy() for m in moments)], 1)
+
+
+def held_out_score(ensemble: Ensemble, data: Dataset, folds: np.ndarray) -> float:
+    """The continuous ranked probability score of the held-out forecasts.
+
+    Unlike the likelihood it hardly minds bands that are too narrow, which calibration puts right later.
+    """
+    forecasts = held_out_forecasts(ensemble, data, folds, draws=1, limit=_MAX_WATCHED)
+    deviation = torch.tensor(forecasts["deviation"].to_numpy())
+    z = torch.tensor(data.value[forecasts.observation] - forecasts["mean"].to_numpy()) / deviation
+    score = z * torch.erf(z / math.sqrt(2)) + (2 * torch.exp(-z * z / 2) - math.sqrt(2)) / math.sqrt(
+        2 * math.pi
+    )
+    return (deviation * score).mean().item()

@@ -1,0 +1,95 @@
+"""How well a fitted model forecasts subjects that it was not trained on, beside the simple baselines."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from odeflow.workflows.series import bands
+from odeflow.workflows.series.baselines import last_values, mean_curves
+from odeflow.workflows.series.dataset import Dataset
+from odeflow.workflows.series.ensemble import FOLDS, Ensemble, held_out_forecasts, history_length
+
+REPORT_COLUMNS = ["variable", "subjects", "forecasts", "rmse", "last_value", "mean_curve", "coverage"]
+_BASELINES = {"last_value": "the last value", "mean_curve": "the mean curve"}
+
+
+def evaluate(
+    ensemble: Ensemble, data: Dataset, folds: np.ndarray, names: Sequence[str]
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """Returns the report, a row for each variable, and the calibrated half-widths of the bands."""
+    if folds.max() < 0:
+        return pd.DataFrame(columns=REPORT_COLUMNS), np.full(len(names), bands.NORMAL_WIDTH)
+    forecasts = held_out_forecasts(ensemble, data, folds, draws=2 * ensemble.members[0].latent)
+    targets = data.records.observations.assign(time=data.time).iloc[forecasts.observation]
+    subject, variable = targets.subject.to_numpy(), targets.variable.to_numpy()
+    centre, deviation = forecasts["mean"].to_numpy(), forecasts["deviation"].to_numpy()
+    errors = (data.value[forecasts.observation] - centre) / deviation
+    # Bands that were calibrated on the errors that they are judged by would cover 90% by construction.
+    group = (
+        folds[subject] if len(ensemble.members) > 1 else np.unique(subject, return_inverse=True)[1] % FOLDS
+    )
+    width = np.empty(len(errors))
+    for own in (group == k for k in range(FOLDS)):
+        width[own] = bands.calibrate(errors[~own], variable[~own], len(names))[variable[own]]
+    transforms = data.scaling.variables
+    floor = bands.floors(np.array([transform.least for transform in transforms]))[variable]
+    scored = bands.in_own_units(transforms, variable, centre, width * deviation, floor).assign(
+        subject=subject, variable=variable, value=targets.value.to_numpy()
+    )
+    scored = scored.assign(**_baselines(data, folds, targets, forecasts.cut.to_numpy()))
+    rows = [[names[k], *_summary(scored[variable == k])] for k in np.unique(variable)]
+    return pd.DataFrame(rows, columns=REPORT_COLUMNS), bands.calibrate(errors, variable, len(names))
+
+
+def _baselines(
+    data: Dataset, folds: np.ndarray, targets: pd.DataFrame, cuts: np.ndarray
+) -> dict[str, np.ndarray]:
+    observations = data.records.observations.assign(time=data.time)
+    subject = observations.subject.to_numpy()
+    curve, last = np.empty(len(targets)), np.empty(len(targets))
+    for fold in range(folds.max() + 1):
+        own = folds[targets.subject] == fold
+        curve[own] = mean_curves(observations[folds[subject] != fold], targets[own])
+    for cut in np.unique(cuts):
+        history = (folds >= 0)[subject] & (data.visit < history_length(data.visits, cut)[subject])
+        last[cuts == cut] = last_values(observations[history], targets[cuts == cut])
+    centres = np.array([t.inverse(np.zeros(1))[0] for t in data.scaling.variables])
+    curve = np.where(np.isnan(curve), centres[targets.variable], curve)  # only the held out have the variable
+    return {"last_value": np.where(np.isnan(last), curve, last), "mean_curve": curve}
+
+
+def _summary(part: pd.DataFrame) -> list[float]:
+    errors = [float(np.sqrt(((part[name] - part.value) ** 2).mean())) for name in ("mean", *_BASELINES)]
+    return [
+        part.subject.nunique(),
+        len(part),
+        *errors,
+        float(part.value.between(part.lower, part.upper).mean()),
+    ]
+
+
+def describe(report: pd.DataFrame) -> str:
+    """The report as text, with a plain verdict."""
+    if report.empty:
+        return "No subject could be held out, so the error is unknown and the bands are not calibrated."
+    shown = report.set_axis(
+        ["variable", "subjects", "forecasts", "model", "last value", "mean curve", "in 90% band"], axis=1
+    )
+    lines = [
+        "Held-out subjects, forecast from the first 1/4, 1/2 and 3/4 of their visits (RMSE, own units):",
+        shown.to_string(
+            index=False, float_format="{:.4g}".format, formatters={"in 90% band": "{:.0%}".format}
+        ),
+    ]
+    verdicts = [
+        f"The model loses to {label} on: {', '.join(report.variable[report.rmse > report[name]])}."
+        for name, label in _BASELINES.items()
+        if (report.rmse > report[name]).any()
+    ]
+    lines += verdicts or ["The model is ahead of both baselines."]
+    if (narrow := report.coverage < 0.8).any():
+        lines.append(f"The bands are too narrow for: {', '.join(report.variable[narrow])}.")
+    if report.subjects.max() < 30:
+        lines.append(f"With {report.subjects.max()} subjects, these figures are rough.")
+    return "\n".join(lines)

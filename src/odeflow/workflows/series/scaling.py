@@ -1,0 +1,188 @@
+"""Maps a table's units to the model's, where times and values are of order 1, and back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from odeflow.core.errors import TableError
+from odeflow.workflows.series.baselines import mean_curve
+from odeflow.workflows.series.records import Columns, Records, some, warn
+
+MAX_LEVELS = 100
+_KNEES = (1.0, 0.3, 0.1, 0.03)  # in medians
+_SAMPLE = 20_000
+
+
+@dataclass(frozen=True)
+class Transform:
+    """x = (g(y) − centre) / scale, with g(y) = y, or asinh(y / knee) for a skewed, positive variable.
+
+    That is a logarithm which tolerates zeros. Above `top` it goes on as a straight line, so that an
+    uncertain forecast cannot grow exponentially.
+
+    Attributes:
+        low: Values below this x, or above `high`, lie far outside the training data and are clipped.
+        least: The smallest y in the training data.
+    """
+
+    knee: float | None
+    top: float
+    centre: float = 0.0
+    scale: float = 1.0
+    low: float = -1e6
+    high: float = 1e6
+    least: float = 0.0
+
+    def forward(self, y: np.ndarray) -> np.ndarray:
+        if self.knee is not None:
+            above = np.maximum(y - self.top, 0) / np.hypot(self.top, self.knee)
+            y = np.arcsinh(np.clip(y, 0, self.top) / self.knee) + above + np.minimum(y, 0) / self.knee
+        return (y - self.centre) / self.scale
+
+    def inverse(self, x: np.ndarray) -> np.ndarray:
+        g = x * self.scale + self.centre
+        if self.knee is None:
+            return g
+        bend = np.arcsinh(self.top / self.knee)
+        above = np.maximum(g - bend, 0) * np.hypot(self.top, self.knee)
+        return self.knee * (np.sinh(np.clip(g, 0, bend)) + np.minimum(g, 0)) + above
+
+    @classmethod
+    def fit(cls, y: np.ndarray, times: np.ndarray, subjects: int) -> "Transform":
+        bottom, top = map(float, np.quantile(y, [0.005, 0.995]))
+        thin = slice(None, None, 1 + len(y) // _SAMPLE)
+        knee = _best_knee(np.clip(y[thin], bottom, top), times[thin], subjects, top)
+        g = cls(knee, top).forward(y)
+        bottom_g, top_g = np.quantile(g, [0.005, 0.995]) if top > bottom else (g.min(), g.max())
+        margin = 1.5 * (top_g - bottom_g) or 1e3 * (abs(top_g) or 1)
+        low, high = bottom_g - margin, top_g + margin
+        g = np.clip(g, low, high)
+        centre, scale = float(g.mean()), float(g.std() if np.ptp(g) else 0.01 * abs(top_g) or 0.01)
+        fences = (float((edge - centre) / scale) for edge in (low, high))
+        return cls(knee, top, centre, scale, *fences, least=float(y.min()))  # type: ignore[misc]
+
+
+def _best_knee(y: np.ndarray, times: np.ndarray, subjects: int, top: float) -> float | None:
+    """Chooses as Box and Cox do: by the likelihood of normal residuals about the mean curve."""
+    if y.min() < 0 or len(np.unique(y)) < 8:
+        return None
+    y, times = y[y > 0], times[y > 0]  # zeros would reward an ever sharper knee
+
+    def log_likelihood(knee: float | None) -> float:
+        g = Transform(knee, top).forward(y)
+        spread = np.std(g - mean_curve(times, g, subjects, times)) + 1e-9 * np.std(g)
+        return -np.log(spread) - (0 if knee is None else np.log(np.hypot(y, knee)).mean())
+
+    return max([None, *(float(np.median(y)) * knee for knee in _KNEES)], key=log_likelihood)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Everything that is learned from the training table before the model is.
+
+    Attributes:
+        origin: The time that becomes 0. `None` starts each subject's clock at its own first row.
+        span: The length of time that becomes 1.
+        horizon: The latest training time, in model units.
+        fastest: The fastest rate that the sampling can show, in model units.
+        dose: The dose that becomes 1.
+        variables: A transform for each variable.
+        numbers: A transform for each numeric covariate.
+        levels: The known values of each text covariate.
+        entry: With no common origin, the transform of a subject's first time, which becomes a covariate.
+    """
+
+    origin: float | None
+    span: float
+    horizon: float
+    fastest: float
+    dose: float
+    variables: list[Transform]
+    numbers: dict[str, Transform]
+    levels: dict[str, list[str]]
+    entry: Transform | None
+
+    @classmethod
+    def fit(cls, records: Records, columns: Columns) -> "Scaling":
+        observations, first = records.observations, records.first
+        subject, time = observations.subject.to_numpy(), observations.time.to_numpy()
+        last = observations.groupby("subject").time.max()
+        lengths = last.to_numpy() - first[last.index]
+        staggered = np.quantile(first, 0.9) - first.min() > np.median(lengths[lengths > 0])
+        origin = None if columns.dates or staggered else float(first.min())
+        time = time - (first[subject] if origin is None else origin)
+        ends = last.to_numpy() - (first[last.index] if origin is None else origin)
+        span = float(np.quantile(ends[ends > 0], 0.9))
+        gaps = np.diff(time)[np.diff(subject) == 0]
+        fastest = float(np.clip(0.5 * span / np.quantile(gaps[gaps > 0], 0.1), 4, 30))
+        groups = observations.groupby("variable").indices.values()
+        value = observations.value.to_numpy()
+        variables = [Transform.fit(value[k], time[k], len(np.unique(subject[k]))) for k in groups]
+        dose = float(records.doses.groupby("subject").amount.max().median()) if len(records.doses) else 1.0
+        entry = _static(first) if origin is None and not columns.dates else None
+        numbers, levels = _fit_covariates(records.covariates, columns)
+        return cls(origin, span, float(ends.max() / span), fastest, dose, variables, numbers, levels, entry)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Scaling":
+        transforms: dict[str, Any] = {
+            "variables": [Transform(**t) for t in config["variables"]],
+            "numbers": {name: Transform(**t) for name, t in config["numbers"].items()},
+            "entry": config["entry"] and Transform(**config["entry"]),
+        }
+        return cls(**(config | transforms))
+
+    @property
+    def width(self) -> int:
+        """The number of covariates that the model sees."""
+        return len(self.numbers) + sum(map(len, self.levels.values())) + (self.entry is not None)
+
+    def origins(self, records: Records) -> np.ndarray:
+        return records.first if self.origin is None else np.full(len(records.ids), self.origin)
+
+    def covariates(self, records: Records) -> np.ndarray:
+        """Returns `(subjects, width)`. A missing number counts as average, and missing text as no level."""
+        parts = [np.zeros((len(records.ids), 0))]
+        numeric = [(name, t, records.covariates[name].to_numpy(float)) for name, t in self.numbers.items()]
+        for name, transform, y in numeric + (
+            [("first time", self.entry, records.first)] if self.entry else []
+        ):
+            x = np.nan_to_num(transform.forward(y))
+            if len(far := np.flatnonzero((x < transform.low) | (x > transform.high))):
+                ids = some([records.ids[k] for k in far])
+                warn(
+                    f"the {name} of {ids} is far outside the training range and was clipped. Check its units."
+                )
+            parts.append(np.clip(x, transform.low, transform.high)[:, None])
+        for name, levels in self.levels.items():
+            given = records.covariates[name]
+            if unknown := sorted(set(given.dropna()) - set(levels)):
+                warn(f"{name} = {some(unknown)} counts as missing, since training saw only {some(levels)}.")
+            parts.append(given.to_numpy(object)[:, None] == np.array(levels, object))
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+
+
+def _static(y: np.ndarray) -> Transform:
+    return Transform.fit(y, np.zeros(len(y)), len(y))
+
+
+def _fit_covariates(
+    frame: pd.DataFrame, columns: Columns
+) -> tuple[dict[str, Transform], dict[str, list[str]]]:
+    numbers, levels = {}, {}
+    for name in columns.covariates:
+        given = frame[name].dropna()
+        if given.empty:
+            raise TableError(f"the covariate {name!r} has no values. Leave it out of --covariates.")
+        if name not in columns.text:
+            numbers[name] = _static(given.to_numpy(float))
+        elif given.nunique() > MAX_LEVELS:
+            raise TableError(
+                f"the covariate {name!r} has {given.nunique()} different texts, over the limit of "
+                f"{MAX_LEVELS}. Group them, or leave it out of --covariates."
+            )
+        else:
+            levels[name] = sorted(set(given))
+    return numbers, levels

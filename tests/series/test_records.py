@@ -1,0 +1,130 @@
+"""From a table to the model's units: layouts, transforms and baselines. Nothing here is trained."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from odeflow.core.errors import InputError, OdeflowWarning
+from odeflow.workflows.series import bands
+from odeflow.workflows.series.baselines import last_values, mean_curve
+from odeflow.workflows.series.dataset import Dataset
+from odeflow.workflows.series.fitting import read_training_table
+from odeflow.workflows.series.records import Columns
+from odeflow.workflows.series.report import REPORT_COLUMNS, describe
+from odeflow.workflows.series.scaling import Scaling, Transform
+
+WIDE = pd.DataFrame(
+    {
+        "id": ["b", "a", "a", "a", "b"],
+        "t": [1.0, 2.0, 0.0, 2.0, 4.0],
+        "x": [1.0, 5.0, 2.0, 3.0, None],
+        "y": [7.0, 8.0, None, None, 9.0],
+        "sex": ["F", "m", None, "M", "f"],
+    }
+)
+COLUMNS = Columns("id", "t", ["x", "y"], covariates=["sex"])
+
+
+def dataset(frame, columns=COLUMNS):
+    records, columns = read_training_table(frame, columns)
+    return Dataset(records, columns, Scaling.fit(records, columns))
+
+
+def batch(frame, columns=COLUMNS):
+    return vars(dataset(frame, columns).batch(np.arange(2), torch.device("cpu"))[0])
+
+
+def test_each_series_keeps_its_own_times_and_repeats():
+    data = dataset(WIDE)
+    series, visit = data.batch(np.arange(2), torch.device("cpu"))
+    np.testing.assert_allclose(series.times * data.scaling.span, [[0, 1], [2, 4], [2, 4]], rtol=1e-6)
+    x = data.scaling.variables[0].inverse(series.values[..., 0].numpy())
+    np.testing.assert_allclose(x, [[2, 1], [3, np.nan], [5, np.nan]], rtol=1e-6)
+    assert visit[:, 0].tolist() == [0, 1, 1]
+    assert series.covariates.tolist() == [[0, 1], [1, 0]]
+
+
+def test_order_layout_and_time_offset_leave_no_trace():
+    long = WIDE.melt(["id", "t", "sex"], var_name="name")
+    for other in (
+        batch(WIDE[::-1]),
+        batch(WIDE.assign(t=WIDE.t + 1.7e9)),
+        batch(long, Columns("id", "t", ["value"], names="name", covariates=["sex"])),
+    ):
+        torch.testing.assert_close(other, batch(WIDE), equal_nan=True, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "times", [pd.Timestamp("2024-03-01") + pd.to_timedelta(WIDE.t, "D"), WIDE.t + 99 * (WIDE.id == "b")]
+)
+def test_with_dates_or_staggered_entry_each_clock_starts_at_zero(times):
+    data = dataset(WIDE.assign(t=times))
+    np.testing.assert_allclose(data.time * data.scaling.span, [0, 2, 2, 2, 0, 0, 3], rtol=1e-6)
+
+
+def test_a_zero_beside_a_dose_is_no_measurement():
+    frame = pd.DataFrame({"id": 1, "t": [0, 1, 2, 3], "amt": [100, 0, 50, 0], "dv": [0, 0, 4, 5]})
+    records, _ = read_training_table(frame, Columns("id", "t", ["dv"], dose="amt"))
+    assert records.observations.value.tolist() == [0, 4, 5]
+    assert records.doses.amount.tolist() == [100, 50]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"t": [1, None, 0, 2, 4]}, "row 1, column 't': the empty cell is missing"),
+        ({"id": ["b", "a", " ", "a", "b"]}, "row 2, column 'id'"),
+        ({"id": list("abcde")}, "two different times"),
+        ({"y": None}, "no values for 'y'"),
+        ({"sex": [1, 1, "one", 2, 2]}, "row 2, column 'sex': 'one' is not a number"),
+        ({"sex": None}, "'sex' has no values"),
+    ],
+)
+def test_tables_that_cannot_be_used(change, message):
+    with pytest.raises(InputError, match=message):
+        dataset(WIDE.assign(**change))
+
+
+def test_doubtful_columns_are_pointed_out():
+    with pytest.warns(OdeflowWarning, match="'sex' changes within 'a'"):
+        dataset(WIDE.assign(sex=list("fmfmf")))
+    with pytest.warns(OdeflowWarning, match="each counts as a new dose"):
+        dataset(WIDE.assign(amt=5), Columns("id", "t", ["x"], dose="amt"))
+
+
+def test_skewed_variables_are_logged_even_with_zeros_and_symmetric_ones_are_not():
+    normal, times = np.random.default_rng(0).normal(size=2000), np.zeros(2000)
+    skewed = np.where(normal > -2.5, np.exp(normal), 0)
+    transform = Transform.fit(skewed, times, 100)
+    assert abs(pd.Series(transform.forward(skewed)).skew()) < pd.Series(skewed).skew() / 5
+    y = np.array([-1, 0, 0.01, 3, 1e4])
+    np.testing.assert_allclose(transform.inverse(transform.forward(y)), y, atol=1e-12)
+    assert Transform.fit(5 + normal, times, 100).knee is None
+
+
+def test_the_mean_is_the_distributions_and_not_its_median():
+    logarithm = Transform(knee=1e-6, top=1e9, centre=np.log(2e6))
+    one = np.ones(1)
+    forecast = bands.in_own_units([logarithm], 0 * one, one, 0.5 * bands.NORMAL_WIDTH * one, 0 * one)
+    np.testing.assert_allclose(forecast.iloc[0], np.exp([1.125, 1 - 0.8225, 1 + 0.8225]), rtol=1e-6)
+
+
+def test_calibration_finds_each_variables_width():
+    variable = np.arange(40_000) % 2
+    errors = np.random.default_rng(0).normal(size=len(variable)) * (1 + variable)
+    np.testing.assert_allclose(bands.calibrate(errors, variable, 2), [1.645, 3.29], rtol=0.02)
+
+
+def test_baselines():
+    curve = mean_curve(np.array([0, 0, 2, 2.0]), np.array([1, 3, 5, 7.0]), 2, np.array([0, 1, 9]))
+    assert curve.tolist() == [2, 4, 6]
+    history = pd.DataFrame({"subject": [0, 0], "variable": [0, 0], "value": [1.0, 2.0]})
+    targets = pd.DataFrame({"subject": [0, 0], "variable": [1, 0]})
+    np.testing.assert_array_equal(last_values(history, targets), [np.nan, 2])
+
+
+def test_the_report_says_when_the_model_loses():
+    rows = [["x", 40, 99, 2.0, 1.0, 3.0, 0.9], ["y", 40, 99, 1.0, 2.0, 3.0, 0.6]]
+    verdicts = describe(pd.DataFrame(rows, columns=REPORT_COLUMNS)).splitlines()[-2:]
+    assert verdicts == ["The model loses to the last value on: x.", "The bands are too narrow for: y."]
