@@ -1,14 +1,20 @@
 """Methods by name."""
 
 from odeflow.core.errors import InputError
+from odeflow.methods.adams import Adams
 from odeflow.methods.base import Method
+from odeflow.methods.dopri8 import Dopri8
 from odeflow.methods.explicit import ExplicitRungeKutta
 from odeflow.methods.tableau import Tableau
 from odeflow.methods.tableaus import BOSH3, DOPRI5, EULER, HEUN, MIDPOINT, RK4, TSIT5
 
 METHODS: dict[str, Method] = {
     method.name: method
-    for method in map(ExplicitRungeKutta, [EULER, MIDPOINT, HEUN, RK4, BOSH3, DOPRI5, TSIT5])
+    for method in [
+        *map(ExplicitRungeKutta, [EULER, MIDPOINT, HEUN, RK4, BOSH3, DOPRI5, TSIT5]),
+        Dopri8(),
+        Adams(),
+    ]
 }
 
 
