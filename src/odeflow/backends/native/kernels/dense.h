@@ -1,0 +1,153 @@
+// Products with a weight matrix that all rows share, W[n, k] = w[n·WN + k·WK], on the CPU.
+//   Matrix::apply  out[n] = Σₖ W[n, k] x[k·XS]
+//   Matrix::pull   gx[k·XS] += Σₙ W[n, k] g[n]
+//   Outer::add     sums g[n] x[k·XS] over the rows that are on, for the gradient of W
+
+#if ROWS_IN_LANES
+// R results stay in registers, and each weight is broadcast to all lanes.
+template <int R, int K, int WN, int WK, int XS, int OS, bool ADD>
+FN void strip(const S* __restrict w, const V* __restrict x, V* __restrict out) {
+  V sums[R];
+  UNROLL for (int r = 0; r < R; r++) sums[r] = ADD ? out[r * OS] : V();
+  UNROLL_BY_4 for (int k = 0; k < K; k++) {
+    const V entry = x[k * XS];
+    UNROLL for (int r = 0; r < R; r++) sums[r] += w[r * WN + k * WK] * entry;
+  }
+  UNROLL for (int r = 0; r < R; r++) out[r * OS] = sums[r];
+}
+
+template <int N, int K, int WN, int WK, int XS, int OS, bool ADD>
+APART void product(const S* __restrict w, const V* __restrict x, V* __restrict out) {
+  constexpr int MOST = REGISTERS / 2 + (REGISTERS == 16 ? 4 : 0), STRIPS = (N + MOST - 1) / MOST;
+  constexpr int R = (N + STRIPS - 1) / STRIPS, WHOLE = N / R * R;
+  for (int n = 0; n < WHOLE; n += R) strip<R, K, WN, WK, XS, OS, ADD>(w + n * WN, x, out + n * OS);
+  if constexpr (WHOLE < N) strip<N - WHOLE, K, WN, WK, XS, OS, ADD>(w + WHOLE * WN, x, out + WHOLE * OS);
+}
+
+template <int N, int K, int WN, int WK> struct Matrix {
+  const S* w;
+  FN void prepare(const S* weights) { w = weights; }
+  template <int XS> FN void apply(const V* x, V* out) const { product<N, K, WN, WK, XS, 1, false>(w, x, out); }
+  template <int XS> FN void pull(const V* g, V* gx) const { product<K, N, WK, WN, 1, XS, true>(w, g, gx); }
+};
+
+// Interleaves the lanes of a and b, from lane FROM on.
+template <int FROM, int... LANES> FN V zip(V a, V b) {
+  if constexpr (sizeof...(LANES) < L) {
+    constexpr int i = sizeof...(LANES);
+    return zip<FROM, LANES..., FROM + i / 2 + i % 2 * L>(a, b);
+  } else {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, LANES...);
+#else
+    return __builtin_shuffle(a, b, M{LANES...});
+#endif
+  }
+}
+
+FN void transpose(V (&square)[L]) {
+  UNROLL for (int round = 1; round < L; round *= 2) {
+    V zipped[L];
+    UNROLL for (int i = 0; i < L / 2; i++) {
+      zipped[2 * i] = zip<0>(square[i], square[i + L / 2]);
+      zipped[2 * i + 1] = zip<L / 2>(square[i], square[i + L / 2]);
+    }
+    UNROLL for (int i = 0; i < L; i++) square[i] = zipped[i];
+  }
+}
+
+// A matrix product over the rows. The side that fills vectors best is transposed to run along the lanes.
+template <int N, int K> struct Outer {
+  static constexpr bool ALONG_K = (K + L - 1) / L * (N + 4) <= (N + L - 1) / L * (K + 4);
+  static constexpr int ALONG = ALONG_K ? K : N, ACROSS = ALONG_K ? N : K;
+  static constexpr int BLOCKS = (ALONG + L - 1) / L, PADDED = (ACROSS + 3) / 4 * 4;
+  V sums[BLOCKS][PADDED], across[PADDED];
+
+  template <int XS> APART void add(const V* g, const V* x, M on) {
+    for (int i = 0; i < ACROSS; i++) across[i] = only(on, ALONG_K ? g[i] : x[i * XS]);
+    for (int block = 0; block < BLOCKS; block++) {
+      V square[L];
+      UNROLL for (int l = 0; l < L; l++) {
+        const int j = ALONG % L && block * L + l >= ALONG ? 0 : block * L + l;
+        square[l] = only(on, ALONG_K ? x[j * XS] : g[j]);
+      }
+      transpose(square);
+      for (int i = 0; i < PADDED; i += 4) {
+        const S* entries = (const S*)(across + i);
+        V sum[4];
+        UNROLL for (int r = 0; r < 4; r++) sum[r] = sums[block][i + r];
+        UNROLL for (int l = 0; l < L; l++)
+          UNROLL for (int r = 0; r < 4; r++) sum[r] += entries[r * L + l] * square[l];
+        UNROLL for (int r = 0; r < 4; r++) sums[block][i + r] = sum[r];
+      }
+    }
+  }
+
+  template <int WN, int WK> FN void flush(S* gradient) const {
+    for (int i = 0; i < ACROSS; i++)
+      for (int j = 0; j < ALONG; j++) gradient[ALONG_K ? i * WN + j * WK : j * WN + i * WK] += sums[j / L][i][j % L];
+  }
+};
+
+#else
+// With one row, vectors run along the results. That needs a copy of W whose columns are contiguous.
+template <int N, int K> struct Columns {
+  static constexpr int PACKS = (N + PACK - 1) / PACK, R = PACKS < 8 ? PACKS : 8, STRIPS = (PACKS + R - 1) / R;
+  // With few packs, several partial sums hide the latency of the additions.
+  static constexpr int PARTS = R > 4 || K < 8 ? 1 : R > 2 ? 2 : 4;
+  Pack packs[STRIPS][K][R];
+
+  FN void fill(const S* w, int wn, int wk) {
+    clear(packs);
+    for (int n = 0; n < N; n++)
+      for (int k = 0; k < K; k++) packs[n / (R * PACK)][k][n / PACK % R][n % PACK] = w[n * wn + k * wk];
+  }
+
+  template <int XS, int OS, bool ADD> FN void times(const S* __restrict x, S* __restrict out) const {
+    for (int strip = 0; strip < STRIPS; strip++) {
+      Pack sums[PARTS][R] = {};
+      UNROLL_BY_4 for (int k = 0; k < K / PARTS * PARTS; k += PARTS)
+        UNROLL for (int part = 0; part < PARTS; part++)
+          UNROLL for (int r = 0; r < R; r++) sums[part][r] += x[(k + part) * XS] * packs[strip][k + part][r];
+      UNROLL for (int k = K / PARTS * PARTS; k < K; k++)
+        UNROLL for (int r = 0; r < R; r++) sums[0][r] += x[k * XS] * packs[strip][k][r];
+      UNROLL for (int half = PARTS / 2; half; half /= 2)
+        UNROLL for (int part = 0; part < half; part++)
+          UNROLL for (int r = 0; r < R; r++) sums[part][r] += sums[part + half][r];
+      const int first = strip * R * PACK, size = N - first < R * PACK ? N - first : R * PACK;
+      const S* results = (const S*)sums[0];
+      for (int n = 0; n < size; n++) out[(first + n) * OS] = ADD ? out[(first + n) * OS] + results[n] : results[n];
+    }
+  }
+};
+
+template <int N, int K, int WN, int WK> struct Matrix {
+  Columns<N, K> forward;
+  Columns<REVERSIBLE ? K : 1, REVERSIBLE ? N : 1> backward;
+  FN void prepare(const S* w) {
+    forward.fill(w, WN, WK);
+    if (REVERSIBLE) backward.fill(w, WK, WN);
+  }
+  template <int XS> FN void apply(const S* x, S* out) const { forward.template times<XS, 1, false>(x, out); }
+  template <int XS> FN void pull(const S* g, S* gx) const { backward.template times<1, XS, true>(g, gx); }
+};
+
+template <int N, int K> struct Outer {
+  static constexpr bool ALONG_K = K >= N;
+  static constexpr int ALONG = ALONG_K ? K : N, ACROSS = ALONG_K ? N : K, PACKS = (ALONG + PACK - 1) / PACK;
+  Pack sums[ACROSS][PACKS];
+
+  // A single row is only ever pulled back when it is on.
+  template <int XS> FN void add(const S* __restrict g, const S* __restrict x, M) {
+    Pack along[PACKS] = {};
+    for (int j = 0; j < ALONG; j++) ((S*)along)[j] = ALONG_K ? x[j * XS] : g[j];
+    for (int i = 0; i < ACROSS; i++)
+      UNROLL_BY_4 for (int j = 0; j < PACKS; j++) sums[i][j] += (ALONG_K ? g[i] : x[i * XS]) * along[j];
+  }
+
+  template <int WN, int WK> FN void flush(S* gradient) const {
+    for (int i = 0; i < ACROSS; i++)
+      for (int j = 0; j < ALONG; j++) gradient[ALONG_K ? i * WN + j * WK : j * WN + i * WK] += ((const S*)sums[i])[j];
+  }
+};
+#endif

@@ -1,0 +1,152 @@
+// The types that the solver is written in. S is the state's scalar. V holds an S for each of L rows, M an
+// integer or a truth value for each, and T a float64 time. On the CPU they are SIMD vectors; for a single
+// system, and in a CUDA thread, L is 1 and they are plain numbers.
+
+typedef long long Long;
+template <int BYTES> struct Integer { typedef int Type; };
+template <> struct Integer<8> { typedef Long Type; };
+typedef Integer<sizeof(S)>::Type I;
+constexpr bool DOUBLE = sizeof(S) == 8;
+
+#ifdef __CUDACC__
+#define FN __device__ __forceinline__
+#define APART __device__ __noinline__
+#define TABLE __device__ constexpr
+#define UNROLL _Pragma("unroll")
+#define UNROLL_BY_4 _Pragma("unroll 4")
+#define INF __longlong_as_double(0x7ff0000000000000)
+#define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000)
+#else
+#define FN inline __attribute__((always_inline))
+// One copy of the machine code, so that a repeated step rounds as the first one did.
+#ifdef __clang__
+#define APART __attribute__((noinline))
+#else
+#define APART __attribute__((noipa))
+#endif
+#define TABLE constexpr
+#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_BY_4 _Pragma("GCC unroll 4")
+#define INF __builtin_inf()
+#define NOT_A_NUMBER __builtin_nan("")
+
+#if defined(__AVX512DQ__)
+constexpr int VECTOR_BYTES = 64, REGISTERS = 32;
+#elif defined(__AVX2__)
+constexpr int VECTOR_BYTES = 32, REGISTERS = 16;
+#elif defined(__aarch64__)
+constexpr int VECTOR_BYTES = 16, REGISTERS = 32;
+#else
+constexpr int VECTOR_BYTES = 16, REGISTERS = 16;
+#endif
+constexpr int PACK = VECTOR_BYTES / sizeof(S);
+typedef S Pack __attribute__((vector_size(VECTOR_BYTES)));
+#endif
+
+#if ROWS_IN_LANES
+constexpr int L = PACK;
+typedef Pack V;
+typedef decltype(V() < V()) M;
+typedef double T __attribute__((vector_size(8 * L)));
+#define LANE(vector, l) (vector)[l]
+
+FN T widen(V x) { return __builtin_convertvector(x, T); }
+FN V narrow(T x) { return __builtin_convertvector(x, V); }
+FN V real(M x) { return __builtin_convertvector(x, V); }
+
+// By bits, as compilers take a conditional apart lane by lane when its vectors span two registers.
+FN T choose(M mask, T a, T b) {
+  typedef Long Bits __attribute__((vector_size(8 * L)));
+  const Bits wide = __builtin_convertvector(mask, Bits);
+  return (T)(((Bits)a & wide) | ((Bits)b & ~wide));
+}
+
+// Bit l is set where lane l is true.
+FN unsigned lanes_of(M mask) {
+  typedef int Ints __attribute__((vector_size(VECTOR_BYTES), unused));
+  typedef Long Longs __attribute__((vector_size(VECTOR_BYTES), unused));
+  typedef float Floats __attribute__((vector_size(VECTOR_BYTES), unused));
+  typedef double Doubles __attribute__((vector_size(VECTOR_BYTES), unused));
+#if defined(__AVX512DQ__)
+  return DOUBLE ? __builtin_ia32_cvtq2mask512((Longs)mask) : __builtin_ia32_cvtd2mask512((Ints)mask);
+#elif defined(__AVX2__)
+  return DOUBLE ? __builtin_ia32_movmskpd256((Doubles)mask) : __builtin_ia32_movmskps256((Floats)mask);
+#elif defined(__SSE2__)
+  return DOUBLE ? __builtin_ia32_movmskpd((Doubles)mask) : __builtin_ia32_movmskps((Floats)mask);
+#else
+  unsigned bits = 0;
+  UNROLL for (int l = 0; l < L; l++) bits |= unsigned(mask[l]) & 1u << l;
+  return bits;
+#endif
+}
+
+#define FOR_LANES(l, mask) \
+  for (unsigned left = lanes_of(mask), l; left && (l = __builtin_ctz(left), true); left &= left - 1)
+constexpr I YES = -1;
+
+#else
+constexpr int L = 1;
+typedef S V;
+typedef I M;
+typedef double T;
+#define LANE(scalar, l) (scalar)
+#define FOR_LANES(l, mask) if (const int l = 0; mask)
+constexpr I YES = 1;
+
+FN T widen(V x) { return x; }
+FN V narrow(T x) { return V(x); }
+FN V real(M x) { return V(x); }
+FN T choose(M mask, T a, T b) { return mask ? a : b; }
+FN unsigned lanes_of(M mask) { return mask != 0; }
+#endif
+
+// The rows of a block branch together: the lanes of a vector, or the threads of a warp.
+#ifdef __CUDACC__
+FN bool any(M mask) { return __any_sync(~0u, mask != 0); }
+#else
+FN bool any(M mask) { return lanes_of(mask); }
+#endif
+
+FN V splat(S x) { return x - V(); }
+FN V only(M mask, V x) { return mask ? x : V(); }
+FN V truth(M mask) { return only(mask, splat(1)); }
+FN M count(M mask) { return mask & 1; }
+FN M unless(M mask) { return mask ^ YES; }
+
+FN S total(V x) {
+  S sum = 0;
+  for (int l = 0; l < L; l++) sum += LANE(x, l);
+  return sum;
+}
+
+template <class To, class From> FN To bits_as(From from) {
+  To to;
+#ifdef __CUDACC__
+  memcpy(&to, &from, sizeof to);
+#else
+  __builtin_memcpy(&to, &from, sizeof to);
+#endif
+  return to;
+}
+
+template <class Item> FN void clear(Item& item) {
+#ifdef __CUDACC__
+  memset(&item, 0, sizeof item);
+#else
+  __builtin_memset(&item, 0, sizeof item);
+#endif
+}
+
+// Adds to a gradient that all rows share. The CPU's threads take turns; CUDA's do not.
+FN void deposit(S* gradient, S x) {
+#ifdef __CUDACC__
+  atomicAdd(gradient, x);
+#else
+  *gradient += x;
+#endif
+}
+
+// Where entry i of a row lies in a tensor whose rows are STRIDE apart.
+template <int STRIDE> FN Long place(int i, Long row, Long rows) {
+  return (i / STRIDE * rows + row) * STRIDE + i % STRIDE;
+}

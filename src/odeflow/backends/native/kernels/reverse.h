@@ -1,0 +1,191 @@
+// The exact reverse of the steps taken. Each attempt is repeated from its checkpoint, and then pulled back.
+// Step sizes are constants, so the steps of a segment move with its start, and the landing step absorbs
+// the difference from its end.
+
+// Every member takes eight bytes; job.py packs them in this order. Gradients start at zero, and may be null.
+struct Pullback {
+  Long* evaluations;            // [rows]
+  double* times;                // [outputs, rows]
+  double* stops;                // [segments, rows]; given whenever `times` is
+  const S* cotangents[LEAVES];  // [outputs, rows, width]
+  S* y0[LEAVES];
+  S* deltas[LEAVES];
+  S* tensors[TENSORS];
+};
+
+struct Adjoints {
+  Sums sums;
+  V y[WIDTH], slope[WIDTH], shift;  // of the clocks' state, slope and time
+  V k[STAGES][WIDTH], polynomial[DEGREE + 1][WIDTH], h, time;  // within one attempt
+  alignas(L == 1 ? 64 : sizeof(V)) V cells[CELLS];
+};
+
+// Takes in the cotangents of lane l's outputs in this step. The last row of the polynomial is that of y.
+FN void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, int l) {
+  const Long row = w.first_row + l;
+  const double start = LANE(w.direction, l) * LANE(before.position, l);
+  const S h = LANE(w.attempt.h, l), rate = h == 0 ? 0 : 1 / h;
+  S few[DEGREE + 1][WIDTH <= 16 ? WIDTH : 1];
+  const auto sums = [&](int p) -> S* { return WIDTH <= 16 ? few[p] : w.row[p]; };
+  UNROLL for (int p = 0; p <= DEGREE; p++)
+    for (int d = 0; d < WIDTH; d++) sums(p)[d] = 0;
+  for (Long output = LANE(before.saved, l); output < LANE(w.clocks.saved, l); output++) {
+    const S since = S(time_of(job, output, row) - start), theta = since * rate;
+    FOR_LEAVES(leaf) {
+      if (!back.cotangents[leaf]) continue;
+      const S* __restrict cotangent = back.cotangents[leaf] + (output * job.rows + row) * width_of(leaf);
+      for (int d = 0; d < width_of(leaf); d++) {
+        S share = since * cotangent[d];
+        UNROLL for (int p = 0; p < DEGREE; p++, share *= theta) sums(p)[OFFSETS[leaf] + d] += share;
+        sums(DEGREE)[OFFSETS[leaf] + d] += cotangent[d];
+      }
+    }
+  }
+  FOR_ENTRIES(d)
+    UNROLL for (int p = 0; p <= DEGREE; p++) LANE(g.polynomial[p][d], l) = sums(p)[d];
+}
+
+// The same outputs depend on their own times, on the step's start and on its size.
+APART void pull_output_times(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, int l) {
+  const Long row = w.first_row + l;
+  const double start = LANE(w.direction, l) * LANE(before.position, l), h = LANE(w.attempt.h, l);
+  for (Long output = LANE(before.saved, l); output < LANE(w.clocks.saved, l); output++) {
+    const double theta = h == 0 ? 0 : (time_of(job, output, row) - start) / h;
+    double power = 1, of_time = 0, of_h = 0;
+    for (int p = 0; p < DEGREE; p++, power *= theta)
+      for (int leaf = 0; leaf < LEAVES; leaf++)
+        for (int d = 0; back.cotangents[leaf] && d < width_of(leaf); d++) {
+          const S cotangent = back.cotangents[leaf][(output * job.rows + row) * width_of(leaf) + d];
+          const double term = cotangent == 0 ? 0 : power * cotangent * LANE(w.polynomial[p][OFFSETS[leaf] + d], l);
+          of_time += (p + 1) * term;
+          of_h -= p * theta * term;
+        }
+    back.times[output * job.rows + row] += of_time;
+    LANE(g.time, l) -= S(of_time);
+    LANE(g.h, l) += S(of_h);
+  }
+}
+
+APART void pull_jumps(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
+  FOR_LANES(l, w.clocks.fresh) {
+    const Long row = w.first_row + l, jump = job.jumps[stop_index(job, LANE(before.segment, l), row)];
+    FOR_LEAVES(leaf)
+      for (int d = 0; jump >= 0 && back.deltas[leaf] && d < width_of(leaf); d++)
+        back.deltas[leaf][(jump * job.rows + row) * width_of(leaf) + d] = LANE(w.direction, l) * LANE(g.y[OFFSETS[leaf] + d], l);
+  }
+}
+
+// Pulls a cotangent back through stage s into g.cells. A lane that is not `on` may hold NaN, as after a
+// rejected trial, so it is masked wherever its values would be kept.
+APART void pull_stage(Work& w, Adjoints& g, int s, const V* cotangent, M on) {
+  clear(g.cells);
+  pull(w.inputs, g.sums, w.cells[s], g.cells, cotangent, on);
+  FOR_ENTRIES(d) g.y[d] += g.cells[d] = only(on, g.cells[d]);
+  g.time += g.cells[TIME] = only(on, g.cells[TIME]);
+}
+
+FN M any_entry(const V* x) {
+  M found = M();
+  FOR_ENTRIES(d) found |= x[d] != 0;
+  return found;
+}
+
+// Adds to g.h what the step's size owes to y + h Σⱼ weights[j] k[j], whose cotangent is given.
+APART void pull_size(const Work& w, Adjoints& g, const double* weights, const V* cotangent, M on) {
+  V sum = V();
+  for (int j = 0; j < STAGES; j++)
+    for (int d = 0; weights[j] != 0 && d < WIDTH; d++) sum += S(weights[j]) * w.attempt.k[j][d] * cotangent[d];
+  g.h += only(on, sum);
+}
+
+FN void pull_stages(Work& w, Adjoints& g, M on, bool timed) {
+  const Attempt& a = w.attempt;
+  if (timed) pull_size(w, g, B, g.y, on);
+  for (int d = 0; d < WIDTH; d++) {
+    const V of_end = only(on, a.h * g.y[d]);
+    UNROLL for (int s = 0; s < STAGES; s++) {
+      V sum = S(B[s]) * of_end;
+      UNROLL for (int p = 0; p < DEGREE; p++)
+        if (INTERPOLANT[s][p] != 0) sum += S(INTERPOLANT[s][p]) * g.polynomial[p][d];
+      g.k[s][d] = sum;
+    }
+    g.y[d] += g.polynomial[DEGREE][d];
+    g.k[STAGES - 1][d] += only(on, g.slope[d]);
+    g.slope[d] = only(unless(on), g.slope[d]);
+  }
+  for (int s = STAGES - 1; s > 0; s--) {
+    pull_stage(w, g, s, g.k[s], on);
+    for (int j = 0; j < s; j++) {
+      const V weight = only(on, S(A[s][j]) * a.h);
+      FOR_ENTRIES(d) g.k[j][d] += weight * g.cells[d];
+    }
+    g.h += S(C[s]) * g.cells[TIME];
+    if (timed) pull_size(w, g, A[s], g.cells, on);
+  }
+  FOR_ENTRIES(d) g.slope[d] += g.k[0][d];
+}
+
+// Pulls the adjoints back through the attempt that led from `before` to w.clocks.
+APART void retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
+  const Attempt& a = w.attempt;
+  if (any(w.clocks.fresh)) pull_jumps(job, back, w, g, before);
+  g.h = g.time = V();
+  clear(g.polynomial);
+  const M saved = w.clocks.saved > before.saved;
+  FOR_LANES(l, saved) pull_outputs(job, back, w, g, before, l);
+  if (back.times && any(saved)) {
+    fit_polynomial(w);
+    FOR_LANES(l, saved) pull_output_times(job, back, w, g, before, l);
+  }
+  // Rows that the loss does not depend on stay off, so that one on its way to infinity does no harm.
+  M on = any_entry(g.y) | any_entry(g.slope);
+  for (int p = 0; p <= DEGREE; p++) on |= any_entry(g.polynomial[p]);
+  on &= a.accepted;
+  if (any(on)) pull_stages(w, g, on, back.times);
+
+  on = a.restarted & any_entry(g.slope);
+  if (any(on)) {
+    pull_stage(w, g, 0, g.slope, on);
+    FOR_ENTRIES(d) g.slope[d] = only(unless(on), g.slope[d]);
+  }
+  if (!back.times) return;
+  FOR_LANES(l, a.lands) back.stops[LANE(before.segment, l) * job.rows + w.first_row + l] = LANE(g.shift, l) + LANE(g.h, l);
+  g.shift = g.time + (a.lands ? -g.h : g.shift);
+}
+
+// Reverses the rows from `first_row` on. The gradients that rows share stay in g.sums.
+template <class Interrupted>
+FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g, Long first_row, Interrupted interrupted) {
+  Tape tape(job, first_row / L);
+  load_block(job, w, first_row);
+  clear(g.y), clear(g.slope), clear(g.shift), clear(g.sums.rows);
+  M evaluations = M();
+  const auto repeat = [&](bool keep) {
+    evaluations -= w.clocks.evaluations;
+    advance(job, w, false, keep);
+    evaluations += w.clocks.evaluations;
+  };
+  // A tape that held every attempt is left as it is; any other keeps at least its first checkpoint.
+  const int held = tape.header->length <= job.budget ? tape.header->held : 1;
+  for (Long wanted = tape.header->length - 1; wanted >= 0; wanted--) {
+    w.clocks = tape.top();
+    bool stop = interrupted();
+    for (; w.clocks.attempts < wanted && !stop; stop = interrupted()) {
+      repeat(false);
+      tape.offer(w.clocks);
+    }
+    if (stop) break;
+    repeat(true);
+    retreat(job, back, w, g, tape.top());
+    tape.header->held--;
+  }
+  tape.header->held = held;
+  for (int l = 0; l < L && first_row + l < job.rows; l++) {
+    const Long row = first_row + l;
+    FOR_LEAVES(leaf)
+      for (int d = 0; back.y0[leaf] && d < width_of(leaf); d++) back.y0[leaf][row * width_of(leaf) + d] = LANE(g.y[OFFSETS[leaf] + d], l);
+    if (back.times) back.times[row] += LANE(g.shift, l);
+    back.evaluations[row] = LANE(evaluations, l);
+    store_row(g.sums, back.tensors, l, row, job.rows);
+  }
+}
