@@ -1,7 +1,7 @@
 """The continuous adjoint of Chen et al. 2018, guarded against drift."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -71,11 +71,17 @@ class Adjoint(Gradient):
         if not torch.is_grad_enabled() or problem.events or problem.dense or problem.method.is_implicit:
             return Checkpoint().solve(problem, start)
         settings = self._settings(problem)
-        knots = Knots(Timeline(System(problem)), 0 if self.interpolated else self.states // 2)
+        knots = Knots(Timeline(System(problem)), self._checks(problem))
         run = start(replace(knots.with_checks(problem), dense=self.interpolated))
         outcome = run.forward(self.states)
-        attached = attach(run, outcome, _Guarded(run, outcome, knots, settings))
+        attached = attach(run, outcome, _Guarded(run, outcome, knots, settings, self._sweep))
         return replace(attached, ys=[knots.without_checks(leaf) for leaf in attached.ys], path=None)
+
+    def _checks(self, problem: Problem) -> int:
+        return 0 if self.interpolated else self.states // 2
+
+    def _sweep(self, run: Run, binding: Binding, outcome: Outcome, knots: Knots, settings: Settings) -> Sweep:
+        return Sweep(run, binding, outcome, knots, settings)
 
     def _settings(self, problem: Problem) -> Settings:
         method = problem.method if self.method is None else resolve_method(self.method)
@@ -93,8 +99,10 @@ class Adjoint(Gradient):
 class _Guarded:
     """The adjoint's reverse pass, with the run's own in reserve."""
 
-    def __init__(self, run: Run, outcome: Outcome, knots: Knots, settings: Settings) -> None:
-        self.run, self.outcome, self.knots, self.settings = run, outcome, knots, settings
+    def __init__(
+        self, run: Run, outcome: Outcome, knots: Knots, settings: Settings, sweep: Callable[..., Sweep]
+    ) -> None:
+        self.run, self.outcome, self.knots, self.settings, self.sweep = run, outcome, knots, settings, sweep
         self.binding = (
             run.system.binding if isinstance(run, EagerRun) else _observe(run.problem, knots.timeline)
         )
@@ -105,7 +113,7 @@ class _Guarded:
         if self.binding.draws or self.outcome.status.any() or self.has_drifted:
             return self.run.reverse(cotangents)
         try:
-            return Sweep(self.run, self.binding, self.outcome, self.knots, self.settings).gradients(
+            return self.sweep(self.run, self.binding, self.outcome, self.knots, self.settings).gradients(
                 cotangents
             )
         except Drift as drift:

@@ -85,7 +85,7 @@ class Sweep:
         """As `Run.reverse` gives them."""
         system, stats = self.system, self.outcome.stats
         packed = packed_cotangents(system, cotangents)
-        scale = float(packed.abs().max()) or 1.0
+        scale = self.scale = float(packed.abs().max()) or 1.0
         if not math.isfinite(scale):
             return [
                 None if x is None else torch.full_like(x, torch.nan)
@@ -118,11 +118,15 @@ class Sweep:
             if leg := self.knots.leg(knot):
                 z, a, *g = self._solve(leg, [z, a, *g])
         if self.is_timed:
-            self._of_times[0] -= self._power(a, z, self.timeline.start, self.timeline.last * 0)
+            self._of_times[0] += self._of_start(a, z)
         with torch.enable_grad():
             first = Stepper(self.system, 0, False).begin().carry.point.y
             self.partials.pull([(first, a), (self.timeline.output_shifts, self._of_times)], [])
         return g
+
+    def _of_start(self, a: Tensor, z: Tensor) -> Tensor:
+        """The gradient of the time of y0, with the output times held still."""
+        return -self._power(a, z, self.timeline.start, self.timeline.last * 0)
 
     def _power(self, a: Tensor, z: Tensor, position: np.ndarray, segment: np.ndarray) -> Tensor:
         """aᵀf per clock: the loss's rate of change as the state moves on."""
@@ -191,6 +195,16 @@ class Sweep:
         times = self.timeline.inside((leg.start - tau * leg.speed)[None], leg.segment)
         return self.path.packed(torch.from_numpy(times))[0]
 
+    def _rates(self, t: Tensor, state: Sequence[Tensor], pace: Tensor | float) -> list[Tensor]:
+        """How `[z, a, *g]` changes as time falls at the rate `pace`. One more member would sum aᵀ ∂f/∂t."""
+        z, a, *g = state
+        with torch.enable_grad():
+            slope = self.system(t, z := z.detach().requires_grad_())
+        (of_z, of_t), shared = self.partials.vjp([(slope, a * pace)], [z, t])
+        rates = zip([of_z, *shared[len(shared) - len(self.reached) :], of_t], [a, *g], strict=False)
+        changes = [torch.zeros_like(x) if rate is None else rate.reshape(x.shape).to(x) for rate, x in rates]
+        return [-pace * slope, *changes]
+
     def _problem(self, leg: Leg, state: list[Tensor]) -> Problem:
         system, settings, forward = self.system, self.settings, self.system.problem
         pace = system.column(leg.speed * self.timeline.direction)
@@ -198,14 +212,7 @@ class Sweep:
         def field(tau: Tensor, state: list[Tensor]) -> list[Tensor]:
             z, a, *g = state if self.path is None else [self._read(leg, float(tau)), *state]
             (t,) = self.timeline.field_times((leg.start - float(tau) * leg.speed)[None], leg.segment)
-            with torch.enable_grad():
-                slope = system(t, z := z.detach().requires_grad_())
-            (of_z,), shared = self.partials.vjp([(slope, a * pace)], [z])
-            rates = zip([of_z, *shared[len(shared) - len(g) :]], [a, *g], strict=True)
-            changes = [
-                torch.zeros_like(x) if rate is None else rate.reshape(x.shape).to(x) for rate, x in rates
-            ]
-            return [-pace * slope, *changes] if self.path is None else changes
+            return self._rates(t, [z, a, *g], pace)[self.path is not None :]
 
         times = np.array([0, *(tau for _, tau in leg.checks), leg.length]).clip(0, leg.length)
         rtol, atol = self._tolerances(len(self.reached))

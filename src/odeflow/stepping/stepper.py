@@ -67,13 +67,21 @@ class Stepper:
     Args:
         derivatives: How many orders of derivative may be taken through the transitions; 0 for none.
         sensitive: Whether these steps will be differentiated, now or in a later pass.
+        timeline: Replaces the problem's own, as `norm` does its norm.
     """
 
-    def __init__(self, system: System, derivatives: int, sensitive: bool) -> None:
+    def __init__(
+        self,
+        system: System,
+        derivatives: int,
+        sensitive: bool,
+        timeline: Timeline | None = None,
+        norm: ErrorNorm | None = None,
+    ) -> None:
         self.system, self.derivatives, self.sensitive = system, derivatives, sensitive
         self.problem = problem = system.problem
-        self.timeline = Timeline(system)
-        self.norm = ErrorNorm(system.layout, problem.rtol, problem.atol, system.binding.autocast)
+        self.timeline = timeline or Timeline(system)
+        self.norm = norm or ErrorNorm(system.layout, problem.rtol, problem.atol, system.binding.autocast)
         self.is_adaptive = problem.step_size is None
         self.pace = AdaptivePace(self.timeline) if self.is_adaptive else FixedPace(self.timeline)
         self.guards = Guards(self.timeline, self.norm)
@@ -203,7 +211,7 @@ class Stepper:
         if not self.is_adaptive:
             return to_host((trial.end.y.detach() * 0).sum(1))[None]
         if self.system.binding.draws:
-            raise InputError(
+            self._on_random_field(
                 "The field draws new random numbers at every call, as dropout does, and error control cannot "
                 "follow that. Give a step_size, or draw the numbers once, before the solve."
             )
@@ -211,6 +219,9 @@ class Stepper:
             parts = [part for part in trial.verdict() if part is not None]
             verdict = parts[0][None] if len(parts) == 1 else torch.stack(torch.broadcast_tensors(*parts))
         return to_host(verdict).astype(float)
+
+    def _on_random_field(self, message: str) -> None:
+        raise InputError(message)
 
     def _piece(
         self, plan: Plan, start: Point, trial: Trial, shift: Tensor | None, stretch: Tensor | None

@@ -48,7 +48,8 @@ class Timeline:
         jump: `[K, clocks]`, each stop's index among the jumps, or -1.
     """
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: System, stops: Tensor | None = None) -> None:
+        """`stops`, if given, stand in for the problem's."""
         self.system, problem = system, system.problem
         self.clocks = np.arange(system.clocks)
         self.direction = np.where(problem.times[-1] < problem.times[0], -1.0, np.ones(system.clocks))
@@ -56,7 +57,8 @@ class Timeline:
         self.start, self.end = self.outputs[0], self.outputs[-1]
         self.span = self.end - self.start
         self.sorted_outputs = SortedColumns(self.outputs)
-        self._given = [times for times in (problem.stops, problem.jump_times) if times is not None]
+        stops = problem.stops if stops is None else stops
+        self._given = [times for times in (stops, problem.jump_times) if times is not None]
         self._sort_stops()
         self._low, self._high = self._windows()
 
