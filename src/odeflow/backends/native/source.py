@@ -51,7 +51,8 @@ def kernel_source(field: Lowered, tableau: Tableau, reversible: bool, cuda: bool
         *map(_header, ["lanes", "math", "warp" if cuda else "dense"]),
         *(f"TABLE {name} = {_braces(values)};" for name, values in tables.items()),
         text,
-        *map(_header, ["state", "control", "forward", "tape", *["reverse"] * reversible]),
+        *map(_header, ["state", "control", "forward", "tape"]),
+        _header("reverse") if reversible else _header("stream") if field.rows > 1 and not cuda else "",
         _header("cuda" if cuda else "cpu"),
     ]
     return "\n".join(parts)

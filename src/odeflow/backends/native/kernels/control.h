@@ -86,13 +86,14 @@ APART V watch_dormant(const Job& job, Work& w) {
   return awake ? longest : m::at_most(longest, w.span / S(STEPS_AT_REST));
 }
 
-APART void stop_if_stiff(const Job& job, Work& w) {
+APART void stop_if_stiff(const Job& job, Work& w, M checked) {
   Clocks& c = w.clocks;
+  c.next_check += count(checked) * CHECK_EVERY;
   V *y = spare_cells(w), *direction = w.scratch[0], *image = w.scratch[1], growth = V(), before = V();
   for (int d = 0; d < WIDTH; d++) direction[d] = splat(1);
   for (int round = 0; round < 6; round++) {
     for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + nudge_size(job, c.y[d], d) * direction[d];
-    probe(w, V(), image, c.running);
+    probe(w, V(), image, checked);
     before = growth;
     growth = V();
     for (int d = 0; d < WIDTH; d++) {
@@ -103,7 +104,7 @@ APART void stop_if_stiff(const Job& job, Work& w) {
   }
   const V radius = m::sqrt(growth * before), size = m::at_most(c.size, splat(S(job.max_step)));
   const M at_the_limit = m::finite(radius) & (size * radius > S(0.7 * STABILITY_LIMIT));
-  fail(c, c.running & at_the_limit & (narrow(w.end - c.position) > size * S(job.max_steps / 10.)), STIFF);
+  fail(c, checked & at_the_limit & (narrow(w.end - c.position) > size * S(job.max_steps / 10.)), STIFF);
 }
 
 struct Plan {
@@ -142,7 +143,7 @@ FN M judge(const Job& job, Clocks& c, const Plan& plan, V squared) {
   V power = S(-(job.integral + job.proportional)) * exponent * m::rough_log(m::at_least(squared, splat(1e-20)));
   if (job.proportional > 0)
     power += only(accepted, S(job.proportional) * exponent * m::rough_log(m::at_least(c.ratio, splat(1e-8))));
-  V factor = only(m::finite(squared), S(job.safety) * m::exp(power));
+  V factor = only(m::finite(squared), S(job.safety) * m::rough_exp(power));
   const V most = accepted ? (c.retrying ? splat(1) : splat(S(job.max_factor))) : splat(0.95);
   factor = m::at_most(m::at_least(factor, splat(S(job.min_factor))), most);
   c.size = plan.lands & (factor >= 1) ? m::at_least(plan.size * factor, c.size) : plan.size * factor;

@@ -89,16 +89,26 @@ EXPORT Long tape_bytes(Long rows, Long budget) { return (rows + L - 1) / L * Tap
 EXPORT Long forward(const Job* job, int threads) {
   const Long blocks = blocks_of(*job), chunk = 1 + blocks / (64 * threads);
   const int parts = blocks < threads ? blocks : threads;
-  const Array<Work> work(parts);
+  const Array<Work> work(2 * parts);
   if (!work.items) return -1;
-  // Blocks do not affect each other, so whichever thread is free takes the next ones.
+  // Rows do not affect each other, so whichever thread is free takes the next ones.
   Long taken = 0;
   const auto task = [&](int part, auto interrupted) {
     Work& w = work.items[part];
     prepare(w.inputs, job->tensors, job->numbers);
-    for (Long first; (first = __atomic_fetch_add(&taken, chunk, __ATOMIC_RELAXED)) < blocks;)
-      for (Long block = first; block < first + chunk && block < blocks && !interrupted(); block++)
-        solve_block(*job, w, block * L, interrupted);
+    Long block = 0;
+    const auto next = [&] {
+      if (block % chunk == 0) block = __atomic_fetch_add(&taken, chunk, __ATOMIC_RELAXED);
+      return block++ * L;
+    };
+#if ROWS_IN_LANES && !REVERSIBLE
+    // A thread that took its second block early could leave another with none.
+    if (blocks >= 4 * parts) {
+      prepare(work.items[parts + part].inputs, job->tensors, job->numbers);
+      return solve_stream(*job, w, work.items[parts + part], next, interrupted);
+    }
+#endif
+    for (Long row; (row = next()) < job->rows && !interrupted();) solve_block(*job, w, row, interrupted);
   };
   Team{task, parts}.run(threads);
   return largest(job->counts + 3 * job->rows, job->rows);

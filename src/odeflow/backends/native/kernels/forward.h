@@ -23,7 +23,7 @@ FN void fit_polynomial(Work& w) {
 // Moves lane l's cursor past the outputs of the step that ends at `end`, and writes them if asked to.
 FN void save_outputs(const Job& job, Work& w, int l, double end, bool closed, bool write) {
   Clocks& c = w.clocks;
-  const Long row = row_of(job, w, l), outputs = job.outputs;
+  const Long row = w.rows[l], outputs = job.outputs;
   const double sign = LANE(w.direction, l), start = LANE(c.position, l);
   const S h = LANE(w.attempt.h, l), rate = h == 0 ? 0 : 1 / h;
   // A small state's coefficients stay in registers.
@@ -41,6 +41,8 @@ FN void save_outputs(const Job& job, Work& w, int l, double end, bool closed, bo
     const S since = S(sign * (due - start)), theta = since * rate;
     FOR_LEAVES(leaf) {
       S* __restrict out = job.ys[leaf] + (output * job.rows + row) * width_of(leaf);
+      // Outputs lie a whole batch apart, too far for the processor to foresee.
+      if (L > 1) PREFETCH(out + 8 * job.rows * width_of(leaf));
       if (due == end) {
         for (int d = 0; d < width_of(leaf); d++) out[d] = LANE(w.attempt.end[OFFSETS[leaf] + d], l);
         continue;
@@ -65,7 +67,7 @@ APART void save_block(const Job& job, Work& w, const T& end, M due, M closed, bo
 APART void pass_stops(const Job& job, Work& w, M stopped) {
   Clocks& c = w.clocks;
   FOR_LANES(l, stopped) {
-    const Long row = row_of(job, w, l), jump = job.jumps[stop_index(job, LANE(c.segment, l), row)];
+    const Long row = w.rows[l], jump = job.jumps[stop_index(job, LANE(c.segment, l), row)];
     if (jump >= 0)
       FOR_LEAVES(leaf) {
         const S* delta = job.deltas[leaf] + (jump * job.rows + row) * width_of(leaf);
@@ -95,7 +97,8 @@ FN V guard(const Job& job, Work& w) {
   fail(c, c.running & (c.accepted + c.rejected >= I(job.max_steps)), MAX_STEPS);
   if (job.step_size > 0) return V();
   if (!c.attempts && job.first_step == 0) choose_first_step(job, w);
-  if (c.attempts && c.attempts % CHECK_EVERY == 0) stop_if_stiff(job, w);
+  const M checked = c.running & (c.accepted + c.rejected >= c.next_check);
+  if (any(checked)) stop_if_stiff(job, w, checked);
   if constexpr (REVERSIBLE) {
     M watched = c.fresh;
     for (const M& bits : c.dormant) watched |= bits != 0;
@@ -159,18 +162,17 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
   if (any(stopped)) pass_stops(job, w, stopped);
 }
 
-// Reports on each row, and fills the outputs that a failed one did not reach.
-APART void finish_block(const Job& job, Work& w) {
+// Reports on lane l's row, and fills the outputs that it did not reach.
+FN void finish_row(const Job& job, const Work& w, int l) {
   const Clocks& c = w.clocks;
-  for (int l = 0; l < L && w.first_row + l < job.rows; l++) {
-    const Long row = w.first_row + l;
-    job.counts[row] = LANE(c.status, l);
-    job.counts[job.rows + row] = LANE(c.accepted, l);
-    job.counts[2 * job.rows + row] = LANE(c.rejected, l);
-    job.counts[3 * job.rows + row] = LANE(c.evaluations, l);
-    job.reached[row] = LANE(c.position, l) * LANE(w.direction, l);
-    for (Long output = LANE(c.saved, l); output < job.outputs; output++)
-      FOR_LEAVES(leaf)
-        for (int d = 0; d < width_of(leaf); d++) job.ys[leaf][(output * job.rows + row) * width_of(leaf) + d] = S(NOT_A_NUMBER);
-  }
+  const Long row = w.rows[l];
+  job.counts[row] = LANE(c.status, l);
+  job.counts[job.rows + row] = LANE(c.accepted, l);
+  job.counts[2 * job.rows + row] = LANE(c.rejected, l);
+  job.counts[3 * job.rows + row] = LANE(c.evaluations, l);
+  job.reached[row] = LANE(c.position, l) * LANE(w.direction, l);
+  for (Long output = LANE(c.saved, l); output < job.outputs; output++)
+    FOR_LEAVES(leaf)
+      for (int d = 0; d < width_of(leaf); d++)
+        job.ys[leaf][(output * job.rows + row) * width_of(leaf) + d] = S(NOT_A_NUMBER);
 }

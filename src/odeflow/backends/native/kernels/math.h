@@ -5,9 +5,22 @@ namespace m {
 
 FN V max(V a, V b) { return (a > b) | (a != a) ? a : b; }
 FN V min(V a, V b) { return (a < b) | (a != a) ? a : b; }
-// One instruction each: NaN in x passes through, and the bound must not be NaN.
+
+// NaN in x passes through, and NaN in the bound is ignored. On x86 each is one instruction, which GCC
+// does not find when the bound is a constant.
+#if ROWS_IN_LANES && defined(__AVX2__) && !defined(__clang__)
+#define BOUNDED(function, instruction)                                                   \
+  FN V function(V x, V bound) {                                                          \
+    if (DOUBLE) asm(instruction "d %1, %2, %0" : "=v"(x) : "v"(x), "v"(bound));          \
+    else asm(instruction "s %1, %2, %0" : "=v"(x) : "v"(x), "v"(bound));                 \
+    return x;                                                                            \
+  }
+BOUNDED(at_least, "vmaxp") BOUNDED(at_most, "vminp")
+#else
 FN V at_least(V x, V bound) { return bound > x ? bound : x; }
 FN V at_most(V x, V bound) { return bound < x ? bound : x; }
+#endif
+
 FN V sign(V x) { return truth(x > 0) - truth(x < 0); }
 
 constexpr int MANTISSA = DOUBLE ? 52 : 23;
@@ -47,6 +60,7 @@ FN V remainder(V x, V y) {
 BY_LANE(exp, exp) BY_LANE(expm1, expm1) BY_LANE(log, log) BY_LANE(log1p, log1p) BY_LANE(tanh, tanh)
 BY_LANE(sin, sin) BY_LANE(cos, cos) BY_LANE(erf, erf) BY_LANE_2(pow, pow)
 FN V rough_log(V x) { return log(x); }
+FN V rough_exp(V x) { return exp(x); }
 #else
 BY_LANE(slow_sin, sin) BY_LANE(slow_cos, cos) BY_LANE(slow_erf, erf) BY_LANE_2(slow_pow, pow)
 
@@ -102,7 +116,16 @@ template <int LAST> FN V log_series(V x) {
   return e * LN2_HIGH + (e * LN2_LOW + S(2) * s * odd_series<1, LAST>(s * s));
 }
 
+// These two choose step sizes, for which float32 needs only a few digits, and needs them soon.
 FN V rough_log(V x) { return log_series<DOUBLE ? 21 : 3>(x); }
+
+FN V rough_exp(V x) {
+  if constexpr (DOUBLE) return exp(x);
+  const V shifted = at_most(at_least(x, splat(-80)), splat(80)) * S(1.4426950408889634) + ROUNDER;
+  const V r = at_most(at_least(x, splat(-80)), splat(80)) - (shifted - ROUNDER) * S(0.6931471805599453);
+  const V p = (S(1) + r) + r * r * (S(0.5) + r * S(1. / 6) + r * r * S(1. / 24));
+  return p * two_to(bits_as<M>(shifted) - bits_as<I>(ROUNDER));
+}
 
 FN V log(V x) {
   const M small = x < TINY;

@@ -22,7 +22,7 @@ struct Adjoints {
 
 // Takes in the cotangents of lane l's outputs in this step. The last row of the polynomial is that of y.
 FN void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, int l) {
-  const Long row = w.first_row + l;
+  const Long row = w.rows[l];
   const double start = LANE(w.direction, l) * LANE(before.position, l);
   const S h = LANE(w.attempt.h, l), rate = h == 0 ? 0 : 1 / h;
   S few[DEGREE + 1][WIDTH <= 16 ? WIDTH : 1];
@@ -34,6 +34,7 @@ FN void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g,
     FOR_LEAVES(leaf) {
       if (!back.cotangents[leaf]) continue;
       const S* __restrict cotangent = back.cotangents[leaf] + (output * job.rows + row) * width_of(leaf);
+      if (L > 1) PREFETCH(cotangent - 8 * job.rows * width_of(leaf));
       for (int d = 0; d < width_of(leaf); d++) {
         S share = since * cotangent[d];
         UNROLL for (int p = 0; p < DEGREE; p++, share *= theta) sums(p)[OFFSETS[leaf] + d] += share;
@@ -47,7 +48,7 @@ FN void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g,
 
 // The same outputs depend on their own times, on the step's start and on its size.
 APART void pull_output_times(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, int l) {
-  const Long row = w.first_row + l;
+  const Long row = w.rows[l];
   const double start = LANE(w.direction, l) * LANE(before.position, l), h = LANE(w.attempt.h, l);
   for (Long output = LANE(before.saved, l); output < LANE(w.clocks.saved, l); output++) {
     const double theta = h == 0 ? 0 : (time_of(job, output, row) - start) / h;
@@ -68,7 +69,7 @@ APART void pull_output_times(const Job& job, const Pullback& back, Work& w, Adjo
 
 APART void pull_jumps(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
   FOR_LANES(l, w.clocks.fresh) {
-    const Long row = w.first_row + l, jump = job.jumps[stop_index(job, LANE(before.segment, l), row)];
+    const Long row = w.rows[l], jump = job.jumps[stop_index(job, LANE(before.segment, l), row)];
     FOR_LEAVES(leaf)
       for (int d = 0; jump >= 0 && back.deltas[leaf] && d < width_of(leaf); d++)
         back.deltas[leaf][(jump * job.rows + row) * width_of(leaf) + d] = LANE(w.direction, l) * LANE(g.y[OFFSETS[leaf] + d], l);
@@ -149,7 +150,7 @@ APART void retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, c
     FOR_ENTRIES(d) g.slope[d] = only(unless(on), g.slope[d]);
   }
   if (!back.times) return;
-  FOR_LANES(l, a.lands) back.stops[LANE(before.segment, l) * job.rows + w.first_row + l] = LANE(g.shift, l) + LANE(g.h, l);
+  FOR_LANES(l, a.lands) back.stops[LANE(before.segment, l) * job.rows + w.rows[l]] = LANE(g.shift, l) + LANE(g.h, l);
   g.shift = g.time + (a.lands ? -g.h : g.shift);
 }
 

@@ -24,12 +24,12 @@ struct Job {
 
 // All that it takes to go on from here. This is what a checkpoint holds.
 struct Clocks {
-  V y[WIDTH], slope[WIDTH];
   T position, stop, due;  // `due` is the position of the next output
+  V y[WIDTH], slope[WIDTH];
   V size, ratio;          // the length of step to try, and the error ratio of the last accepted one
   V low, high;            // the positions between which the field is called
   M running, fresh, retrying, finishing;
-  M segment, saved, status, accepted, rejected, evaluations;
+  M segment, saved, status, accepted, rejected, evaluations, next_check;
   M dormant[(WIDTH + 29) / 30];  // a bit per entry
   Long attempts;
 };
@@ -49,7 +49,7 @@ struct Work {
   V scratch[2][WIDTH];
   V direction, span;
   T end;
-  Long first_row;
+  Long rows[L];  // lanes past the batch's end repeat its last row, and never run
   alignas(L == 1 ? 64 : sizeof(V)) S row[DEGREE + 1][WIDTH];
   // The field's t, its y, and all that it computes. The reverse pass keeps them for every stage.
   alignas(L == 1 ? 64 : sizeof(V)) V cells[REVERSIBLE ? STAGES + 1 : 1][CELLS];
@@ -59,11 +59,6 @@ struct Work {
 #define FOR_LEAVES(leaf) UNROLL for (int leaf = 0; leaf < LEAVES; leaf++)
 
 FN int width_of(int leaf) { return OFFSETS[leaf + 1] - OFFSETS[leaf]; }
-
-// Lanes past the batch's end repeat its last row, and never run.
-FN Long row_of(const Job& job, const Work& w, int l) {
-  return w.first_row + l < job.rows ? w.first_row + l : job.rows - 1;
-}
 
 FN double time_of(const Job& job, Long output, Long row) {
   return job.times[job.time_columns > 1 ? output * job.rows + row : output];
@@ -82,7 +77,7 @@ FN S nudged(S x, int sign) {
 // Aims lane l at the end of its segment. The field is called one unit in the last place inside each stop.
 FN void enter_segment(const Job& job, Work& w, int l) {
   Clocks& c = w.clocks;
-  const Long row = row_of(job, w, l), segment = LANE(c.segment, l);
+  const Long row = w.rows[l], segment = LANE(c.segment, l);
   const bool finishing = !job.stops || segment == job.last[stop_index(job, 0, row)];
   const double stop = finishing ? LANE(w.end, l) : job.stops[stop_index(job, segment, row)];
   const S start = S(LANE(c.position, l));
@@ -100,9 +95,8 @@ FN void fail(Clocks& c, M failed, Status status) {
 
 // Makes `w` ready for the rows from `first_row` on.
 APART void load_block(const Job& job, Work& w, Long first_row) {
-  w.first_row = first_row;
   for (int l = 0; l < L; l++) {
-    const Long row = row_of(job, w, l);
+    const Long row = w.rows[l] = first_row + l < job.rows ? first_row + l : job.rows - 1;
     const double start = time_of(job, 0, row), end = time_of(job, job.outputs - 1, row), sign = end < start ? -1 : 1;
     LANE(w.direction, l) = S(sign);
     LANE(w.span, l) = S(sign * (end - start));
@@ -111,19 +105,20 @@ APART void load_block(const Job& job, Work& w, Long first_row) {
   }
 }
 
-APART void start_clocks(const Job& job, Work& w) {
+APART void start_clocks(const Job& job, Work& w, Long first_row) {
   Clocks& c = w.clocks;
   clear(c);
   for (int l = 0; l < L; l++) {
-    const Long row = row_of(job, w, l);
+    const Long row = w.rows[l];
     FOR_LEAVES(leaf)
       for (int d = 0; d < width_of(leaf); d++) LANE(c.y[OFFSETS[leaf] + d], l) = job.y0[leaf][row * width_of(leaf) + d];
     LANE(c.position, l) = LANE(c.due, l) = LANE(w.direction, l) * time_of(job, 0, row);
-    LANE(c.running, l) = w.first_row + l < job.rows ? YES : 0;
+    LANE(c.running, l) = first_row + l < job.rows ? YES : 0;
     enter_segment(job, w, l);
   }
   c.size = splat(S(job.first_step));
   c.ratio = splat(1);
+  c.next_check += CHECK_EVERY;
   c.fresh = c.running;
   V broken = V();
   FOR_ENTRIES(d) broken += c.y[d] * S(0);

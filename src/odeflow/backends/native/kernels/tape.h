@@ -58,12 +58,12 @@ template <class Interrupted> FN void solve_block(const Job& job, Work& w, Long f
   Tape tape(job, first_row / L);
   if (taped) clear(*tape.header);
   load_block(job, w, first_row);
-  start_clocks(job, w);
+  start_clocks(job, w, first_row);
   while (any(w.clocks.running)) {
     if (interrupted()) return;
     if (taped) tape.offer(w.clocks);
     advance(job, w, true, false);
   }
   if (taped) tape.header->length = w.clocks.attempts;
-  finish_block(job, w);
+  for (int l = 0; l < L && first_row + l < job.rows; l++) finish_row(job, w, l);
 }
