@@ -1,0 +1,29 @@
+"""A drop-in for torchdiffeq: `import odeflow.torchdiffeq as torchdiffeq`, or `install()` for other libraries."""
+
+import importlib
+import sys
+
+from odeflow.torchdiffeq import _impl as _impl
+from odeflow.torchdiffeq import api
+from odeflow.torchdiffeq.api import odeint, odeint_adjoint, odeint_dense, odeint_event
+from odeflow.torchdiffeq.errors import warn
+
+__all__ = ["install", "odeint", "odeint_adjoint", "odeint_dense", "odeint_event"]
+
+__version__ = "0.2.5"
+"""The release of torchdiffeq whose interface this is."""
+
+
+def install(backend: str = "eager") -> None:
+    """Makes every later `import torchdiffeq` in this process find the drop-in.
+
+    Args:
+        backend: That of each call whose `options` name none; "auto" compiles the solves that can be.
+    """
+    api.set_default_backend(backend)
+    if sys.modules.get("torchdiffeq") not in (None, sys.modules[__name__]):
+        warn("torchdiffeq is already imported, and modules that hold it keep it. Call install() before them.")
+    for name in [name for name in sys.modules if name.startswith("torchdiffeq.")]:
+        del sys.modules[name]
+    for suffix in ("", "._impl", "._impl.odeint", "._impl.adjoint"):
+        sys.modules["torchdiffeq" + suffix] = importlib.import_module(__name__ + suffix)

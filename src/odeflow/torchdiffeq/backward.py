@@ -1,0 +1,162 @@
+"""odeflow's adjoint, with its backward solves run as `odeint` runs them: in real time, from a `Recipe`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.backends.eager import integrate
+from odeflow.core.binding import Binding
+from odeflow.core.problem import Outcome, Problem, Run
+from odeflow.core.status import Status
+from odeflow.core.system import System
+from odeflow.core.tree import Tree, leaves_of, rebuild
+from odeflow.gradients.adjoint import Adjoint
+from odeflow.gradients.knots import Knots, Leg
+from odeflow.gradients.sweep import Drift, DriftGuard, Settings, Sweep
+from odeflow.torchdiffeq.errors import check_outcome
+from odeflow.torchdiffeq.norms import Norm, rms
+from odeflow.torchdiffeq.recipe import UNLIMITED, Callbacks, Recipe
+from odeflow.torchdiffeq.states import flatten, unflatten
+
+
+def adjoint_norm(chosen: Norm | str | None, state_norm: Norm, y0: Tree) -> Norm:
+    """The norm of `(of t, y, adjoint of y, *of parameters)`, where a tuple state is flat."""
+    like, shapes = rebuild(y0, [None] * len(leaves_of(y0))), [leaf.shape for leaf in leaves_of(y0)]
+
+    def members(y: Tensor) -> list[Tensor]:
+        return [y] if like is None else unflatten(y, shapes)
+
+    def norm(state: tuple[Tensor, ...]) -> Any:
+        of_t, y, of_y, *of_parameters = state
+        if callable(chosen):
+            return chosen((of_t, *members(y), *members(of_y), *of_parameters))
+        sizes = [torch.as_tensor(state_norm(rebuild(like, members(x)))).to(of_t) for x in (y, of_y)]
+        return torch.stack([of_t.abs(), *sizes, *map(rms, [] if chosen else of_parameters)]).amax()
+
+    return norm
+
+
+@dataclass(frozen=True)
+class RecipeAdjoint(Adjoint):
+    """The adjoint of `odeint_adjoint`.
+
+    Attributes:
+        recipe: That of the backward solves. Its norm is the one that `options` holds when they run.
+        parameters: What the norm and the callbacks expect to see the gradients of, in order.
+        controls_all: Whether the norm can take the gradients of other tensors that the field reads, too.
+    """
+
+    recipe: Recipe = field(kw_only=True)
+    options: dict[str, Any] = field(kw_only=True)
+    parameters: Sequence[Tensor] = field(kw_only=True)
+    controls_all: bool = field(kw_only=True)
+
+    def _is_fixed(self, problem: Problem) -> bool:
+        return self.recipe.is_fixed or problem.step_size is not None
+
+    def _checks(self, problem: Problem) -> int:
+        # A check is one more output time, and those can be the grid.
+        return 0 if self._is_fixed(problem) else super()._checks(problem)
+
+    def _settings(self, problem: Problem) -> Settings:
+        rtol = problem.rtol if self.rtol is None else self.rtol
+        return Settings(
+            self.recipe.method, rtol, problem.atol if self.atol is None else self.atol, None, False
+        )
+
+    def _sweep(self, run: Run, binding: Binding, outcome: Outcome, knots: Knots, settings: Settings) -> Sweep:
+        return _RecipeSweep(self, run, binding, outcome, knots, settings)
+
+
+class _LenientGuard(DriftGuard):
+    """Lets pass what rounding explains. On fixed steps the two directions differ by the method's own error,
+    which callers expect, so only a drift larger than the state itself counts."""
+
+    def __init__(self, strict: DriftGuard, stored: Tensor, is_fixed: bool) -> None:
+        self._strict = None if is_fixed else strict
+        self._floor = float(stored.abs().max()) * (
+            1 if is_fixed else 3 * torch.finfo(stored.dtype).eps ** 0.5
+        )
+
+    def check(self, rebuilt: Tensor, stored: Tensor, rows: Tensor) -> None:
+        if (rebuilt - stored).where(rows, 0).abs().max() <= self._floor:
+            return
+        if self._strict is None:
+            raise Drift("rebuilt a path that drifted from the forward one")
+        self._strict.check(rebuilt, stored, rows)
+
+
+class _RecipeSweep(Sweep):
+    def __init__(self, adjoint: RecipeAdjoint, run: Run, *arguments: Any) -> None:
+        super().__init__(run, *arguments)
+        self.adjoint, recipe = adjoint, adjoint.recipe
+        self.guard = _LenientGuard(self.guard, self.stored, adjoint._is_fixed(run.problem))
+        self.recipe = replace(
+            recipe,
+            norm=lambda state: adjoint.options["norm"](self._shown(state, adjoint.controls_all)),
+            callbacks=Callbacks(*map(self._reporting, recipe.callbacks)),
+            perturb=recipe.perturb or run.problem.stops is not None,
+        )
+        self._zero, self._places = self.stored.new_zeros(()), {id(x): i for i, x in enumerate(self.reached)}
+        self._unlisted = sorted(
+            self._places[key] for key in self._places.keys() - map(id, adjoint.parameters)
+        )
+        # On fixed steps, the gradient of t[0] is as torchdiffeq discretises it: by a sum of aᵀ ∂f/∂t.
+        self._along_t = [self._zero.reshape(1, 1)] if self.is_timed and recipe.is_fixed else []
+        self._tolerance = self._tolerances(len(self.reached) + len(self._along_t))
+
+    def _shown(self, state: Sequence[Tensor], with_unlisted: bool = False) -> tuple[Tensor, ...]:
+        """`[z, a, *g]` as the norm takes it."""
+        layout, g = self.system.layout, state[2:]
+        y, of_y = (layout.tree(x) if layout.like is None else flatten(layout.unpack(x)) for x in state[:2])
+        listed = [
+            g[self._places[id(x)]].view(x.shape) if id(x) in self._places else self._zero.expand(x.shape)
+            for x in self.adjoint.parameters
+        ]
+        return self._zero, y, of_y, *listed, *(g[place] for place in self._unlisted if with_unlisted)
+
+    def _reporting(self, callback: Callable[..., Any] | None) -> Callable[..., Any] | None:
+        def report(t0: Tensor, state: Sequence[Tensor], dt: Tensor) -> None:
+            assert callback is not None
+            callback(t0, self._shown([state[0], *(x * self.scale for x in state[1:])]), dt)
+
+        return None if callback is None else report
+
+    def _of_start(self, a: Tensor, z: Tensor) -> Tensor:
+        return self._along_t[0][0] - self._of_times.sum(0) if self._along_t else super()._of_start(a, z)
+
+    def _solve(self, leg: Leg, state: list[Tensor]) -> list[Tensor]:
+        recipe = self.recipe
+        if self.size is not None:
+            recipe = replace(recipe, controller=replace(recipe.controller, first_step=self.size))
+        problem = recipe.applied(self._leg_problem(leg, [*state, *self._along_t]))
+        system = System(problem, Binding((), state[0].device, inspect=False))
+        outcome, end = integrate(recipe.stepper(recipe, system, 0, False))
+        if outcome.status[0] == Status.MAX_STEPS:
+            check_outcome(outcome)
+        if outcome.status[0]:
+            raise Drift("could not solve the state backward in time")
+        self.size = size if 0 < (size := float(end.clocks.size[0])) < np.inf else None
+        for row, (check, _) in enumerate(leg.checks, 1):
+            stored = self._pick(self.stored, self.knots.rank[len(self.knots.timeline.outputs) + check])
+            self.guard.check(outcome.ys[0][row], stored, self.system.column(leg.speed > 0))
+        self._along_t = [leaf[-1] for leaf in outcome.ys[len(state) :]]
+        return [leaf[-1] for leaf in outcome.ys[: len(state)]]
+
+    def _leg_problem(self, leg: Leg, state: list[Tensor]) -> Problem:
+        knots, start, forward = self.knots.position[:, 0], leg.start[0], self.system.problem
+        end = knots[knots.searchsorted(start) - 1]
+        positions = np.array([start, *(max(start - tau, end) for _, tau in leg.checks), end])
+        times = positions * self.timeline.direction
+
+        def rates(t: Tensor, state: list[Tensor]) -> list[Tensor]:
+            return self._rates(t.detach().requires_grad_() if self._along_t else t, state, -1.0)
+
+        return Problem(
+            rates, (), state, torch.from_numpy(times), times[:, None], forward.time_dtype, self.recipe.method,
+            self.recipe.controller, *self._tolerance, None, UNLIMITED, False,
+        )  # fmt: skip

@@ -1,0 +1,47 @@
+"""odeflow's errors in the form that torchdiffeq's callers catch: `AssertionError`s, told apart by their start."""
+
+import warnings
+
+from odeflow.core.errors import InputError, OdeflowWarning, SolveError
+from odeflow.core.problem import Outcome
+from odeflow.core.status import Status
+
+
+class InputAssertion(InputError, AssertionError):
+    """An argument that cannot be used."""
+
+
+class SolveAssertion(SolveError, AssertionError):
+    """A solve that stopped early."""
+
+
+_UNDERFLOW = "underflow in dt"
+_CAUSES = {
+    Status.MAX_STEPS: (
+        "max_num_steps exceeded",
+        "raise it or loosen the tolerances; if the problem is stiff, use odeflow.solve with a stiff method",
+    ),
+    Status.STEP_UNDERFLOW: (
+        _UNDERFLOW,
+        "the solution probably blows up or is singular there. End the solve earlier, bound the field, "
+        "or loosen the tolerances",
+    ),
+    Status.NOT_FINITE: (
+        _UNDERFLOW,
+        "the field returned NaN or infinity, and no shorter step avoided it. Check its weights and its domain",
+    ),
+    Status.BAD_START: (_UNDERFLOW, "y0 holds NaN or infinity. Check what produced it"),
+}
+
+
+def check_outcome(outcome: Outcome) -> None:
+    """Raises if the solve, which has one clock, failed."""
+    if status := Status(outcome.status[0]):
+        (start, advice), time, sample = _CAUSES[status], float(outcome.reached_t[0]), outcome.culprit
+        where = "" if sample is None else f" in sample {sample}"
+        raise SolveAssertion(f"{start} at t = {time:.9g}{where}: {advice}.", status, time, sample)
+
+
+def warn(message: str) -> None:
+    """Issues an `OdeflowWarning`. Python shows each text once, so none should vary between solves."""
+    warnings.warn(message, OdeflowWarning, stacklevel=2)

@@ -1,0 +1,180 @@
+"""The methods by torchdiffeq's names, and the options that each takes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from odeflow.control.controller import Controller
+from odeflow.core.errors import InputError
+from odeflow.core.times import as_times
+from odeflow.methods.base import Method
+from odeflow.methods.explicit import ExplicitRungeKutta
+from odeflow.methods.registry import resolve_method
+from odeflow.methods.tableau import Tableau
+from odeflow.methods.tableaus import DOPRI5, EULER, HEUN, MIDPOINT
+from odeflow.torchdiffeq.adaptive import AdaptiveStepper
+from odeflow.torchdiffeq.errors import InputAssertion, warn
+from odeflow.torchdiffeq.fixed import Adams, Cubic
+from odeflow.torchdiffeq.grid import GridStepper
+from odeflow.torchdiffeq.implicit import IMPLICIT_TABLEAUS, ImplicitRungeKutta
+from odeflow.torchdiffeq.norms import state_norm
+from odeflow.torchdiffeq.recipe import UNLIMITED, Callbacks, Recipe
+from odeflow.torchdiffeq.scipy_solver import ScipyStepper
+
+Options: TypeAlias = dict[str, Any]
+"""Each reader below removes the options that it takes."""
+
+_HIGHEST_ADAMS_ORDER = 12
+
+_FEHLBERG2 = Tableau(
+    [[1 / 2], [1 / 256, 255 / 256]], [1 / 512, 255 / 256, 1 / 512], [1 / 256, 255 / 256, 0], name="fehlberg2"
+)
+_HEUN3 = Tableau([[1 / 3], [0, 2 / 3]], [1 / 4, 0, 3 / 4], name="heun3")
+_THREE_EIGHTHS = Tableau([[1 / 3], [-1 / 3, 1], [1, -1, 1]], [1 / 8, 3 / 8, 3 / 8, 1 / 8], name="rk4")
+
+
+@cache
+def _shampine() -> Method:
+    """Dormand and Prince's pair with Shampine's error estimate, which is two thirds of theirs."""
+    assert DOPRI5.error is not None
+    parts = DOPRI5.a, DOPRI5.b, DOPRI5.b - 2 / 3 * DOPRI5.error, DOPRI5.interpolant
+    return ExplicitRungeKutta(Tableau(*(part.tolist() for part in parts), name="dopri5"))  # type: ignore[misc]
+
+
+@cache
+def _linear(tableau: Tableau) -> Method:
+    """The method without an error estimate, and with a linear interpolant."""
+    a, b = tableau.a.tolist(), tableau.b.tolist()
+    return ExplicitRungeKutta(Tableau(a, b, None, [[weight] for weight in b], tableau.name))
+
+
+def _adaptive(method: Callable[[], Method], options: Options, t_dtype: torch.dtype) -> Recipe:
+    names = {"safety": "safety", "dfactor": "min_factor", "ifactor": "max_factor"}
+    names |= {"first_step": "first_step", "max_step": "max_step"}
+    given = {ours: options.pop(theirs, None) for theirs, ours in names.items()}
+    controller = Controller(**{name: float(value) for name, value in given.items() if value is not None})
+    stops = _stops(options.pop("step_t", None), options.pop("jump_t", None))
+    options.pop("dtype", None)  # The solver's own times are float64, whatever this asks for.
+    return Recipe(
+        AdaptiveStepper,
+        method(),
+        t_dtype,
+        controller=controller,
+        norm=options.pop("norm", state_norm),
+        min_step=min(float(options.pop("min_step", 0)), controller.max_step),
+        max_num_steps=int(min(options.pop("max_num_steps", UNLIMITED), UNLIMITED)),
+        stops=stops,
+        perturb=stops is not None,
+    )
+
+
+def _stops(step_t: Any, jump_t: Any) -> Tensor | None:
+    given = {"step_t": step_t, "jump_t": jump_t}
+    parts = [
+        as_times(name, times).flatten().cpu().double() for name, times in given.items() if times is not None
+    ]
+    if not parts:
+        return None
+    stops = torch.cat(parts)
+    if len(stops.detach().unique()) < len(stops):
+        raise InputError("step_t and jump_t hold the same time twice between them. Give each time once.")
+    return stops
+
+
+def _fixed(method: Callable[[Options], Method], options: Options, t_dtype: torch.dtype) -> Recipe:
+    step_size, grid_constructor = options.pop("step_size", None), options.pop("grid_constructor", None)
+    interp, perturb = options.pop("interp", "linear"), bool(options.pop("perturb", False))
+    options.pop("norm", None)
+    if step_size is not None and grid_constructor is not None:
+        raise InputError("step_size and grid_constructor are mutually exclusive. Give one of them.")
+    if step_size is not None and not 0 < (step_size := float(step_size)) < math.inf:
+        raise InputError(f"step_size is {step_size}. Give a positive size; the direction follows from t.")
+    if interp not in ("linear", "cubic"):
+        raise InputError(f'Unknown interpolation {interp!r}. Choose "linear" or "cubic".')
+    return Recipe(
+        GridStepper,
+        Cubic(method(options)) if interp == "cubic" else method(options),
+        t_dtype,
+        is_fixed=True,
+        step_size=step_size,
+        grid_constructor=grid_constructor,
+        perturb=perturb,
+    )
+
+
+def _adams(name: str, is_implicit: bool, options: Options) -> Method:
+    max_order, max_iters = int(options.pop("max_order", _HIGHEST_ADAMS_ORDER)), options.pop("max_iters", 4)
+    if max_order > _HIGHEST_ADAMS_ORDER:
+        raise InputAssertion(f"max_order must be at most {_HIGHEST_ADAMS_ORDER}, but is {max_order}.")
+    if max_order < 4:
+        warn('max_order is below 4, so every step is one of "rk4". Raise it, or choose that method.')
+    return Adams(name, _linear(_THREE_EIGHTHS), max(max_order, 1), int(max_iters) if is_implicit else 0)
+
+
+def _implicit(name: str, options: Options) -> Method:
+    return ImplicitRungeKutta(name, int(options.pop("max_iters", 100)))
+
+
+def _scipy(options: Options, t_dtype: torch.dtype) -> Recipe:
+    limits = {name: float(options.pop(name)) for name in ("min_step", "max_step") if name in options}
+    options.pop("norm", None)
+    return Recipe(
+        ScipyStepper, _shampine(), t_dtype, scipy={"method": options.pop("solver", "LSODA"), **limits}
+    )
+
+
+def _embedded(method: str | Tableau) -> Callable[[Options, torch.dtype], Recipe]:
+    return partial(_adaptive, cache(lambda: resolve_method(method)))
+
+
+def _explicit(tableau: Tableau) -> Callable[[Options, torch.dtype], Recipe]:
+    return partial(_fixed, lambda options: _linear(tableau))
+
+
+SOLVERS: dict[str, Callable[[Options, torch.dtype], Recipe]] = {
+    "dopri8": _embedded("dopri8"),
+    "dopri5": partial(_adaptive, _shampine),
+    "tsit5": _embedded("tsit5"),
+    "bosh3": _embedded("bosh3"),
+    "fehlberg2": _embedded(_FEHLBERG2),
+    "adaptive_heun": _embedded(HEUN),
+    "euler": _explicit(EULER),
+    "midpoint": _explicit(MIDPOINT),
+    "heun2": _explicit(HEUN),
+    "heun3": _explicit(_HEUN3),
+    "rk4": _explicit(_THREE_EIGHTHS),
+    **{
+        name: partial(_fixed, partial(_adams, name, name != "explicit_adams"))
+        for name in ("explicit_adams", "implicit_adams", "fixed_adams")
+    },
+    **{name: partial(_fixed, partial(_implicit, name)) for name in IMPLICIT_TABLEAUS},
+    "scipy_solver": _scipy,
+}
+
+
+def read_recipe(
+    method: str | None, options: Mapping[str, Any] | None, func: Any, t_dtype: torch.dtype, suffix: str = ""
+) -> Recipe:
+    """The recipe of a call, with the callbacks that `func` has under names that end in `suffix`."""
+    method = "dopri5" if method is None else method
+    if not isinstance(method, str) or method not in SOLVERS:
+        raise InputError(f'Invalid method "{method}". Choose one of {", ".join(SOLVERS)}.')
+    if isinstance(SOLVERS[method], type):
+        raise InputError(
+            f'"{method}" is a solver class added to SOLVERS, which odeflow cannot run. '
+            "Pass an odeflow.Tableau to odeflow.solve instead."
+        )
+    rest = {name: value for name, value in (options or {}).items() if name != "backend"}
+    recipe = SOLVERS[method](rest, t_dtype)
+    if rest:
+        warn(f"{method}: Unexpected arguments {sorted(rest)}. This method ignores them; leave them out.")
+    found = {name: getattr(func, f"callback_{name}{suffix}", None) for name in Callbacks._fields}
+    supported = Callbacks._fields[: 0 if recipe.scipy else 1 if recipe.is_fixed else None]
+    if unsupported := [f"callback_{name}{suffix}" for name in found if found[name] and name not in supported]:
+        warn(f"Solver '{method}' does not support callbacks {unsupported}. Use an adaptive method for them.")
+    return replace(recipe, callbacks=Callbacks(*(found[name] for name in supported)))
