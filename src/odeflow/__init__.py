@@ -1,5 +1,8 @@
 """Neural ODEs for PyTorch."""
 
+import importlib
+from types import ModuleType
+
 from odeflow import nn
 from odeflow.control.controller import Controller
 from odeflow.core.errors import (
@@ -19,7 +22,9 @@ from odeflow.core.solution import Solution
 from odeflow.core.status import Status
 from odeflow.gradients.adjoint import Adjoint
 from odeflow.gradients.checkpoint import Checkpoint
+from odeflow.implicit import solve_implicit
 from odeflow.methods.tableau import Tableau
+from odeflow.shooting import multiple_shooting
 from odeflow.solve import solve
 
 __all__ = [
@@ -41,6 +46,15 @@ __all__ = [
     "Status",
     "TableError",
     "Tableau",
+    "multiple_shooting",
     "nn",
     "solve",
+    "solve_implicit",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Loads `odeflow.torchdiffeq` on first use."""
+    if name == "torchdiffeq":
+        return importlib.import_module("odeflow.torchdiffeq")
+    raise AttributeError(f"module 'odeflow' has no attribute {name!r}")

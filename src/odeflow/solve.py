@@ -15,6 +15,7 @@ from odeflow.core.cost import with_cost
 from odeflow.core.errors import InputError
 from odeflow.core.hybrid import Event, Jumps
 from odeflow.core.layout import working_dtype
+from odeflow.core.mass import with_mass
 from odeflow.core.problem import Outcome, Problem
 from odeflow.core.solution import Solution, Stats
 from odeflow.core.status import failure
@@ -76,7 +77,8 @@ def solve(
         jumps: Changes of the state at known times.
         events: Things that happen where a condition crosses zero.
         running_cost: `cost(t, y, *args)`, integrated in the same solve into `Solution.cost`.
-        mass: The constant M in M·y′ = field, possibly singular.
+        mass: The constant M in M·y′ = field, possibly singular: `(n, n)` on the state's last dimension, or
+            `(B, n, n)`.
         dense: Makes the solution callable at any time.
         on_failure: "raise" a `SolveError`, or "status": failed clocks hold NaN, and the others go on.
         controller: Options of the step-size control.
@@ -94,10 +96,10 @@ def solve(
     problem = pose(field, y0, t, args, method, rtol, atol, step_size, max_steps, per_sample, controller)
     if stops is not None or jumps is not None or events or dense:
         problem = _hybrid(problem, stops, jumps, events, dense)
+    if mass is not None:
+        problem = with_mass(problem, mass)
     if running_cost is not None:
         problem = with_cost(problem, running_cost)
-    if mass is not None:
-        raise InputError("mass is not supported yet.")
     is_empty = not any(leaf.numel() for leaf in leaves_of(problem.y0))
     outcome = _empty_outcome(problem) if is_empty else strategy.solve(problem, choice)
     if on_failure == "raise":

@@ -15,6 +15,7 @@ class Status(IntEnum):
     STIFF = 4
     EVENT_PILEUP = 5
     BAD_START = 6
+    INCONSISTENT = 7
 
 
 _ADVICE = {
@@ -29,6 +30,8 @@ _ADVICE = {
     Status.EVENT_PILEUP: "events pile up without end, as under a ball that has come to rest. Add an event "
     "without an action that stops the clock first, or end the solve earlier",
     Status.BAD_START: "y0 holds NaN or infinity. Check what produced it",
+    Status.INCONSISTENT: "no state near this one satisfies the algebraic equations, with index 1 and a finite "
+    "field. Give a nearer guess for the algebraic variables, and check that the equations have a solution",
 }
 
 

@@ -4,7 +4,9 @@ from odeflow.core.errors import InputError
 from odeflow.methods.adams import Adams
 from odeflow.methods.base import Method
 from odeflow.methods.dopri8 import Dopri8
+from odeflow.methods.esdirk import Kvaerno5
 from odeflow.methods.explicit import ExplicitRungeKutta
+from odeflow.methods.rosenbrock import Rodas5
 from odeflow.methods.tableau import Tableau
 from odeflow.methods.tableaus import BOSH3, DOPRI5, EULER, HEUN, MIDPOINT, RK4, TSIT5
 
@@ -14,6 +16,8 @@ METHODS: dict[str, Method] = {
         *map(ExplicitRungeKutta, [EULER, MIDPOINT, HEUN, RK4, BOSH3, DOPRI5, TSIT5]),
         Dopri8(),
         Adams(),
+        Rodas5(),
+        Kvaerno5(),
     ]
 }
 

@@ -10,10 +10,10 @@ from odeflow.control import dormant as dormancy
 from odeflow.control import stiffness
 from odeflow.control.first_step import first_step
 from odeflow.control.norm import ErrorNorm
-from odeflow.core.inputs import tightest
 from odeflow.core.status import Status
 from odeflow.core.torch_private.transforms import to_host
 from odeflow.methods.base import Point
+from odeflow.methods.linear import Blocks
 from odeflow.stepping.state import Clocks
 from odeflow.stepping.timeline import Timeline
 
@@ -67,12 +67,16 @@ class Guards:
     ) -> tuple[Tensor | None, np.ndarray | None]:
         """The entries that are still dormant, and the longest step that their sensitivity allows."""
         assert point.slope is not None
-        system, timeline, rtol = self.system, self.timeline, tightest(self.problem.rtol)
+        system, timeline, rtol = self.system, self.timeline, self.norm.tightest_rtol
         fresh = system.column(clocks.fresh)
         dormant = (fresh if dormant is None else dormant | fresh) & system.column(clocks.running)
         dormant = dormant & dormancy.dormant_entries(
             self.norm, point.y, point.slope, system.column(timeline.span), rtol
         )
+        if self.problem.mass is not None:
+            # An algebraic equation always reads zero, and its variable only follows the others.
+            moving = (dormant & ~Blocks(system).algebraic()).reshape(system.clocks, -1)
+            dormant = dormant & moving.any(1, keepdim=True)
         some, awake = system.per_clock(to_host(torch.stack([dormant.any(1), ~dormant.all(1)])))
         if not some.any():
             return None, None

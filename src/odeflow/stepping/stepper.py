@@ -196,7 +196,8 @@ class Stepper:
             judged = broken if self.derivatives else judged
             assert start.slope is not None
             if (lost := broken & self.system.per_clock(to_host(~start.slope.isfinite().all(1)))).any():
-                clocks, judged = clocks.fail(lost, Status.NOT_FINITE), lost & ~lost
+                cause = Status.NOT_FINITE if self.problem.mass is None else Status.INCONSISTENT
+                clocks, judged = clocks.fail(lost, cause), lost & ~lost
         if (spent := judged & (clocks.accepted + clocks.rejected >= self.problem.max_steps)).any():
             clocks, judged = clocks.fail(spent, Status.MAX_STEPS), spent & ~spent
         clocks, accepted = self.pace.judge(
