@@ -63,12 +63,12 @@ def _compiler(name: str) -> tuple[list[str], str]:
     return (command, "\n".join(sorted(asked.stdout.splitlines()))) if asked.returncode == 0 else ([], "")
 
 
-def compile_command(vectorise: bool) -> tuple[list[str], str]:
+def compile_command(compiler: str, vectorise: bool) -> tuple[list[str], str]:
     """The compiler with its flags, and what identifies it. `vectorise` turns on its own vectoriser."""
-    command, macros = _compiler(compiler_name())
+    command, macros = _compiler(compiler)
     if not command or os.name != "posix":
         raise BackendError(
-            f"there is no working C++ compiler ({compiler_name()}). Install g++ or clang++ on Linux or macOS, "
+            f"there is no working C++ compiler ({compiler}). Install g++ or clang++ on Linux or macOS, "
             "or name one in CXX"
         )
     flags = ["-mprefer-vector-width=512"] if "__AVX512DQ__" in macros else []
@@ -77,9 +77,9 @@ def compile_command(vectorise: bool) -> tuple[list[str], str]:
     return [*command, *flags], macros
 
 
-def load_library(source: str, vectorise: bool) -> ctypes.PyDLL:
+def load_library(source: str, compiler: str, vectorise: bool) -> ctypes.PyDLL:
     """The compiled kernel. It is called with the interpreter's lock, which it releases itself."""
-    command, macros = compile_command(vectorise)
+    command, macros = compile_command(compiler, vectorise)
 
     def make(path: Path) -> None:
         line = [*command, "-shared", "-o", str(path), "-xc++", "-"]

@@ -55,6 +55,6 @@ def _checked(evaluations: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def cpu_kernel(source: str, single_row: bool) -> CpuKernel:
+def cpu_kernel(source: str, single_row: bool, compiler: str) -> CpuKernel:
     """Fields that differ only in their tensors, numbers or batch size have one source, and share this."""
-    return CpuKernel(load_library(source, vectorise=single_row))
+    return CpuKernel(load_library(source, compiler, vectorise=single_row))

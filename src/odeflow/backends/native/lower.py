@@ -21,6 +21,8 @@ from odeflow.backends.native.program import Buffer, Kind, Operand, Program
 from odeflow.backends.native.tape import Call, Tape, Use, replace
 from odeflow.core.errors import BackendError
 
+_BLAMELESS = IDENTITIES | {"t", "transpose", "permute", "expand", "read"}
+
 
 class RowsMix(Exception):
     """One row of the field depends on another, through `operation` if that is known."""
@@ -37,7 +39,7 @@ class Lowered:
         rows: The number of clocks. With 1, the whole state is a single row.
         widths: Entries per row in each leaf of the state.
         norm_widths: Per leaf, how many entries the error norm averages over.
-        kernels: What has been compiled from it, by tableau and by whether there is a reverse pass.
+        kernels: What has been compiled from it, or the reason why it could not be.
     """
 
     program: Program
@@ -49,7 +51,7 @@ class Lowered:
     rows: int
     widths: list[int]
     norm_widths: list[int]
-    kernels: dict[tuple[Any, bool], Any] = field(default_factory=dict)
+    kernels: dict[tuple[Any, ...], Any] = field(default_factory=dict)
 
     @cached_property
     def active(self) -> set[int]:
@@ -105,7 +107,7 @@ class _Lowering:
             try:
                 self.known[use.value, stride] = self._lower(use.value, stride)
             except RowsMix as mix:
-                if call and call.name not in ELEMENTWISE and call.name not in IDENTITIES:
+                if call and call.name not in ELEMENTWISE and call.name not in _BLAMELESS:
                     mix.operation = mix.operation or call.origin
                 raise
         ids = self.known[use.value, stride]

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from odeflow.core.errors import BackendError
+
 
 class Formula(NamedTuple):
     """An elementwise operation as C++. `{0}`, `{1}`... are its arguments, in the order of ATen's schema.
@@ -161,6 +163,17 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: fl
     return result if bias is None else result + bias, mean, scale
 
 
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float
+) -> Any:
+    if training:
+        raise BackendError("the field mixes rows (batch_norm). Call eval(), or use LayerNorm")
+    shape = (-1, *[1] * (x.ndim - 2))
+    scale = (variance + rest[1]).rsqrt() * (1 if weight is None else weight)
+    result = (x - mean.view(shape)) * scale.view(shape)
+    return result if bias is None else result + bias.view(shape), x.new_empty(0), x.new_empty(0)
+
+
 def _root(squares: Tensor) -> Tensor:
     """A square root whose gradient at zero is zero, as that of a norm is."""
     return squares.masked_fill(squares == 0, 1).sqrt().masked_fill(squares == 0, 0)
@@ -239,6 +252,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     "var": _variance,
     "std": lambda *args: _root(_variance(*args)),
+    "native_batch_norm": _batch_norm,
     "native_layer_norm": _layer_norm,
     "linalg_vector_norm": _norm,
     "_softmax": _softmax,

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.backends.native.build import compiler_name
 from odeflow.backends.native.kernel import Kernel, cpu_kernel
 from odeflow.backends.native.lower import Lowered
 from odeflow.backends.native.source import kernel_source
@@ -39,8 +40,6 @@ def _refusal(problem: Problem, leaves: Sequence[Tensor]) -> str | None:
         return "the state must be all float32 or all float64, with no empty member"
     if device.type != "cpu":
         return f"the state is on {device}"
-    if problem.time_dtype != dtype:
-        return f"the field's t must be {problem.time_dtype}, unlike the state. Use a float64 state"
     if torch.is_autocast_enabled(device.type):
         return "autocast is on"
     if type(problem.controller) is not Controller:
@@ -51,10 +50,12 @@ def _refusal(problem: Problem, leaves: Sequence[Tensor]) -> str | None:
 
 
 def _kernel(field: Lowered, tableau: Tableau, reversible: bool) -> Kernel:
-    key = tableau, reversible
+    key = tableau, reversible, compiler_name()
     if key not in field.kernels:
         try:
-            field.kernels[key] = cpu_kernel(kernel_source(field, tableau, reversible), field.rows == 1)
+            field.kernels[key] = cpu_kernel(
+                kernel_source(field, tableau, reversible), field.rows == 1, key[2]
+            )
         except BackendError as error:
             field.kernels[key] = str(error)
     kernel: Kernel | str = field.kernels[key]

@@ -132,6 +132,7 @@ class _Recorder(TorchDispatchMode):
         self.storages: dict[int, _Storage] = {}
         self.inner: set[int] = set()
         self.origin: str | None = None
+        self.open: list[Any] = []
         for position, given in enumerate(inputs):
             tensor = given if isinstance(given, Tensor) else torch.empty(0)  # A size keeps its place.
             self.values.append(Value(tuple(tensor.shape), tensor.dtype, None, position in varying, False))
@@ -158,7 +159,20 @@ class _Recorder(TorchDispatchMode):
         if current is not None and content != current:
             (value,) = self._add("read", partial(_read, _geometry(tensor)), [Use(current)], {}, [tensor])
             self._bind(tensor, value)
-        return Use(value, tensor.requires_grad or id(tensor) in self.inner)
+        if tensor.grad_fn is not None:
+            self._revive(value)
+        return Use(value, tensor.grad_fn is not None or id(tensor) in self.inner)
+
+    def _revive(self, value: int) -> None:
+        """Opens the way to a value that autograd tracks although it seemed to track none of its sources.
+
+        They were then made inside one of PyTorch's kernels, as when forward mode adds a zero tangent.
+        """
+        call = self.values[value].call
+        if call and not any(use.live for use in call.uses()):
+            call.args = replace(call.args, Use, lambda use: Use(use.value))
+            for use in call.uses():
+                self._revive(use.value)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
@@ -174,7 +188,8 @@ class _Recorder(TorchDispatchMode):
         uses = replace(args, Tensor, self.use)
         keywords = {key: replace(value, Tensor, self.use) for key, value in kwargs.items()}
         varies = any(self.values[use.value].varies for use in _find([uses, [*keywords.values()]], Use))
-        if varies and name not in FILLS and not is_primitive(func):
+        # PyTorch's `copy` has no derivative, so the prelude cannot run it either.
+        if (varies or name == "copy") and not (name in FILLS or is_primitive(func) or func in self.open):
             result = self._decompose(func, name, args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -187,16 +202,18 @@ class _Recorder(TorchDispatchMode):
             func, uses, keywords = partial(torch.full, result.shape, level, dtype=result.dtype), [], {}
         elif name == "detach":
             # Autograd also calls it to save a tensor. The uses say where gradients really stop.
-            func, uses = torch.ops.aten.alias.default, [Use(uses[0].value)]
+            func = torch.ops.aten.alias.default
+        tracked = self.origin and any(use.live for use in _find(uses, Use))
         for tensor, value in zip(tensors, self._add(name, func, uses, keywords, tensors), strict=True):
             self._bind(tensor, value)
-            if self.origin and not any(tensor is argument for argument in args):
+            if tracked and not any(tensor is argument for argument in args):
                 self.inner.add(id(tensor))
         return result
 
     def _decompose(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Records the simpler operations that make up `func`. Autograd does not see them."""
         outer, self.origin = self.origin, self.origin or name
+        self.open.append(func)
         try:
             with self:
                 if name in REWRITES:
@@ -205,6 +222,7 @@ class _Recorder(TorchDispatchMode):
                 return NotImplemented if simpler is None else simpler(*args, **kwargs)
         finally:
             self.origin = outer
+            self.open.pop()
             if outer is None:
                 self.inner.clear()
 
@@ -233,6 +251,8 @@ class _Recorder(TorchDispatchMode):
         aliases = (tensor for tensor, _, _ in self.seen.values() if tensor.requires_grad)
         if not tracked and any(storage_of(alias) == storage_of(target) for alias in aliases):
             raise BackendError(f"the field changes a tensor in place ({name}) where autograd cannot see it")
+        if self.origin:
+            self.inner |= {key for key, (x, _, _) in self.seen.items() if storage_of(x) == storage_of(target)}
         flat = target.new_empty(target.untyped_storage().nbytes() // target.element_size())
         if storage.content is None:
             (zeros,) = self._add("zeros", partial(torch.zeros, flat.shape, dtype=flat.dtype), [], {}, [flat])

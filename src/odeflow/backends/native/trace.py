@@ -115,7 +115,7 @@ class _Graph:
         except RowsMix as mix:
             if is_one_system:
                 return for_rows(1)
-            cause = mix.operation or "by broadcasting"
+            cause = mix.operation or "by its shapes"
             raise BackendError(f"the field mixes rows ({cause}), but each has its own clock here") from None
 
 
@@ -247,4 +247,6 @@ def trace(problem: Problem, leaves: Sequence[Tensor]) -> tuple[Lowered, Sequence
     kind = getattr(field, "__code__", None) if isinstance(field, FunctionType | MethodType) else type(field)
     signature = kind, _structure(problem.y0), first.dtype, first.device, problem.per_sample
     graph, inputs = _tracer(signature).find(problem, leaves)
+    if problem.time_dtype != first.dtype and graph.varying[0] is not None:
+        raise BackendError(f"the times need a {problem.time_dtype} t, unlike the state. Use a float64 state")
     return graph.program(inputs, problem, leaves), inputs

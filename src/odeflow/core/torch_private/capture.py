@@ -73,6 +73,10 @@ class Guarded:
             "recompile_limit": 2 * VARIANTS,
             "suppress_errors": False,
             "specialize_float": True,
+            # By default Dynamo takes it on trust that these do not change.
+            "skip_nnmodule_hook_guards": False,
+            "skip_no_tensor_aliasing_guards_on_parameters": False,
+            "skip_tensor_guards_with_matching_dict_tags": False,
         }
         with config.patch(settings), _quiet():
             sizes = None if dynamic else False

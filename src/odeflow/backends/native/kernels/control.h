@@ -126,7 +126,8 @@ FN Plan plan_step(const Job& job, const Work& w, V longest) {
     plan.lands = narrow(c.stop - plan.end) <= m::at_most(slack, S(0.01) * plan.size);
   } else {
     const V size = m::at_least(m::at_most(m::at_most(c.size, splat(S(job.max_step))), longest), plan.smallest);
-    plan.lands = size >= remaining;
+    // The second of two even steps must not miss the stop by a rounding.
+    plan.lands = size * S(1 + 1e-6) >= remaining;
     plan.size = m::at_most(size, m::at_least(remaining * S(0.5), plan.smallest));
     plan.end = c.position + widen(plan.size);
   }

@@ -1,0 +1,38 @@
+"""Holds the native backend to the eager one, in values and gradients."""
+
+import torch
+
+import odeflow
+from odeflow.core.tree import leaves_of
+
+
+def randn(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype).requires_grad_()
+
+
+def results(field, y0, t, wrt, backend, **options):
+    """The solution, and the gradients of a fixed, uneven loss."""
+    solution = odeflow.solve(field, y0, t, backend=backend, **options)
+    parts = [*leaves_of(solution.ys), *([] if solution.cost is None else [solution.cost])]
+    loss = sum(
+        (part.nan_to_num(0) * torch.arange(part.numel()).cos().view(part.shape)).sum() for part in parts
+    )
+    gradients = torch.autograd.grad(loss, wrt, materialize_grads=True) if wrt else ()
+    return solution, [part.detach() for part in (*parts, *gradients)]
+
+
+def agree(field, y0, t, wrt=(), tolerance=1e-10, **options):
+    """Asserts that both backends give the same, relative to each tensor's size. Returns both solutions."""
+    wrt = [*(leaf for leaf in leaves_of(y0) if leaf.requires_grad), *wrt]
+    native, actual = results(field, y0, t, wrt, "native", **options)
+    eager, expected = results(field, y0, t, wrt, "eager", **options)
+    for ours, theirs in zip(actual, expected, strict=True):
+        size = float(theirs.nan_to_num(0).abs().max())
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * (size + 1e-3), equal_nan=True)
+    return native, eager
+
+
+def one_step(field, y0, wrt=(), **options):
+    """One step of Heun's method, which shows the field and its derivatives and is quick to compile."""
+    t = torch.tensor([0.25, 0.375], dtype=leaves_of(y0)[0].dtype, requires_grad=True)
+    return agree(field, y0, t, [t, *wrt], method="heun", step_size=1.0, **options)
