@@ -1,6 +1,6 @@
 """Picks the backend for a problem."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -8,6 +8,7 @@ from odeflow.backends.eager import EagerRun
 from odeflow.core.errors import BackendError, InputError
 from odeflow.core.problem import Problem, Run
 from odeflow.core.torch_private.transforms import is_transformed
+from odeflow.core.tree import leaves_of
 
 
 def _native(problem: Problem) -> Run:
@@ -16,7 +17,25 @@ def _native(problem: Problem) -> Run:
     return NativeRun(problem, torch.is_grad_enabled())
 
 
-_COMPILED: dict[str, Callable[[Problem], Run]] = {"native": _native}
+def _graph(problem: Problem) -> Run:
+    from odeflow.backends.graph import GraphRun
+
+    return GraphRun(problem)
+
+
+def _candidates(problem: Problem) -> Iterator[str]:
+    """The compiled backends that "auto" tries, fastest first. Their CUDA code has never run on a GPU."""
+    leaves = leaves_of(problem.y0)
+    if leaves[0].is_cpu:
+        yield "native"
+        if sum(leaf.numel() for leaf in leaves) >= _WORTH_A_GRAPH:
+            yield "graph"
+
+
+_WORTH_A_GRAPH = 2**18
+"""Entries of the state from which fusing a step repays the minute that it can take to compile."""
+
+_COMPILED: dict[str, Callable[[Problem], Run]] = {"native": _native, "graph": _graph}
 _NAMES = ("eager", "native", "graph", "auto")
 
 
@@ -47,13 +66,19 @@ class BackendChoice:
             ) from refusal.__cause__
 
     def _fastest(self, problem: Problem) -> Run:
-        try:
-            run = self._compiled("native", problem)
-        except BackendError as refusal:
-            self.reason = f"native cannot run this problem: {refusal}"
-            return EagerRun(problem)
-        self.reason = "it is the fastest that accepts this problem"
-        return run
+        refusals = []
+        for name in _candidates(problem):
+            try:
+                run = self._compiled(name, problem)
+            except BackendError as refusal:
+                refusals.append(f"{name} cannot run this problem: {refusal}")
+            else:
+                self.reason = "; ".join(refusals) or "it is the fastest that accepts this problem"
+                return run
+        self.reason = (
+            "; ".join(refusals) or "the compiled backends are only chosen on the CPU; name one to try it"
+        )
+        return EagerRun(problem)
 
     def _compiled(self, name: str, problem: Problem) -> Run:
         if is_transformed():

@@ -7,15 +7,11 @@ needed, one more evaluation per step measures how fast a nudge to them grows or 
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from odeflow.control.norm import ErrorNorm
-from odeflow.control.stiffness import nudge_sizes
-from odeflow.core.torch_private.transforms import to_host
 
 STEPS_AT_REST = 32
 """A clock whose whole state is dormant takes at least this many steps: nothing else tells its time scale."""
@@ -24,15 +20,6 @@ STEPS_AT_REST = 32
 def dormant_entries(norm: ErrorNorm, y: Tensor, slope: Tensor, span: Tensor, rtol: float) -> Tensor:
     """The entries that, at this speed, would move by too few tolerances for their error to be seen."""
     return slope.abs() * span <= norm.scale(y, y) / math.sqrt(min(max(rtol, 1e-8), 1e-2))
-
-
-def response_rate(
-    field: Callable[[Tensor], Tensor], norm: ErrorNorm, y: Tensor, slope: Tensor, dormant: Tensor
-) -> np.ndarray:
-    """Per row, the largest rate at which the dormant entries respond to a nudge of themselves."""
-    sizes = nudge_sizes(norm, y)
-    rates = torch.where(dormant, (field(y + sizes * dormant) - slope) / sizes, 0)
-    return np.nan_to_num(to_host(rates.abs().amax(1)).astype(float), posinf=0)
 
 
 def longest_step(rate: np.ndarray, rtol: float, order: int, elapsed: np.ndarray | None) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from odeflow.core.inputs import tightest
 from odeflow.core.layout import Layout
 
 
@@ -27,8 +28,9 @@ class ErrorNorm:
     ) -> None:
         self.layout = layout
         self.eps = max(torch.finfo(dtype).eps for dtype in [*layout.dtypes, autocast or layout.dtype])
-        self._is_noisy = self.eps > torch.finfo(torch.float32).eps
-        self.rtol = _spread(layout, rtol).clamp_min(self.eps / 8 if self._is_noisy else 0)
+        self.is_noisy = self.eps > torch.finfo(torch.float32).eps
+        floor = self.eps / 8 if self.is_noisy else 0.0
+        self.rtol, self.tightest_rtol = _spread(layout, rtol).clamp_min(floor), max(tightest(rtol), floor)
         # The floor keeps an entry that stays at zero from giving 0/0 when atol is zero.
         self.atol = _spread(layout, atol).clamp_min(torch.finfo(layout.dtype).tiny ** 0.5)
         self._row_widths = [
@@ -38,8 +40,7 @@ class ErrorNorm:
 
     def scale(self, y0: Tensor, y1: Tensor) -> Tensor:
         """The error that each entry is allowed over a step from `y0` to `y1`."""
-        scale = torch.addcmul(self.atol, self.rtol, torch.maximum(y0.abs(), y1.abs()))
-        return scale + self.eps / 8 * (y1 - y0).abs().mean(1, keepdim=True) if self._is_noisy else scale
+        return torch.addcmul(self.atol, self.rtol, torch.maximum(y0.abs(), y1.abs()))
 
     def size(self, scaled: Tensor) -> Tensor:
         """`[..., rows]` from `[..., rows, width]`, already divided by `scale`."""
@@ -53,6 +54,8 @@ class ErrorNorm:
 
     def __call__(self, error: Tensor, y0: Tensor, y1: Tensor) -> Tensor:
         """Each row's ratio of error to tolerance: at most 1 is good enough."""
+        if self.is_noisy:
+            error = (error.abs() - self.eps / 2 * (y1 - y0).abs().amax(1, keepdim=True)).clamp_min(0)
         return self.size(error / self.scale(y0, y1))
 
 

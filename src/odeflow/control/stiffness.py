@@ -1,6 +1,6 @@
 """Notices when stability, not accuracy, holds an explicit method's steps down."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -23,19 +23,40 @@ def nudge_sizes(norm: ErrorNorm, y: Tensor) -> Tensor:
     """
     golden = torch.arange(y.numel(), device=y.device).mul(0.6180339887).frac().add(0.5).view(y.shape)
     smallness = (norm.atol / norm.rtol).clamp(1e-12, 1)
+    if norm.is_noisy:
+        smallness = smallness + y.abs().mean(1, keepdim=True)
     return norm.eps**0.5 * (y.abs() + smallness) * golden.to(y.dtype)
 
 
-def spectral_radius(field: Callable[[Tensor], Tensor], norm: ErrorNorm, y: Tensor) -> np.ndarray:
-    """Per row, the largest |λ| of the field's Jacobian at `y`, by power iteration on differences."""
-    sizes, slope = nudge_sizes(norm, y), field(y)
-    direction, growths = torch.ones_like(y), []
+def growth_rates(
+    field: Callable[[Tensor], Tensor],
+    norm: ErrorNorm,
+    y: Tensor,
+    slope: Tensor,
+    entries: Tensor | bool = True,
+) -> Iterator[np.ndarray]:
+    """Per row, ever better estimates of the Jacobian's largest |λ|, by power iteration on differences.
+
+    Each costs an evaluation. The first ones are too high where entries differ much in size.
+
+    Args:
+        entries: A mask of the entries to which the Jacobian is restricted.
+    """
+    sizes = nudge_sizes(norm, y)
+    direction, previous = torch.ones_like(y) * entries, None
     for _ in range(_ITERATIONS):
-        image = (field(y + sizes * direction) - slope) / sizes
-        growths.append(image.abs().amax(1))
-        direction = (image / growths[-1][:, None]).nan_to_num(0, 0, 0)
-    # Two rounds together, since a complex pair makes single ones alternate.
-    return np.nan_to_num(to_host((growths[-1] * growths[-2]).sqrt()).astype(float), posinf=0)
+        image = ((field(y + sizes * direction) - slope) / sizes).nan_to_num(0, 0, 0) * entries
+        growth = image.abs().amax(1)
+        direction = (image / growth[:, None]).nan_to_num(0, 0, 0)
+        # Two rounds together, since a complex pair makes single ones alternate.
+        yield to_host(growth if previous is None else growth.sqrt() * previous.sqrt()).astype(float)
+        previous = growth
+
+
+def spectral_radius(field: Callable[[Tensor], Tensor], norm: ErrorNorm, y: Tensor) -> np.ndarray:
+    """Per row, the largest |λ| of the field's Jacobian at `y`."""
+    *_, radius = growth_rates(field, norm, y, field(y))
+    return radius
 
 
 def is_stiff(

@@ -50,6 +50,7 @@ class Binding:
         self._seen: dict[int, weakref.ref[Tensor]] | None = None
         self._reads: list[Tensor | None] = []
         self._writes: list[Tensor] = []
+        self._functions: list[Any] = []
         self._typical: tuple[Callable[..., Tree], Tensor, Callable[[], Tree], list[Tensor]] | None = None
 
     def call(self, function: Callable[..., Tree], t: Tensor, y: Tree) -> Tree:
@@ -59,6 +60,10 @@ class Binding:
         # Cached casts of the weights would carry one pass's graph, or lack of one, into the next.
         with torch.autocast(self.device.type, self.autocast, cache_enabled=False):
             return self._visited(function, t, y, self._visitor)
+
+    def arguments(self) -> Sequence[Any]:
+        """`args` as a call gets them, for a caller whose function reads no other tensors."""
+        return self._visitor.through(self.args) if self._visitor else self.args
 
     def _visited(self, function: Callable[..., Tree], t: Tensor, y: Tree, visitor: Visitor | None) -> Tree:
         if visitor is None:
@@ -114,6 +119,7 @@ class Binding:
             kept = _detached(copy_y())
             self._typical = (field, t.detach(), lambda: _detached(kept), leaves_of(_detached(result)))
             self._reads, self._writes = inspection.reads(), inspection.writes()
+            self._functions = inspection.functions
         return result
 
     @staticmethod
@@ -184,9 +190,10 @@ class Binding:
         """
         if self._typical is None:
             return {}
-        with torch.no_grad():
-            reads = self._inspected(*self._typical[:3])[1].reads()
-        if len(reads) != len(self._reads):
+        with torch.enable_grad():  # As in the first look, since a field may branch on the mode.
+            inspection = self._inspected(*self._typical[:3])[1]
+        reads = inspection.reads()
+        if inspection.functions != self._functions or len(reads) != len(self._reads):
             return {}
         pairs: dict[int, Tensor] = {}
         for now, then in zip(reads, self._reads, strict=True):

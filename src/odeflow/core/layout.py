@@ -105,4 +105,4 @@ def _as_real(leaf: Tensor, dtype: torch.dtype) -> Tensor:
 def _from_real(block: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if dtype.is_complex:
         block = torch.complex(*block.reshape(*shape, 2).unbind(-1))
-    return block.reshape(shape).to(dtype)
+    return block.reshape(shape).to(dtype).contiguous()  # Users call .view() on the members.

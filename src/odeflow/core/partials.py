@@ -50,7 +50,7 @@ class Partials:
         own, shared = gradients[: len(local)], gradients[len(local) : len(local) + len(self._all)]
         for index, gradient in enumerate(gradients[len(local) + len(self._all) :]):
             if gradient is not None:
-                self._check_independent(originals[index])
+                self._check_independent(originals[index], gradient)
                 shared[self._first_reached + index] = _sum(shared[self._first_reached + index], gradient)
         return own, shared
 
@@ -76,9 +76,9 @@ class Partials:
                 'autograd can take second derivatives through that. Use gradient="backprop".'
             )
 
-    def _check_independent(self, original: Tensor) -> None:
+    def _check_independent(self, original: Tensor, gradient: Tensor) -> None:
         """The gradient of an original flows on to what it was computed from, which would count it twice."""
-        if original.is_leaf:
+        if original.is_leaf or not gradient.any():
             return
         others = [tensor for tensor in self._reached if tensor is not original]
         nodes = {get_gradient_edge(tensor).node for tensor in others} - {original.grad_fn}

@@ -48,6 +48,7 @@ class Inspection(Visitor):
         super().__init__(self._note)
         self._autograd_is_on = autograd_is_on
         self._reads: list[tuple[weakref.ref[Tensor], int]] = []
+        self.functions: list[Any] = []
         self._statistics: list[weakref.ref[Tensor]] = []
 
     def _note(self, tensor: Tensor) -> Tensor:
@@ -56,6 +57,7 @@ class Inspection(Visitor):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = (args, kwargs or {})
+        self.functions.append(func)
         if func is torch.autograd.grad and not self._autograd_is_on:
             if not all(tensor.requires_grad for tensor in leaves_of(args[:2]) if isinstance(tensor, Tensor)):
                 raise NeedsAutograd

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.eager import EagerRun
+from odeflow.backends.native import NativeRun
 from odeflow.core.binding import Binding
 from odeflow.core.errors import DriftWarning, GradientError, InputError
 from odeflow.core.problem import Outcome, Problem, Run
@@ -16,6 +17,7 @@ from odeflow.core.torch_private.transforms import is_transformed
 from odeflow.core.tree import leaves_of
 from odeflow.gradients.base import Gradient, Start, attach
 from odeflow.gradients.checkpoint import Checkpoint, check_budget
+from odeflow.gradients.compiled import NativeSweep
 from odeflow.gradients.knots import Knots
 from odeflow.gradients.sweep import Drift, Settings, Sweep
 from odeflow.methods.base import Method
@@ -72,7 +74,9 @@ class Adjoint(Gradient):
             return Checkpoint().solve(problem, start)
         settings = self._settings(problem)
         knots = Knots(Timeline(System(problem)), self._checks(problem))
-        run = start(replace(knots.with_checks(problem), dense=self.interpolated))
+        run = start(knots.with_checks(problem))
+        if self.interpolated and isinstance(run, EagerRun):
+            run = run.on(replace(run.problem, dense=True))
         outcome = run.forward(self.states)
         attached = attach(run, outcome, _Guarded(run, outcome, knots, settings, self._sweep))
         return replace(attached, ys=[knots.without_checks(leaf) for leaf in attached.ys], path=None)
@@ -81,6 +85,8 @@ class Adjoint(Gradient):
         return 0 if self.interpolated else self.states // 2
 
     def _sweep(self, run: Run, binding: Binding, outcome: Outcome, knots: Knots, settings: Settings) -> Sweep:
+        if isinstance(run, NativeRun):
+            return NativeSweep(run, binding, outcome, knots, settings)
         return Sweep(run, binding, outcome, knots, settings)
 
     def _settings(self, problem: Problem) -> Settings:
@@ -93,7 +99,7 @@ class Adjoint(Gradient):
             )
         rtol = problem.rtol if self.rtol is None else float(self.rtol)
         atol = problem.atol if self.atol is None else float(self.atol)
-        return Settings(method, rtol, atol, step_size, self.seminorm)
+        return Settings(method, rtol, atol, step_size, self.seminorm, self.interpolated)
 
 
 class _Guarded:

@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     atol: float | Sequence[Tensor]
     step_size: float | None
     seminorm: bool
+    interpolated: bool = False
 
 
 class Drift(Exception):
@@ -50,7 +51,7 @@ class DriftGuard:
         problem, peak = system.problem, stored.abs().amax(0)
         self._peak = peak + 1e-3 * peak.amax(1, keepdim=True)
         self._norm = ErrorNorm(system.layout, problem.rtol, problem.atol, system.binding.autocast)
-        rtol = max(tightest(self._norm.rtol[None]), self._norm.eps)
+        rtol = max(self._norm.tightest_rtol, self._norm.eps)
         looser = max(1.0, tightest(settings.rtol) / rtol)
         self._limit = max(min(max((rtol * looser) ** -0.5, 10), 300), 3 * steps) * looser
         if problem.step_size or settings.step_size:
@@ -95,6 +96,8 @@ class Sweep:
             system.binding.replaying(self.reached, self.partials.stand_ins),
             without_autocast(system.layout.device),
         ):
+            if self.settings.interpolated and self.path is None:
+                self.path = self._dense_path()
             integrals = self._sweep(packed / scale)
         stats.backward_nfe = system.nfe
         stats.backward_accepted, stats.backward_rejected = self.steps.expand(2, len(stats.accepted))
@@ -104,6 +107,13 @@ class Sweep:
             for total, tensor in zip(integrals, self.reached, strict=True)
         ]
         return [None if total is None else total * scale for total in totals]
+
+    def _dense_path(self) -> DensePath:
+        """A compiled backend keeps no dense output, so the forward solve is repeated for it."""
+        system = System(replace(self.system.problem, dense=True), self.system.binding)
+        path = integrate(Stepper(system, 0, False))[0].path
+        assert isinstance(path, DensePath)
+        return path
 
     def _sweep(self, cotangents: Tensor) -> list[Tensor]:
         z, layout = self.stored[-1], self.system.layout

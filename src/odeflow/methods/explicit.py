@@ -32,9 +32,9 @@ class ExplicitRungeKutta(Method):
 
     def __init__(self, tableau: Tableau) -> None:
         self.tableau, self.name = tableau, tableau.name
-        self._rows = [terms_of(row) for row in tableau.a[1:]]
-        self._solution = terms_of(tableau.b)
-        self._error = [] if tableau.error is None else terms_of(tableau.error)
+        self.rows = [terms_of(row) for row in tableau.a[1:]]
+        self.solution = terms_of(tableau.b)
+        self.error = [] if tableau.error is None else terms_of(tableau.error)
 
     @property
     def order(self) -> int:
@@ -52,17 +52,17 @@ class ExplicitRungeKutta(Method):
         """The slopes of all stages, and the step's end."""
         assert start.slope is not None
         slopes, y = [start.slope], start.y
-        for t, row in zip(step.times(self.tableau.c[1:]), self._rows, strict=True):
+        for t, row in zip(step.times(self.tableau.c[1:]), self.rows, strict=True):
             y = torch.addcmul(start.y, step.h, weighted_sum(row, slopes))
             slopes.append(step.system(t, y))
         if self.tableau.fsal:
             return slopes, Point(y, slopes[-1])
-        return slopes, Point(torch.addcmul(start.y, step.h, weighted_sum(self._solution, slopes)))
+        return slopes, Point(torch.addcmul(start.y, step.h, weighted_sum(self.solution, slopes)))
 
     def attempt(self, step: Step, start: Point) -> Trial:
         slopes, end = self.stages(step, start)
         return Trial(
             end,
-            lambda: Verdict(step.norm(step.h * weighted_sum(self._error, slopes), start.y, end.y)),
+            lambda: Verdict(step.norm(step.h * weighted_sum(self.error, slopes), start.y, end.y)),
             lambda: Interpolant(slopes, self.tableau.interpolant),
         )

@@ -23,13 +23,17 @@ _MOST_WINDOWS = 400
 
 
 class Bracket(NamedTuple):
-    """Per clock, fractions `low < high` with the values at both and the side of zero at `low`."""
+    """Per clock, fractions `low < high` with the values at both and the side of zero at `low`.
+
+    `peak` is the farthest from zero that each condition has been since it last fired.
+    """
 
     low: np.ndarray
     high: np.ndarray
     before: np.ndarray
     after: np.ndarray
     side: np.ndarray
+    peak: np.ndarray
 
     def fires(self, values: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Which conditions have crossed, in their direction, between `low` and where they are `values`."""
@@ -44,6 +48,7 @@ class Bracket(NamedTuple):
             np.where(low, values, self.before),
             np.where(high, values, self.after),
             np.where(low & (values != 0), np.sign(values), self.side),
+            np.where(low, np.fmax(self.peak, np.abs(values)), self.peak),
         )
 
 

@@ -17,8 +17,8 @@ from odeflow.stepping.piece import Piece
 from odeflow.stepping.state import Clocks, Plan
 from odeflow.stepping.timeline import Timeline
 
-_PILEUP = 3
-"""So many firings in a row, each without measurable progress since the last, never end."""
+_MARGIN = 16
+"""How many times its rounding a condition, or the time, must move between two firings."""
 
 
 class Sides(NamedTuple):
@@ -27,16 +27,19 @@ class Sides(NamedTuple):
     Attributes:
         value: The latest value, less `offset`.
         side: The side of zero that it is on, or is leaving toward; 0 if unknown.
+        peak: The farthest from zero that it has been since it last fired, and `reach` ever.
         offset: Where it restarted, if that was zero up to `blur`.
         blur: Its change over the bracket in which it last fired.
-        stalls: `[clocks]`, firings in a row without progress.
+        last: The position at which it did.
     """
 
     value: np.ndarray
     side: np.ndarray
+    peak: np.ndarray
     offset: np.ndarray
     blur: np.ndarray
-    stalls: np.ndarray
+    reach: np.ndarray
+    last: np.ndarray
 
 
 class Hits(NamedTuple):
@@ -111,12 +114,14 @@ class Events:
             sides = self._restart(sides, clocks.fresh, sample(zero[None])[0], plan, piece)
         offset = sides.offset
         narrowest = 0.1 * self._eps**0.5 * self.timeline.span / np.maximum(size, 1e-100)
-        bracket = Bracket(zero, zero + 1, sides.value, sides.value, sides.side)
+        bracket = Bracket(
+            zero, zero + 1, sides.value, sides.value, sides.side, np.fmax(sides.peak, np.abs(sides.value))
+        )
         bracket, found = scan(
             lambda x: sample(x) - offset, bracket, size > 0, self._directions, narrowest, self._eps
         )
         if not found.any():
-            return sides._replace(value=bracket.before, side=bracket.side), None
+            return sides._replace(value=bracket.before, side=bracket.side, peak=bracket.peak), None
         bracket = bisect(
             lambda x: sample(x) - offset, bracket, found, self._directions, max(self._eps / 64, 2e-16)
         )
@@ -128,7 +133,7 @@ class Events:
         """The sides after a discontinuity. A condition that starts at zero takes the side it heads for."""
         if sides is None:
             nothing = np.zeros_like(value)
-            sides = Sides(nothing, nothing, nothing, nothing, nothing[0])
+            sides = Sides(nothing, nothing, nothing, nothing, nothing, nothing, nothing - np.inf)
         at_zero, side = np.abs(value) <= sides.blur, np.sign(value)
         if (at_zero & fresh).any():
             heading = (
@@ -143,20 +148,31 @@ class Events:
         )
 
     def _hits(self, sides: Sides, plan: Plan, bracket: Bracket, found: np.ndarray) -> tuple[Sides, Hits]:
-        clock = self.timeline.clocks
         event = bracket.fires(bracket.after, self._directions).argmax(0)
         fired = found & (np.arange(len(self.events))[:, None] == event)
         position = np.minimum(plan.start + bracket.low * (plan.end - plan.start), plan.end)
-        again = (sides.blur[event, clock] > 0) & (
-            (bracket.before[event, clock] == 0) | (position == plan.start)
-        )
-        stalls = np.where(found, (sides.stalls + 1) * again, sides.stalls)
-        blur = 2 * (np.abs(bracket.after - bracket.before) + np.abs(sides.offset))
+        reach = np.maximum(sides.reach, bracket.peak)
+        # A condition that steps through zero has a wide bracket, but that is no rounding.
+        rounding = np.minimum(np.abs(bracket.after - bracket.before), 1e-4 * reach)
+        # Firing again without having left zero, or with no time gone by, would never end.
+        stalled = (bracket.peak <= _MARGIN * rounding) & (sides.last > -np.inf)
+        stalled |= position - sides.last <= _MARGIN * np.spacing(np.abs(position))
         hits = Hits(
-            found, event, bracket.low * found, position, found & self._terminal[event], stalls >= _PILEUP
+            found,
+            event,
+            bracket.low * found,
+            position,
+            found & self._terminal[event],
+            (fired & stalled).any(0),
         )
         return Sides(
-            bracket.before, bracket.side, sides.offset, np.where(fired, blur, sides.blur), stalls
+            value=bracket.before,
+            side=bracket.side,
+            peak=np.where(fired, 0, bracket.peak),
+            offset=sides.offset,
+            blur=np.where(fired, 2 * (rounding + np.abs(sides.offset)), sides.blur),
+            reach=reach,
+            last=np.where(fired, position, sides.last),
         ), hits
 
     def apply(

@@ -80,10 +80,12 @@ class Guards:
         some, awake = system.per_clock(to_host(torch.stack([dormant.any(1), ~dormant.all(1)])))
         if not some.any():
             return None, None
-        rate = dormancy.response_rate(self._field_at(clocks), self.norm, point.y, point.slope, dormant)
         last_stop = np.where(
             clocks.segment > 0, timeline.stops[clocks.segment - 1, timeline.clocks], timeline.start
         )
         elapsed = clocks.position - last_stop if self.problem.method.is_implicit else None
-        longest = dormancy.longest_step(system.per_clock(rate), rtol, self.problem.method.order, elapsed)
+        for rate in stiffness.growth_rates(self._field_at(clocks), self.norm, point.y, point.slope, dormant):
+            longest = dormancy.longest_step(system.per_clock(rate), rtol, self.problem.method.order, elapsed)
+            if (longest >= clocks.size).all():
+                break  # No need for a better estimate of a bound that does not bind.
         return dormant, np.where(awake, longest, np.minimum(longest, timeline.span / dormancy.STEPS_AT_REST))

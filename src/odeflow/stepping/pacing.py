@@ -52,7 +52,7 @@ class AdaptivePace(FixedPace):
         remaining, smallest = stop - clocks.position, self._smallest(clocks)
         size = np.minimum(clocks.size, self.problem.controller.max_step)
         size = np.maximum(size if longest is None else np.minimum(size, longest), smallest)
-        lands = size >= remaining
+        lands = size * (1 + 1e-6) >= remaining  # Rounding must not split the last of equal steps.
         # Two even steps are more accurate than a long one and a sliver, and cost the same.
         end = np.where(lands, stop, clocks.position + np.minimum(size, np.maximum(remaining / 2, smallest)))
         return Plan(clocks.position, end, lands, clocks.segment).only(clocks.running)

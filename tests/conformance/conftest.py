@@ -1,0 +1,38 @@
+"""Every test here runs on every backend, and with every gradient strategy."""
+
+import functools
+
+import pytest
+
+import odeflow
+from tests.support import TIGHT
+
+GRADIENTS = {
+    "backprop": "backprop",
+    "checkpoint": "checkpoint",
+    "few states": odeflow.Checkpoint(states=3),
+    "adjoint": "adjoint",
+    "seminorm": odeflow.Adjoint(seminorm=True),
+    "interpolated": odeflow.Adjoint(interpolated=True),
+}
+
+
+@pytest.fixture(params=["eager", "native", "graph"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=GRADIENTS.values(), ids=GRADIENTS)
+def gradient(request):
+    return request.param
+
+
+@pytest.fixture
+def solve(backend, gradient):
+    return functools.partial(odeflow.solve, backend=backend, gradient=gradient, **TIGHT)
+
+
+@pytest.fixture(autouse=True)
+def quick_graphs(monkeypatch):
+    """The same graphs, without Inductor's minutes of code generation; tests/graph covers that."""
+    monkeypatch.setenv("ODEFLOW_GRAPH_COMPILER", "aot_eager")

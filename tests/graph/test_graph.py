@@ -1,0 +1,60 @@
+"""What is particular to the graph backend; tests/conformance holds it to the same gradients as the others."""
+
+import pytest
+import torch
+from torch import nn
+
+import odeflow
+from tests.support import close
+
+
+class Convolutional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.norm, self.conv, self.gain = nn.GroupNorm(1, 2), nn.Conv2d(3, 2, 3, padding=1), 1.0
+
+    def forward(self, t, y):
+        return self.gain * self.conv(torch.cat([t.expand_as(y[:, :1]), self.norm(y).tanh()], 1))
+
+
+def assert_like_eager(field, y0, **options):
+    results = []
+    for backend in ("graph", "eager"):
+        solution = odeflow.solve(field, y0, [0, 0.3, 1], backend=backend, **options)
+        gradients = torch.autograd.grad(solution.ys.square().mean(), list(field.parameters()))
+        results.append([solution.ys, *gradients, torch.tensor(float(solution.stats.nfe))])
+        assert solution.backend == backend
+    for ours, reference in zip(*results, strict=True):
+        close(ours, reference, 1e-4)
+
+
+def test_a_convolution_through_inductor():
+    assert_like_eager(Convolutional(), torch.randn(3, 2, 4, 4), method="heun", rtol=1e-2, atol=1e-2)
+
+
+def test_no_change_gives_a_stale_result(monkeypatch):
+    monkeypatch.setenv("ODEFLOW_GRAPH_COMPILER", "aot_eager")
+    field, y0, options = Convolutional(), torch.randn(3, 2, 4, 4), {"method": "midpoint", "step_size": 0.25}
+    assert_like_eager(field, y0, **options)
+    field.conv.weight.data.mul_(2)
+    field.conv.bias = nn.Parameter(torch.ones(2))
+    assert_like_eager(field, y0, **options)
+    field.gain = -0.5
+    assert_like_eager(field, y0, **options)
+    assert_like_eager(field, torch.randn(5, 2, 4, 4), **options)
+
+
+@pytest.mark.parametrize(("layer", "reason"), [(nn.Dropout(), "random"), (nn.BatchNorm1d(2), "own tensors")])
+def test_fields_that_a_step_could_not_repeat_are_refused_untouched(layer, reason):
+    with pytest.raises(odeflow.BackendError, match=reason):
+        odeflow.solve(lambda t, y: layer(y), torch.randn(4, 2), [0, 1], step_size=0.5, backend="graph")
+    assert getattr(layer, "num_batches_tracked", 0) == 0
+
+
+def test_auto_explains_each_refusal(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with torch.no_grad():
+        solution = odeflow.solve(lambda t, y: -y, torch.ones(2**17, 2), [0, 0.1], backend="auto")
+    assert solution.backend == "eager"
+    assert "native cannot" in solution.backend_reason and "graph cannot" in solution.backend_reason
