@@ -1,4 +1,4 @@
-"""A drop-in for torchdiffeq: `import odeflow.torchdiffeq as torchdiffeq`, or `install()` for other libraries."""
+"""A drop-in for torchdiffeq: `import odeflow.torchdiffeq as torchdiffeq`, or `install()` for libraries."""
 
 import importlib
 import sys

@@ -95,10 +95,14 @@ class AdaptiveStepper(RecipeStepper):
 
     def _since_output(self, clocks: Clocks) -> int:
         """The attempts since the last output time, which are what `max_num_steps` limits."""
-        interval = int(self.timeline.outputs[:, 0].searchsorted(clocks.position[0], "right"))
+        interval = int(np.count_nonzero(self.recipe.outputs * self.timeline.direction <= clocks.position))
         if interval != self._interval:
             self._interval, self._attempts_before = interval, clocks.attempts
         return clocks.attempts - self._attempts_before
+
+    def _needs_gradient(self, start: Point) -> bool:
+        # The probes of sensitivity would take a random field's noise for a huge rate.
+        return not self.system.binding.draws and super()._needs_gradient(start)
 
     def _on_random_field(self, message: str) -> None:
         warn(message)

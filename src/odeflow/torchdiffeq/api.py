@@ -155,7 +155,7 @@ def odeint_dense(
     method: str | None = None,
     options: Options = None,
 ) -> Callable[[Any], Tree]:
-    """Solves from `t0` to `t1`, and returns the solution as a function of one time, or of a 1-D tensor of them."""
+    """Solves from `t0` to `t1`, and returns the solution as a function of a time, or of a tensor of times."""
     call = _call(func, y0, as_tensor("t0 and t1", [t0, t1]).reshape(2), rtol, atol, method, options)
     if call.recipe.scipy:
         raise InputError('"scipy_solver" has no dense output. Use a method such as "dopri5".')
@@ -182,6 +182,7 @@ def _call(func: Any, y0: Tree, t: Any, rtol: Any, atol: Any, method: str | None,
         problem = pose(func, y0, t, (), recipe.method, rtol, atol, step_size, UNLIMITED, False, None)
     except InputError as error:
         raise InputAssertion(str(error)) from None
+    recipe.outputs = problem.times
     return Call(problem, recipe, (options or {}).get("backend", _default_backend), Backprop())
 
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.eager import integrate
+from odeflow.control.norm import ErrorNorm
 from odeflow.core.binding import Binding
+from odeflow.core.layout import Layout
 from odeflow.core.problem import Outcome, Problem, Run
 from odeflow.core.status import Status
 from odeflow.core.system import System
@@ -17,6 +19,7 @@ from odeflow.core.tree import Tree, leaves_of, rebuild
 from odeflow.gradients.adjoint import Adjoint
 from odeflow.gradients.knots import Knots, Leg
 from odeflow.gradients.sweep import Drift, DriftGuard, Settings, Sweep
+from odeflow.methods.explicit import ExplicitRungeKutta
 from odeflow.torchdiffeq.errors import check_outcome
 from odeflow.torchdiffeq.norms import Norm, rms
 from odeflow.torchdiffeq.recipe import UNLIMITED, Callbacks, Recipe
@@ -90,29 +93,52 @@ class _LenientGuard(DriftGuard):
         self._strict.check(rebuilt, stored, rows)
 
 
+class _LegSystem(System):
+    """The adjoint's own rates need none of the care that a user's field gets."""
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        return self.problem.field(t, y)
+
+
 class _RecipeSweep(Sweep):
+    """Each leg's state is `[z, a, *g]` in a single row, which spares taking g apart at every evaluation."""
+
     def __init__(self, adjoint: RecipeAdjoint, run: Run, *arguments: Any) -> None:
         super().__init__(run, *arguments)
         self.adjoint, recipe = adjoint, adjoint.recipe
         self.guard = _LenientGuard(self.guard, self.stored, adjoint._is_fixed(run.problem))
         self.recipe = replace(
             recipe,
-            norm=lambda state: adjoint.options["norm"](self._shown(state, adjoint.controls_all)),
+            norm=lambda row: adjoint.options["norm"](self._shown(row, 1.0, adjoint.controls_all)),
             callbacks=Callbacks(*map(self._reporting, recipe.callbacks)),
             perturb=recipe.perturb or run.problem.stops is not None,
+            checks_grid=False,
+            outputs=np.zeros(0),
         )
         self._zero, self._places = self.stored.new_zeros(()), {id(x): i for i, x in enumerate(self.reached)}
         self._unlisted = sorted(
             self._places[key] for key in self._places.keys() - map(id, adjoint.parameters)
         )
         # On fixed steps, the gradient of t[0] is as torchdiffeq discretises it: by a sum of aᵀ ∂f/∂t.
-        self._along_t = [self._zero.reshape(1, 1)] if self.is_timed and recipe.is_fixed else []
-        self._tolerance = self._tolerances(len(self.reached) + len(self._along_t))
+        self._sums_t = self.is_timed and recipe.is_fixed
+        z, self._binding = self.stored[-1], Binding((), self.stored.device, inspect=False)
+        self._g = [
+            z.new_zeros(1, x.numel(), dtype=torch.promote_types(x.dtype, z.dtype)) for x in self.reached
+        ]
+        self._g += [z.new_zeros(1, 1)] * self._sums_t
+        self._layout = Layout([z, z, *self._g], one_row=True)
+        self._row, self._widths = self._layout.pack([z, z, *self._g]), [z.numel()] * 2
+        self._widths.append(self._layout.width - 2 * z.numel())
+        self._tolerance: list[Any] = [1.0, 1.0]
+        if not isinstance(recipe.method, ExplicitRungeKutta) or not recipe.is_fixed:
+            norm = ErrorNorm(self._layout, *self._tolerances(len(self._g)))
+            self._tolerance = [[norm.rtol], [norm.atol]]
 
-    def _shown(self, state: Sequence[Tensor], with_unlisted: bool = False) -> tuple[Tensor, ...]:
-        """`[z, a, *g]` as the norm takes it."""
-        layout, g = self.system.layout, state[2:]
-        y, of_y = (layout.tree(x) if layout.like is None else flatten(layout.unpack(x)) for x in state[:2])
+    def _shown(self, row: Tensor, scale: float, with_unlisted: bool) -> tuple[Tensor, ...]:
+        """A leg's state as the norm and the callbacks take it, with a and g multiplied by `scale`."""
+        layout, (z, *rest) = self.system.layout, self._layout.unpack(row)
+        a, *g = rest if scale == 1 else [x * scale for x in rest]
+        y, of_y = (layout.tree(x) if layout.like is None else flatten(layout.unpack(x)) for x in (z, a))
         listed = [
             g[self._places[id(x)]].view(x.shape) if id(x) in self._places else self._zero.expand(x.shape)
             for x in self.adjoint.parameters
@@ -120,43 +146,51 @@ class _RecipeSweep(Sweep):
         return self._zero, y, of_y, *listed, *(g[place] for place in self._unlisted if with_unlisted)
 
     def _reporting(self, callback: Callable[..., Any] | None) -> Callable[..., Any] | None:
-        def report(t0: Tensor, state: Sequence[Tensor], dt: Tensor) -> None:
-            assert callback is not None
-            callback(t0, self._shown([state[0], *(x * self.scale for x in state[1:])]), dt)
+        if callback is None:
+            return None
+        return lambda t0, row, dt: callback(t0, self._shown(row, self.scale, False), dt)
 
-        return None if callback is None else report
+    def _sweep(self, cotangents: Tensor) -> list[Tensor]:
+        super()._sweep(cotangents)
+        return self._layout.unpack(self._row)[2 : 2 + len(self.reached)]
 
     def _of_start(self, a: Tensor, z: Tensor) -> Tensor:
-        return self._along_t[0][0] - self._of_times.sum(0) if self._along_t else super()._of_start(a, z)
+        return self._row[:, -1] - self._of_times.sum(0) if self._sums_t else super()._of_start(a, z)
+
+    def _split(self, row: Tensor) -> tuple[Tensor, Tensor]:
+        z, a, _ = row.split_with_sizes(self._widths, -1)
+        return z.view(self.stored.shape[1:]).to(self.stored), a.view(self.stored.shape[1:]).to(self.stored)
+
+    def _row_rates(self, t: Tensor, row: Tensor) -> Tensor:
+        t = t.detach().requires_grad_() if self._sums_t else t
+        return self._layout.pack(self._rates(t, [*self._split(row), *self._g], -1.0))
 
     def _solve(self, leg: Leg, state: list[Tensor]) -> list[Tensor]:
-        recipe = self.recipe
+        recipe, (z, a, *_) = self.recipe, state
         if self.size is not None:
             recipe = replace(recipe, controller=replace(recipe.controller, first_step=self.size))
-        problem = recipe.applied(self._leg_problem(leg, [*state, *self._along_t]))
-        system = System(problem, Binding((), state[0].device, inspect=False))
+        row = torch.cat([z.reshape(1, -1), a.reshape(1, -1), self._row[:, 2 * z.numel() :]], 1)
+        system = _LegSystem(recipe.applied(self._leg_problem(leg, row)), self._binding)
         outcome, end = integrate(recipe.stepper(recipe, system, 0, False))
         if outcome.status[0] == Status.MAX_STEPS:
             check_outcome(outcome)
         if outcome.status[0]:
             raise Drift("could not solve the state backward in time")
         self.size = size if 0 < (size := float(end.clocks.size[0])) < np.inf else None
-        for row, (check, _) in enumerate(leg.checks, 1):
+        for index, (check, _) in enumerate(leg.checks, 1):
             stored = self._pick(self.stored, self.knots.rank[len(self.knots.timeline.outputs) + check])
-            self.guard.check(outcome.ys[0][row], stored, self.system.column(leg.speed > 0))
-        self._along_t = [leaf[-1] for leaf in outcome.ys[len(state) :]]
-        return [leaf[-1] for leaf in outcome.ys[: len(state)]]
+            self.guard.check(self._split(outcome.ys[0][index])[0], stored, self.system.column(leg.speed > 0))
+        self._row = end.carry.point.y
+        return list(self._split(self._row))
 
-    def _leg_problem(self, leg: Leg, state: list[Tensor]) -> Problem:
-        knots, start, forward = self.knots.position[:, 0], leg.start[0], self.system.problem
+    def _leg_problem(self, leg: Leg, row: Tensor) -> Problem:
+        knots, start, (rtol, atol) = self.knots.position[:, 0], leg.start[0], self._tolerance
         end = knots[knots.searchsorted(start) - 1]
-        positions = np.array([start, *(max(start - tau, end) for _, tau in leg.checks), end])
-        times = positions * self.timeline.direction
-
-        def rates(t: Tensor, state: list[Tensor]) -> list[Tensor]:
-            return self._rates(t.detach().requires_grad_() if self._along_t else t, state, -1.0)
-
+        times = (
+            np.array([start, *(max(start - tau, end) for _, tau in leg.checks), end])
+            * self.timeline.direction
+        )
         return Problem(
-            rates, (), state, torch.from_numpy(times), times[:, None], forward.time_dtype, self.recipe.method,
-            self.recipe.controller, *self._tolerance, None, UNLIMITED, False,
+            self._row_rates, (), row, torch.from_numpy(times), times[:, None], self.system.problem.time_dtype,
+            self.recipe.method, self.recipe.controller, rtol, atol, None, UNLIMITED, False,
         )  # fmt: skip

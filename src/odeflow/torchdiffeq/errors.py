@@ -1,4 +1,4 @@
-"""odeflow's errors in the form that torchdiffeq's callers catch: `AssertionError`s, told apart by their start."""
+"""odeflow's errors as torchdiffeq's callers catch them: `AssertionError`s, told apart by their first words."""
 
 import warnings
 
@@ -28,7 +28,7 @@ _CAUSES = {
     ),
     Status.NOT_FINITE: (
         _UNDERFLOW,
-        "the field returned NaN or infinity, and no shorter step avoided it. Check its weights and its domain",
+        "the field returned NaN or infinity, and no shorter step avoided it. Check its weights and domain",
     ),
     Status.BAD_START: (_UNDERFLOW, "y0 holds NaN or infinity. Check what produced it"),
 }

@@ -24,7 +24,7 @@ def until_event(call: Call, event_fn: Callable[..., Tensor]) -> Call | None:
     problem, recipe = call.problem, call.recipe
     if len(problem.times) != 2 or problem.times[0] == problem.times[1]:
         raise InputError(
-            f"An event needs len(t) == 2, the start and a time that gives the direction, but t is {problem.t}."
+            f"An event needs len(t) == 2, the start and a time that gives the direction. t is {problem.t}."
         )
     if recipe.scipy:
         raise InputError('"scipy_solver" cannot stop at an event. Use a method such as "dopri5".')
@@ -36,8 +36,8 @@ def until_event(call: Call, event_fn: Callable[..., Tensor]) -> Call | None:
         signs = event_fn(problem.t[0], problem.y0).sign()
     if not signs.all():
         warn(
-            "event_fn is zero at the start, so the solve ends there. To find the next crossing, start a little "
-            "off zero, or use odeflow.solve with an odeflow.Event."
+            "event_fn is zero at the start, so the solve ends there. To find the next crossing, start "
+            "a little off zero, or use odeflow.solve with an odeflow.Event."
         )
         return None
     start, given_end = problem.times[:, 0]
@@ -58,8 +58,9 @@ def event_time(outcome: Outcome) -> Tensor:
     assert outcome.event_t is not None
     if outcome.event_t.isnan():
         raise SolveAssertion(
-            f"max_num_steps exceeded: event_fn has not crossed zero by t = {outcome.reached_t[0]:g}. Check it, "
-            f"or add an end time to its conditions. Fixed-step methods give up after {_MOST_FIXED_STEPS} steps.",
+            f"max_num_steps exceeded: event_fn has not crossed zero by t = {outcome.reached_t[0]:g}. "
+            "Check it, or add an end time to its conditions. "
+            f"Fixed-step methods give up after {_MOST_FIXED_STEPS} steps.",
             Status.MAX_STEPS,
             float(outcome.reached_t[0]),
         )

@@ -1,21 +1,29 @@
 """Steps from point to point of a grid: the output times, multiples of `step_size`, or the caller's own."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.core.ambient import random_state
 from odeflow.core.system import System
 from odeflow.core.torch_private.transforms import to_host
 from odeflow.core.tree import leaves_of, rebuild
-from odeflow.methods.base import Point, Trial
-from odeflow.stepping.state import Clocks, Plan
-from odeflow.stepping.stepper import Move, State
+from odeflow.methods.base import Point, Step, Trial
+from odeflow.stepping.outputs import Saved, interpolate
+from odeflow.stepping.state import Carry, Clocks, Plan
+from odeflow.stepping.stepper import Move, Record, State
 from odeflow.torchdiffeq.base import RecipeStepper
 from odeflow.torchdiffeq.errors import InputAssertion, warn
+from odeflow.torchdiffeq.fixed import Adams
 from odeflow.torchdiffeq.recipe import Recipe
 from odeflow.torchdiffeq.states import flatten, unflatten
+
+_START, _YES, _NO = np.zeros(1), np.ones(1, bool), np.zeros(1, bool)
 
 
 def _grid(recipe: Recipe, system: System) -> Tensor:
@@ -50,54 +58,121 @@ def _constructed(recipe: Recipe, system: System, t: Tensor) -> Tensor:
     return recipe.grid_constructor(flat_field, flatten(leaves_of(y0)), t)
 
 
-def _inner_points(grid: Tensor) -> Tensor:
-    """`[K, 1]`: the distinct points strictly between the ends."""
-    points = to_host(grid)
-    inside = (points - points[0]) * np.sign(points[-1] - points[0]) < abs(points[-1] - points[0])
-    (index,) = np.nonzero(inside[1:] & (points[1:] != points[:-1]))
-    return grid[torch.from_numpy(index + 1), None].double()
+def _inner_points(recipe: Recipe, system: System) -> Tensor | None:
+    """`[K, 1]`: the grid's distinct points strictly between the ends."""
+    if len(system.problem.times) == 2 and recipe.is_on_outputs:
+        return None
+    with torch.enable_grad():
+        grid = _grid(recipe, system)
+        points = to_host(grid)
+        inside = (points - points[-1]) * np.sign(points[-1] - points[0]) < 0
+        (index,) = np.nonzero(inside[1:] & (points[1:] != points[:-1]))
+        return grid[torch.from_numpy(index + 1), None].double()
 
 
 class GridStepper(RecipeStepper):
     """The grid's points are its timeline's stops. Nothing is judged, so NaN passes through to the outputs."""
 
     def __init__(self, recipe: Recipe, system: System, derivatives: int, sensitive: bool) -> None:
-        with torch.enable_grad():
-            stops = _inner_points(_grid(recipe, system))
+        stops = _inner_points(recipe, system)
         super().__init__(recipe, system, derivatives, sensitive, stops)
-        self._has_timed_grid = stops.requires_grad
+        self._has_timed_grid = stops is not None and stops.requires_grad
+        timeline = self.timeline
+        self._points = np.concatenate([timeline.start[None], timeline.stops])
+        self._lengths, self._counts = (
+            self._points[1:] - self._points[:-1],
+            np.arange(len(self._points))[:, None],
+        )
+        self._sizes = system.tensor((self._lengths * timeline.direction)[..., None])
+        self._tables: dict[bytes, Tensor] = {}
+        # As in any transition, an output on a stop belongs to the step after it; going backward, before it.
+        side: Literal["left", "right"] = "left" if timeline.direction[0] > 0 else "right"
+        self._written = timeline.outputs[:, 0].searchsorted(timeline.stops, side)
+        self._written[-1] = len(timeline.outputs)
+        self._check_even()
+
+    def _check_even(self) -> None:
+        lengths, method = self._lengths, getattr(self.recipe.method, "method", self.recipe.method)
+        applies = isinstance(method, Adams) and method.order > 3 and len(lengths) > 2
+        if applies and self.recipe.step_size is None and lengths.max() > 1.01 * lengths.min():
+            warn("The Adams formulas hold for even steps, and these are uneven. Give a step_size.")
 
     def begin(self) -> State:
         state = super().begin()
         if self._has_timed_grid and self.derivatives:
             state = state._replace(carry=state.carry._replace(shift=self.timeline.output_shifts[0]))
-        return state._replace(clocks=Clocks.at(self.timeline.start, math.inf))
+        return (
+            state._replace(clocks=Clocks.at(self.timeline.start, math.inf)) if state.clocks.status else state
+        )
 
     def advance(self, state: State) -> Move:
         clocks, recipe = state.clocks, self.recipe
-        self._rescale(clocks.position)
         if recipe.callbacks.step:
             end = self.timeline.stops[clocks.segment, 0]
             self._report(recipe.callbacks.step, clocks.position, end, state.carry.point.y, recipe.t_dtype)
         # A point of the grid is no discontinuity: methods and events keep what they know.
-        if clocks.attempts:
-            state = state._replace(clocks=clocks._replace(fresh=clocks.halted))
+        if clocks.attempts and clocks.fresh:
+            state = state._replace(clocks=clocks._replace(fresh=_NO))
+        if not (self.events or self.problem.dense) and state.carry.shift is None:
+            return self._from_tables(state)
+        self._rescale(clocks.position)
         return super().advance(state)
+
+    def _from_tables(self, state: State) -> Move:
+        """The same transition where nothing is left to decide, at a fraction of the bookkeeping."""
+        (clocks, carry, *_), system = state, self.system
+        index, y, binding = clocks.segment.item(), carry.point.y, system.binding
+        generators = random_state(binding.device) if self.sensitive and (binding.drew or not index) else None
+        start = Point(y, system(self._times(index, _START)[0], y), carry.point.memory)
+        step = Step(system, self.norm, self._sizes[index], partial(self._times, index), self.derivatives)
+        trial = self.problem.method.attempt(step, start)
+        plan, count = Plan(clocks.position, self._points[index + 1], _YES, clocks.segment), index + 1
+        is_last = count == len(self._lengths)
+        if is_last:
+            self._check_resolved(plan, start, trial)
+        after = clocks._replace(
+            position=plan.end, segment=self._counts[count - is_last], saved=self._written[index], fresh=_NO,
+            running=_NO if is_last else _YES, accepted=self._counts[count], attempts=count,
+        )  # fmt: skip
+        record = None
+        if self.sensitive:
+            record = Record(State(clocks._replace(attempts=count), carry), plan, _YES, None, generators)
+        saved = self._outputs(plan, start, trial, clocks.saved, after.saved)
+        return Move(State(after, Carry(trial.end, None)), saved, None, record)
+
+    def _times(self, index: int, nodes: np.ndarray) -> Sequence[Tensor]:
+        """The field's `t` at fractions of a step, from a table of them for all steps."""
+        if (table := self._tables.get(key := nodes.tobytes())) is None:
+            times = self.timeline.inside(self._points[:-1] + self._lengths * nodes, self._counts[:-1])
+            table = self._tables[key] = self.system.tensor(times, self.problem.time_dtype)
+        return table[index].unbind() if len(nodes) else ()
+
+    def _outputs(
+        self, plan: Plan, start: Point, trial: Trial, first: np.ndarray, last: np.ndarray
+    ) -> list[Saved]:
+        states, slots = {plan.start.item(): start.y, plan.end.item(): trial.end.y}, range(first[0], last[0])
+        found = [states.get(self.timeline.outputs.item(slot)) for slot in slots]
+        if all(y is not None for y in found):
+            return [Saved(np.array([slot]), y.reshape(1, -1)) for slot, y in zip(slots, found, strict=True)]  # type: ignore[union-attr]
+        return [
+            interpolate(self.timeline, self._piece(plan, start, trial, None, None), trial.end.y, first, last)
+        ]
 
     def _judge(self, clocks: Clocks, plan: Plan, start: Point, trial: Trial) -> tuple[Clocks, np.ndarray]:
         if plan.segment == self.timeline.last:
-            self._check_resolved(float((plan.end - plan.start)[0]), start, trial.end.y)
+            self._check_resolved(plan, start, trial)
         return clocks._replace(attempts=clocks.attempts + 1), clocks.running
 
-    @torch.no_grad()
-    def _check_resolved(self, size: float, start: Point, end: Tensor) -> None:
+    def _check_resolved(self, plan: Plan, start: Point, trial: Trial) -> None:
         """Warns if steps on the output times end in one whose higher terms swamp the first two."""
-        if self.recipe.step_size or self.recipe.grid_constructor or start.slope is None:
+        if not (self.recipe.is_on_outputs and self.recipe.checks_grid) or start.slope is None:
             return
-        euler = start.slope * (size * self.timeline.direction[0])
-        *leading, rest = to_host(torch.stack([start.y, euler, end - start.y - euler]).abs().amax((1, 2)))
+        with torch.no_grad():
+            euler = start.slope * ((plan.end - plan.start) * self.timeline.direction).item()
+            terms = torch.stack([start.y, euler, trial.end.y - start.y - euler])
+            *leading, rest = to_host(terms.abs().amax((1, 2)))
         if 0 < 2 * max(leading) < rest:
             warn(
-                "This method takes one step from each output time to the next, and those steps are too long for "
-                'this field. Pass options={"step_size": ...}, or use an adaptive method such as "dopri5".'
+                "This method takes one step from each output time to the next, and those steps are too long "
+                'for this field. Pass options={"step_size": ...}, or use an adaptive method such as "dopri5".'
             )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,9 +36,11 @@ class Recipe:
         stepper: Called with the recipe, then with the arguments of a `Stepper`.
         t_dtype: The type of the caller's times, in which a grid is laid out.
         is_fixed: Whether there is no error control.
+        outputs: The times from each of which `max_num_steps` counts anew. The adjoint's checks are not.
         stops: `[K]` float64, the times of `step_t` and `jump_t`.
         perturb: Whether the field is called just inside the stops or the grid's points, never on them.
         time_scale: For a solve that runs until an event, the length that stands in for its span.
+        checks_grid: Whether to warn of output times that are too far apart to serve as the grid.
         scipy: The options of `solve_ivp`.
     """
 
@@ -49,13 +52,20 @@ class Recipe:
     norm: Norm = state_norm
     min_step: float = 0.0
     max_num_steps: int = UNLIMITED
+    outputs: np.ndarray = field(default_factory=lambda: np.zeros(0))
     stops: Tensor | None = None
     step_size: float | None = None
     grid_constructor: Callable[..., Tensor] | None = None
     perturb: bool = False
     callbacks: Callbacks = field(default_factory=Callbacks)
     time_scale: float | None = None
+    checks_grid: bool = True
     scipy: Mapping[str, Any] | None = None
+
+    @property
+    def is_on_outputs(self) -> bool:
+        """Whether a fixed-step method's grid is the output times."""
+        return self.step_size is None and self.grid_constructor is None
 
     def applied(self, problem: Problem) -> Problem:
         """The problem, to be solved this way. A fixed step is as long as the grid lets it be."""

@@ -23,7 +23,7 @@ from odeflow.torchdiffeq.recipe import UNLIMITED, Recipe
 from odeflow.torchdiffeq.states import LenientField, flatten, unflatten
 
 _COMPILED_STEPS = 100_000
-"""A compiled solve that needs more, or fails in any other way, is repeated eagerly, under the drop-in's rules."""
+"""A compiled solve that needs more, or fails otherwise, is repeated eagerly, under the drop-in's rules."""
 
 
 @dataclass(slots=True)
@@ -31,7 +31,7 @@ class Call:
     """A posed problem, and how to solve it.
 
     Attributes:
-        parameters: Those of an adjoint. Any other `nn.Parameter` was left out on purpose, and gets no gradient.
+        parameters: Those of an adjoint. Any other `nn.Parameter` was left out on purpose.
         needs_eager: Why no compiled backend will do, if the recipe does not show it.
     """
 
@@ -126,14 +126,15 @@ class _ListedRun(EagerRun):
 
     def forward(self, states: int | None) -> Outcome:
         outcome = super().forward(states)
-        self.reached = _listed(self.reached, self._parameters)
+        # As in torchdiffeq, listed parameters call for a backward solve even if the field reads none.
+        self.reached = _listed(self.reached or list(self._parameters or ()), self._parameters)
         return outcome
 
 
 def declared(
     outcome: Outcome, run: Run, parameters: Sequence[Tensor], adjoint_options: dict[str, Any]
 ) -> Sequence[Tensor]:
-    """The outputs of an adjoint, which give a gradient of zero to each parameter that the field never read."""
+    """The outputs of an adjoint, with a gradient of zero for each parameter that the field never read."""
     reached, y0 = set(map(id, run.reached)), run.problem.y0
     unread = [parameter for parameter in parameters if id(parameter) not in reached]
     if isinstance(y0, Tensor):

@@ -99,8 +99,8 @@ def _broadcast(slope: Any, y: Tensor) -> Any:
     if slope.ndim > y.ndim or any(size not in (1, wanted) for size, wanted in sizes):
         return slope
     warn(
-        f"The field's output has shape {tuple(slope.shape)}, and was broadcast to the state's {tuple(y.shape)}. "
-        "If that is meant, return it with expand_as(y)."
+        f"The field's output has shape {tuple(slope.shape)}, and was broadcast to the state's "
+        f"{tuple(y.shape)}. If that is meant, return it with expand_as(y)."
     )
     return slope.expand_as(y)
 
