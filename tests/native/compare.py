@@ -15,7 +15,8 @@ def results(field, y0, t, wrt, backend, **options):
     solution = odeflow.solve(field, y0, t, backend=backend, **options)
     parts = [*leaves_of(solution.ys), *([] if solution.cost is None else [solution.cost])]
     loss = sum(
-        (part.nan_to_num(0) * torch.arange(part.numel()).cos().view(part.shape)).sum() for part in parts
+        (part.nan_to_num(0) * torch.arange(part.numel()).cos().view(part.shape).to(part)).sum()
+        for part in parts
     )
     gradients = torch.autograd.grad(loss, wrt, materialize_grads=True) if wrt else ()
     return solution, [part.detach() for part in (*parts, *gradients)]

@@ -44,7 +44,9 @@ class NativeSweep(Sweep):
         if status.any():
             raise Drift("could not solve the state backward in time")
         rebuilt = self.system.layout.pack(backward.rebuilt, (self.count,))
-        self.guard.check(rebuilt, self.stored, self.stored.isfinite())
+        # Nothing has been rebuilt yet at the last time.
+        moved = self.system.tensor(problem.times != problem.times[-1])
+        self.guard.check(rebuilt, self.stored, moved[..., None])
         stats = self.outcome.stats
         stats.backward_nfe, stats.backward_accepted, stats.backward_rejected = (
             backward.nfe,

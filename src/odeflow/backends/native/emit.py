@@ -66,22 +66,28 @@ class Emitter:
         self.matrices: dict[tuple[Buffer, int, int, int, int, int], str] = {}
         self.outers: set[str] = set()
         self.summed: dict[Buffer, None] = {}
+        self.sketching = False
 
-    def source(self, reversible: bool) -> str:
-        """The C++ text. Without `reversible` there is no `pull`."""
+    def source(self, reversible: bool, sketched: bool) -> str:
+        """The C++ text: `field`; `pull` if `reversible`; and `sketch`, for adjoint.h, if `sketched`."""
         inline = "FN" if self.cells <= _INLINED_CELLS and len(self.groups) <= 8 else "APART"
+        name = "plain_field" if sketched else "field"
         field = [line for group in self.groups for line in self._forward(group)]
         field += self._copy("k", self.lowered.outputs)
-        pull = []
+        functions = _block(f"{inline} void {name}(const Inputs& in, V* __restrict a, V* __restrict k)", field)
+        arrays = "const V* __restrict a, V* __restrict g, const V* __restrict gk"
         if reversible:
-            pull = self._scatter("gk", self.lowered.outputs)
-            pull += [line for group in reversed(self.groups) for line in self._backward(group)]
-        parts = [*self.loops.tables(), *self._inputs()]
-        parts += _block(f"{inline} void field(const Inputs& in, V* __restrict a, V* __restrict k)", field)
-        if reversible:
-            arguments = "const V* __restrict a, V* __restrict g, const V* __restrict gk, M on"
-            parts += self._sums() + _block(f"FN void pull(const Inputs& in, Sums& sums, {arguments})", pull)
-        return "\n".join(parts) + "\n"
+            pull = _block(f"FN void pull(const Inputs& in, Sums& sums, {arrays}, M on)", self._pull())
+            functions += self._sums() + pull
+        if sketched:
+            self.sketching = True
+            sketch = ["V mixture = V();", *self._pull(), "return mixture;"]
+            functions += _block(f"FN V sketch(const Inputs& in, {arrays})", sketch)
+        return "\n".join([*self.loops.tables(), *self._inputs(), *functions, ""])
+
+    def _pull(self) -> list[str]:
+        lines = self._scatter("gk", self.lowered.outputs)
+        return lines + [line for group in reversed(self.groups) for line in self._backward(group)]
 
     def _inputs(self) -> list[str]:
         members = ["const S* tensors[TENSORS];", "S numbers[NUMBERS];"]
@@ -140,6 +146,8 @@ class Emitter:
     def _add(self, buffer: Buffer, index: str, value: str) -> str:
         if buffer.kind is Kind.CELL:
             return f"g[{index}] += {value};"
+        if self.sketching:
+            return f"mixture += scrambled({1000 * buffer.source} + {index}) * ({value});"
         if buffer.kind is Kind.ROW:
             return f"sums.rows.row{buffer.start}[{index}] += only(on, {value});"
         self.summed[buffer] = None
@@ -194,7 +202,9 @@ class Emitter:
         if not backward:
             return [f"{header}in.{name}.apply<{stride}>(a + {source}, a + {out});"]
         lines = [f"in.{name}.pull<{stride}>(g + {out}, g + {source});"] * x.live
-        if weight.live:
+        if weight.live and self.sketching:
+            lines.append(f"mixture += mix<{n}, 1>(g + {out}) * mix<{k}, {stride}>(a + {source});")
+        elif weight.live:
             self.outers.add(name)
             lines.append(f"sums.{name}.add<{stride}>(g + {out}, a + {source}, on);")
         return _block(header, lines)

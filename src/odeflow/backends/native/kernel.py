@@ -8,7 +8,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from odeflow.backends.native.build import load_library
+from odeflow.backends.native.build import compiler_name, load_library
+from odeflow.backends.native.cuda import cuda_kernel
+from odeflow.backends.native.lower import Lowered
+from odeflow.backends.native.source import Passes, kernel_source
+from odeflow.core.errors import BackendError
+from odeflow.methods.tableau import Tableau
 
 
 class Kernel(Protocol):
@@ -16,7 +21,7 @@ class Kernel(Protocol):
 
     def tape_bytes(self, rows: int, budget: int) -> int: ...
 
-    def forward(self, job: bytes, evaluations: Tensor) -> int: ...
+    def forward(self, job: bytes, report: Tensor) -> int: ...
 
     def reverse(self, job: bytes, pullback: bytes, evaluations: Tensor) -> int: ...
 
@@ -39,7 +44,7 @@ class CpuKernel:
     def tape_bytes(self, rows: int, budget: int) -> int:
         return int(self._library.tape_bytes(rows, budget))
 
-    def forward(self, job: bytes, evaluations: Tensor) -> int:
+    def forward(self, job: bytes, report: Tensor) -> int:
         return _checked(self._library.forward(job, torch.get_num_threads()))
 
     def reverse(self, job: bytes, pullback: bytes, evaluations: Tensor) -> int:
@@ -58,3 +63,23 @@ def _checked(evaluations: int) -> int:
 def cpu_kernel(source: str, single_row: bool, compiler: str) -> CpuKernel:
     """Fields that differ only in their tensors, numbers or batch size have one source, and share this."""
     return CpuKernel(load_library(source, compiler, vectorise=single_row))
+
+
+def kernel_for(field: Lowered, tableau: Tableau, passes: Passes, state: Tensor) -> Kernel:
+    """The kernel for the device of `state`. A failure to build it is remembered too."""
+    key = tableau, passes, compiler_name()
+    kernel: Kernel | str | None = field.kernels.get(key)
+    if kernel is None:
+        try:
+            source = kernel_source(field, tableau, passes, cuda=state.is_cuda)
+            kernel = (
+                cuda_kernel(source, state.device)
+                if state.is_cuda
+                else cpu_kernel(source, field.rows == 1, key[2])
+            )
+        except BackendError as error:
+            kernel = str(error)
+        field.kernels[key] = kernel
+    if isinstance(kernel, str):
+        raise BackendError(kernel)
+    return kernel

@@ -87,7 +87,7 @@ class Prelude:
         self, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None], leaves: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
         """The gradients of `reached`, from those of the kernel's tensors."""
-        pairs = [(x, g.to(x.dtype)) for x, g in zip(tensors, gradients, strict=True) if g is not None]
+        pairs = [(x, g.to(x)) for x, g in zip(tensors, gradients, strict=True) if g is not None]
         if not self._calls or not pairs:
             found = {id(tensor): gradient for tensor, gradient in pairs}
             return [found.get(id(leaf)) for leaf in leaves]

@@ -5,6 +5,7 @@ A negative id is the same scalar with its gradient stopped.
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -165,21 +166,29 @@ class Program:
             return ids[0]
         if name == "add" and self.is_literal(ids[0], 0) and self.is_literal(ids[2], 1):
             return ids[1]
-        key = (name, *(array.tobytes() for array in ids))
+        return self._once(self._map, name, *ids)
+
+    def _once(self, add: Callable[..., np.ndarray], name: str, *ids: np.ndarray) -> np.ndarray:
+        """Adds a step unless the same one is there already, as when a running cost calls the field again."""
+        key = (name, *((array.shape, array.tobytes()) for array in ids))
         if key not in self._known:
-            operands = [self.operand(array) for array in ids]
-            pulls = zip(operands, ELEMENTWISE[name].pulls, strict=False)
-            result = self.allocate(
-                Kind.CELL, ids[0].size, any(operand.live and pull for operand, pull in pulls)
-            )
-            self.steps.append(Map(result, name, operands))
-            self._known[key] = result.ids
+            self._known[key] = add(name, *ids)
         return self._known[key]
+
+    def _map(self, name: str, *ids: np.ndarray) -> np.ndarray:
+        operands = [self.operand(array) for array in ids]
+        pulls = zip(operands, ELEMENTWISE[name].pulls, strict=False)
+        result = self.allocate(Kind.CELL, ids[0].size, any(operand.live and pull for operand, pull in pulls))
+        self.steps.append(Map(result, name, operands))
+        return result.ids
 
     def reduce(self, name: str, *ids: np.ndarray) -> np.ndarray:
         """From `[results, terms]`."""
         if ids[0].shape[1] == 1:
             return ids[0].ravel() if len(ids) == 1 else self.map("mul", *(array.ravel() for array in ids))
+        return self._once(self._reduce, name, *ids)
+
+    def _reduce(self, name: str, *ids: np.ndarray) -> np.ndarray:
         operands = [self.operand(array) for array in ids]
         operands = [
             operand if _separable(operand.index) else self.operand(array, copy=True)
@@ -198,9 +207,10 @@ class Program:
             return self.number(0, batch * m * n)
         b = b.transpose(0, 2, 1)
         if (b == b[0]).all() and self._is_weight(b[0]):
-            return self._dense(b[0], a.reshape(-1, k))
+            return self._once(self._dense, "dense", b[0], a.reshape(-1, k))
         if (a == a[0]).all() and self._is_weight(a[0]):
-            return self._dense(a[0], b.reshape(-1, k)).reshape(batch, n, m).transpose(0, 2, 1).ravel()
+            product = self._once(self._dense, "dense", a[0], b.reshape(-1, k))
+            return product.reshape(batch, n, m).transpose(0, 2, 1).ravel()
         if batch * m * n * k > 16 * MAX_CELLS:
             raise BackendError("the field is too large: it multiplies big matrices that differ by sample")
         a, b = (self._together(array) for array in (a, b))
@@ -220,7 +230,7 @@ class Program:
             len(pieces) == 1 and pieces[0][1].buffer.kind is Kind.SHARED and _strided(ids) and _strided(ids.T)
         )
 
-    def _dense(self, weight: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    def _dense(self, _: str, weight: np.ndarray, ids: np.ndarray) -> np.ndarray:
         x = self.operand(ids)
         if x.buffer.kind is not Kind.CELL or not _strided(x.index):
             x = self.operand(ids, copy=True)

@@ -1,5 +1,6 @@
 """The whole text of a kernel: its constants, the headers, and the field between them."""
 
+from enum import Enum, auto
 from functools import cache
 from importlib.resources import files
 
@@ -10,52 +11,84 @@ from odeflow.backends.native.emit import Emitter
 from odeflow.backends.native.lower import Lowered
 from odeflow.control.dormant import STEPS_AT_REST
 from odeflow.control.stiffness import CHECK_EVERY
+from odeflow.core.errors import BackendError
 from odeflow.methods.tableau import Tableau
 
+CUDA_CELLS = 512
+"""The most values that a CUDA thread may compute. It keeps them, for each stage, in its local memory."""
 
-def kernel_source(field: Lowered, tableau: Tableau, reversible: bool, cuda: bool = False) -> str:
-    """C++ for the CPU or for CUDA, with a reverse pass if `reversible`."""
-    emitter = Emitter(field)
-    text = emitter.source(reversible)
+
+class Passes(Enum):
+    """What a kernel can do."""
+
+    FORWARD = auto()
+    REVERSIBLE = auto()  # the solve, and the exact reverse of its steps
+    ADJOINT = auto()  # only the continuous adjoint's backward solve
+
+
+def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, cuda: bool = False) -> str:
+    """C++ for the CPU or for CUDA."""
+    emitter, is_adjoint = Emitter(field), passes is Passes.ADJOINT
+    if cuda and emitter.cells > CUDA_CELLS:
+        raise BackendError(
+            f"the field is too large for a CUDA thread: over {CUDA_CELLS} values for one sample"
+        )
+    text = emitter.source(passes is not Passes.FORWARD, is_adjoint)
+    widths, norm_widths, cells = field.widths, field.norm_widths, _aligned(emitter.cells)
+    if is_adjoint:
+        widths, norm_widths = [*widths, *widths, 1], [*norm_widths, *norm_widths, 1]
+        text = f"{text}constexpr int PLAIN_CELLS = {cells};\n{_header('augment')}"
+        cells = _aligned(sum(widths) + 1) + 2 * cells
+    in_lanes = field.rows > 1 and not cuda
     integers = {
-        "LEAVES": len(field.widths),
-        "WIDTH": field.state.size,
-        "TIME": field.state.size,
-        "CELLS": -(-emitter.cells // 16) * 16 if emitter.cells > 16 else emitter.cells,
+        "LEAVES": len(widths),
+        "WIDTH": sum(widths),
+        "TIME": sum(widths),
+        "CELLS": cells,
         "USES_TIME": int(field.time in emitter.read_elsewhere),
         "TENSORS": max(1, field.prelude.size),
         "NUMBERS": max(1, len(field.program.numbers)),
-        "STAGES": tableau.stages,
-        "DEGREE": tableau.interpolant.shape[1],
-        "FSAL": int(tableau.fsal),
-        "ORDER": tableau.order,
-        "ERROR_ORDER": tableau.error_order or 0,
+        # The adjoint's quadrature needs the cells of every stage, so it always evaluates the first.
+        "FSAL": int(tableau.fsal and not is_adjoint),
         "CHECK_EVERY": CHECK_EVERY,
         "STEPS_AT_REST": STEPS_AT_REST,
     }
-    tables = {
-        "int OFFSETS[]": np.cumsum([0, *field.widths]),
-        "int NORM_WIDTHS[]": np.array(field.norm_widths),
-        "double A[STAGES][STAGES]": tableau.a,
-        "double B[STAGES]": tableau.b,
-        "double C[STAGES]": tableau.c,
-        "double E[STAGES]": np.zeros(1) if tableau.error is None else tableau.error,
-        "double INTERPOLANT[STAGES][DEGREE]": tableau.interpolant,
+    last = {
+        Passes.FORWARD: ["stream"] * in_lanes,
+        Passes.REVERSIBLE: ["reverse"],
+        Passes.ADJOINT: ["adjoint"],
     }
     parts = [
         f"typedef {'double' if field.dtype == torch.float64 else 'float'} S;",
-        f"#define ROWS_IN_LANES {int(field.rows > 1 and not cuda)}",
-        f"#define REVERSIBLE {int(reversible)}",
+        f"#define ROWS_IN_LANES {int(in_lanes)}",
+        f"#define REVERSIBLE {int(passes is not Passes.FORWARD)}",
+        f"#define ADJOINT {int(is_adjoint)}",
         *(f"constexpr int {name} = {value};" for name, value in integers.items()),
-        f"constexpr double STABILITY_LIMIT = {tableau.stability_limit!r};",
         *map(_header, ["lanes", "math", "warp" if cuda else "dense"]),
-        *(f"TABLE {name} = {_braces(values)};" for name, values in tables.items()),
+        _table("int OFFSETS[]", np.cumsum([0, *widths])),
+        _table("int NORM_WIDTHS[]", np.array(norm_widths)),
+        *_method(tableau),
         text,
-        *map(_header, ["state", "control", "forward", "tape"]),
-        _header("reverse") if reversible else _header("stream") if field.rows > 1 and not cuda else "",
-        _header("cuda" if cuda else "cpu"),
+        *map(_header, ["state", "control", "forward", "tape", *last[passes], "cuda" if cuda else "cpu"]),
     ]
     return "\n".join(parts)
+
+
+def _method(tableau: Tableau) -> list[str]:
+    return [
+        f"constexpr int STAGES = {tableau.stages}, DEGREE = {tableau.interpolant.shape[1]};",
+        f"constexpr int ORDER = {tableau.order}, ERROR_ORDER = {tableau.error_order or 0};",
+        f"constexpr double STABILITY_LIMIT = {tableau.stability_limit!r};",
+        _table("double A[STAGES][STAGES]", tableau.a),
+        _table("double B[STAGES]", tableau.b),
+        _table("double C[STAGES]", tableau.c),
+        _table("double E[STAGES]", np.zeros(1) if tableau.error is None else tableau.error),
+        _table("double INTERPOLANT[STAGES][DEGREE]", tableau.interpolant),
+    ]
+
+
+def _aligned(cells: int) -> int:
+    return -(-cells // 16) * 16 if cells > 16 else cells
 
 
 @cache
@@ -63,5 +96,5 @@ def _header(name: str) -> str:
     return files(__package__).joinpath("kernels", f"{name}.h").read_text(encoding="utf-8")
 
 
-def _braces(values: np.ndarray) -> str:
-    return str(values.tolist()).replace("[", "{").replace("]", "}")
+def _table(declaration: str, values: np.ndarray) -> str:
+    return f"TABLE {declaration} = {str(values.tolist()).replace('[', '{').replace(']', '}')};"

@@ -241,12 +241,18 @@ def _structure(tree: Tree) -> Any:
     return type(tree), keys, *map(_structure, tree.values() if keys else tree)
 
 
-def trace(problem: Problem, leaves: Sequence[Tensor]) -> tuple[Lowered, Sequence[Tensor]]:
-    """The field's program, and the current inputs of its graph. Raises `BackendError` with the reason why not."""
+def field_graph(problem: Problem, leaves: Sequence[Tensor]) -> tuple[_Graph, Sequence[Any]]:
+    """The field's graph, and its current inputs. Raises `BackendError` with the reason why not."""
     field, first = problem.field, leaves[0]
     kind = getattr(field, "__code__", None) if isinstance(field, FunctionType | MethodType) else type(field)
     signature = kind, _structure(problem.y0), first.dtype, first.device, problem.per_sample
     graph, inputs = _tracer(signature).find(problem, leaves)
     if problem.time_dtype != first.dtype and graph.varying[0] is not None:
         raise BackendError(f"the times need a {problem.time_dtype} t, unlike the state. Use a float64 state")
+    return graph, inputs
+
+
+def trace(problem: Problem, leaves: Sequence[Tensor]) -> tuple[Lowered, Sequence[Tensor]]:
+    """The field's program, and the current inputs of its graph. Raises `BackendError` with the reason why not."""
+    graph, inputs = field_graph(problem, leaves)
     return graph.program(inputs, problem, leaves), inputs

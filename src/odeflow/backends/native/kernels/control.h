@@ -1,12 +1,9 @@
 // The choice of step sizes. Each function follows its namesake in odeflow/control and stepping/pacing.py.
 
-FN V absolute_tolerance(const Job& job) {
-  const double floor = DOUBLE ? 1.5e-154 : 1.1e-19;
-  return splat(S(job.atol > floor ? job.atol : floor));
-}
-
-FN V error_scale(const Job& job, V y0, V y1) {
-  return absolute_tolerance(job) + S(job.rtol) * m::at_least(m::abs(y1), m::abs(y0));
+FN V error_scale(const Job& job, int d, V y0, V y1) {
+  const bool is_adjoint = ADJOINT && d >= WIDTH / 2;
+  const double floor = DOUBLE ? 1.5e-154 : 1.1e-19, atol = is_adjoint ? job.adjoint_atol : job.atol;
+  return S(atol > floor ? atol : floor) + S(is_adjoint ? job.adjoint_rtol : job.rtol) * m::at_least(m::abs(y1), m::abs(y0));
 }
 
 // The mean square of entry(d), in the worst leaf. A single system may still have rows; none hides behind another.
@@ -40,7 +37,7 @@ APART void choose_first_step(const Job& job, Work& w) {
   Clocks& c = w.clocks;
   V *y = spare_cells(w), *slope = w.scratch[0];
   const auto size_of = [&](const V* x) {
-    const V size = m::sqrt(mean_square([&](int d) { return x[d] / error_scale(job, c.y[d], c.y[d]); }));
+    const V size = m::sqrt(mean_square([&](int d) { return x[d] / error_scale(job, d, c.y[d], c.y[d]); }));
     return m::finite(size) ? size : splat(1e30f);
   };
   const V state = size_of(c.y), speed = size_of(c.slope);
@@ -69,7 +66,7 @@ APART V watch_dormant(const Job& job, Work& w) {
   const V seen = m::sqrt(splat(S(job.rtol < 1e-8 ? 1e-8 : job.rtol < 1e-2 ? job.rtol : 1e-2)));
   M some = M(), awake = M();
   for (int d = 0; d < WIDTH; d++) {
-    const M slow = m::abs(c.slope[d]) * w.span * seen <= error_scale(job, c.y[d], c.y[d]);
+    const M slow = m::abs(c.slope[d]) * w.span * seen <= error_scale(job, d, c.y[d], c.y[d]);
     const M dormant = (is_dormant(c, d) | c.fresh) & c.running & slow;
     c.dormant[d / 30] = (c.dormant[d / 30] & ~(I(1) << d % 30)) | count(dormant) << d % 30;
     some |= dormant;

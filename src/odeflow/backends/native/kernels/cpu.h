@@ -85,6 +85,7 @@ EXPORT void connect_host(const Host* functions) { host = *functions; }
 
 EXPORT Long tape_bytes(Long rows, Long budget) { return (rows + L - 1) / L * Tape::bytes(budget) + Tape::ALIGNMENT; }
 
+#if !ADJOINT
 // Returns the evaluations of the busiest row, or -1 if memory ran out.
 EXPORT Long forward(const Job* job, int threads) {
   const Long blocks = blocks_of(*job), chunk = 1 + blocks / (64 * threads);
@@ -113,6 +114,7 @@ EXPORT Long forward(const Job* job, int threads) {
   Team{task, parts}.run(threads);
   return largest(job->counts + 3 * job->rows, job->rows);
 }
+#endif
 
 #if REVERSIBLE
 EXPORT Long reverse(const Job* job, const Pullback* back, int threads) {

@@ -142,7 +142,7 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
     fail(c, c.running & (broken != 0), NOT_FINITE);
     a.accepted = c.running;
   } else {
-    const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, a.y[d], a.end[d]); };
+    const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, d, a.y[d], a.end[d]); };
     a.accepted = judge(job, c, plan, mean_square(scaled) + broken);
   }
   a.lands = a.accepted & plan.lands;
@@ -159,7 +159,7 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
   c.accepted += count(a.accepted & ((plan.size > 0) | unless(plan.lands)));
   c.running &= unless(finished);
   c.fresh = stopped;
-  if (any(stopped)) pass_stops(job, w, stopped);
+  if (!ADJOINT && any(stopped)) pass_stops(job, w, stopped);
 }
 
 // Reports on lane l's row, and fills the outputs that it did not reach.

@@ -148,6 +148,15 @@ FN void deposit(S* gradient, S x) {
 #endif
 }
 
+// Fixed weights that look random, between -1 and 1.
+FN S scrambled(unsigned i) { return S(short((i + 1) * (i + 7) * 2654435761u >> 16)) / 32768; }
+
+template <int N, int STRIDE> FN V mix(const V* x) {
+  V sum = V();
+  UNROLL for (int i = 0; i < N; i++) sum += scrambled(N + i) * x[i * STRIDE];
+  return sum;
+}
+
 // Where entry i of a row lies in a tensor whose rows are STRIDE apart.
 template <int STRIDE> FN Long place(int i, Long row, Long rows) {
   return (i / STRIDE * rows + row) * STRIDE + i % STRIDE;

@@ -2,17 +2,6 @@
 // Step sizes are constants, so the steps of a segment move with its start, and the landing step absorbs
 // the difference from its end.
 
-// Every member takes eight bytes; job.py packs them in this order. Gradients start at zero, and may be null.
-struct Pullback {
-  Long* evaluations;            // [rows]
-  double* times;                // [outputs, rows]
-  double* stops;                // [segments, rows]; given whenever `times` is
-  const S* cotangents[LEAVES];  // [outputs, rows, width]
-  S* y0[LEAVES];
-  S* deltas[LEAVES];
-  S* tensors[TENSORS];
-};
-
 struct Adjoints {
   Sums sums;
   V y[WIDTH], slope[WIDTH], shift;  // of the clocks' state, slope and time

@@ -3,10 +3,10 @@
 
 enum Status { SUCCESS, MAX_STEPS, STEP_UNDERFLOW, NOT_FINITE, STIFF, BAD_START = 6 };
 
-// Every member takes eight bytes; job.py packs them in this order.
+// Every member of Job and Pullback takes eight bytes; job.py packs them in this order.
 struct Job {
-  Long rows, outputs, time_columns, stop_columns, max_steps, budget;
-  double rtol, atol, step_size, time_rounding;
+  Long rows, outputs, time_columns, stop_columns, max_steps, budget, resets;
+  double rtol, atol, adjoint_rtol, adjoint_atol, step_size, time_rounding;
   double proportional, integral, safety, min_factor, max_factor, first_step, min_step, max_step;
   const double* times;        // [outputs, time_columns]
   const double* stops;        // [segments, stop_columns]: positions in order, up to the end; null for the end alone
@@ -15,11 +15,22 @@ struct Job {
   Long* counts;               // [4, rows]: status, accepted, rejected, evaluations
   double* reached;            // [rows]
   char* tape;                 // null if there is to be no reverse pass
-  const S* y0[LEAVES];        // [rows, width]
+  S* y0[LEAVES];              // [rows, width]
   S* ys[LEAVES];              // [outputs, rows, width]
   const S* deltas[LEAVES];    // [jumps, rows, width]
   const S* tensors[TENSORS];  // what the field reads
   double numbers[NUMBERS];
+};
+
+// Where a reverse pass puts its results. Gradients start at zero, and may be null.
+struct Pullback {
+  Long* evaluations;            // [rows]
+  double* times;                // [outputs, rows]
+  double* stops;                // [segments, rows]; given whenever `times` is
+  const S* cotangents[LEAVES];  // [outputs, rows, width]
+  S* y0[LEAVES];
+  S* deltas[LEAVES];
+  S* tensors[TENSORS];
 };
 
 // All that it takes to go on from here. This is what a checkpoint holds.
