@@ -106,9 +106,7 @@ def main() -> None:
     draw(results, options.picture)
     t = torch.from_numpy(workloads.mlp("small")[2])
     ours, theirs = (measure(gradient_call(case, t, None)).median for case in (CASES[0], CASES[-1]))
-    print(
-        f"100 output times: checkpoint {ours:.3f} s, odeint_adjoint {theirs:.3f} s, {theirs / ours:.1f} times as fast"
-    )
+    print(f"100 outputs: checkpoint {ours:.3f} s, odeint_adjoint {theirs:.3f} s, ratio {theirs / ours:.1f}")
 
 
 if __name__ == "__main__":

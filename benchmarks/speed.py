@@ -87,7 +87,7 @@ def rms(values: np.ndarray) -> float:
 
 
 def matched_tolerance(job: Workload, backend: str, truth: np.ndarray, allowed: float) -> float:
-    """The loosest tolerance, in steps of √2 around the peers', at which our outputs' error is within `allowed`."""
+    """The loosest tolerance, in steps of √2, at which our outputs' error is within `allowed`."""
     for tolerance in job.tolerance * 2 ** (np.arange(12, -20, -1) / 2):
         if rms(flat(contenders.ours(job, backend, float(tolerance)).forward()) - truth) <= allowed:
             break
@@ -182,9 +182,7 @@ def gradient_error(job: Workload, backend: str, tolerance: float, truth: np.ndar
 
 
 def summarise(ratios: list[Ratio]) -> None:
-    print(
-        "\n| Workload | Backend | Peer | Share of matrix-product rate | Times as fast | Error ratio | Target |"
-    )
+    print("\n| Workload | Backend | Peer | Share of matmul rate | Times as fast | Error ratio | Target |")
     print("| --- " * 7 + "|")
     for ratio in ratios:
         speedups, errors = (

@@ -164,7 +164,8 @@ def _checked_steps(method: Method, step_size: float | None, max_steps: int) -> f
     if step_size is None:
         if method.error_order is None:
             raise InputError(
-                f'The method {method.name!r} takes fixed steps. Give a step_size, or use an adaptive one such as "tsit5".'
+                f"The method {method.name!r} takes fixed steps. "
+                'Give a step_size, or use an adaptive one such as "tsit5".'
             )
         return None
     if not 0 < step_size < math.inf:
@@ -183,10 +184,7 @@ def _hybrid(
     problem: Problem, stops: Any, jumps: Jumps | None, events: Event | Sequence[Event], dense: bool
 ) -> Problem:
     """Completes a problem that is still being posed."""
-    problem.events, problem.dense = (
-        [events] if isinstance(events, Event) or callable(events) else list(events),
-        dense,
-    )
+    problem.events, problem.dense = leaves_of(events), dense
     if not all(isinstance(event, Event) for event in problem.events) or not isinstance(jumps, Jumps | None):
         raise InputError(
             "Wrap each condition as odeflow.Event(condition), and jumps as odeflow.Jumps(times, deltas)."

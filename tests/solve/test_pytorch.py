@@ -237,5 +237,6 @@ def test_a_changed_python_value_is_loud(gradient, since):
 
 def test_import_loads_nothing_heavy():
     heavy = "{'pandas', 'matplotlib', 'duckdb', 'scipy', 'sympy', 'torch._dynamo'}"
-    code = f"import sys, torch, odeflow; odeflow.solve(lambda t, y: -y, torch.ones(1), [0, 1]); print({heavy} & set(sys.modules))"
+    code = "import sys, torch, odeflow; odeflow.solve(lambda t, y: -y, torch.ones(1), [0, 1]); "
+    code += f"print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

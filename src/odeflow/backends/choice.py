@@ -1,42 +1,25 @@
 """Picks the backend for a problem."""
 
-from collections.abc import Callable, Iterator
-
 import torch
 
 from odeflow.backends.eager import EagerRun
+from odeflow.backends.graph import GraphRun
+from odeflow.backends.native import NativeRun
 from odeflow.core.errors import BackendError, InputError
 from odeflow.core.problem import Problem, Run
 from odeflow.core.torch_private.transforms import is_transformed
 from odeflow.core.tree import leaves_of
 
-
-def _native(problem: Problem) -> Run:
-    from odeflow.backends.native import NativeRun  # Its tracer takes a second to import.
-
-    return NativeRun(problem, torch.is_grad_enabled())
-
-
-def _graph(problem: Problem) -> Run:
-    from odeflow.backends.graph import GraphRun
-
-    return GraphRun(problem)
-
-
-def _candidates(problem: Problem) -> Iterator[str]:
-    """The compiled backends that "auto" tries, fastest first. Their CUDA code has never run on a GPU."""
-    leaves = leaves_of(problem.y0)
-    if leaves[0].is_cpu:
-        yield "native"
-        if sum(leaf.numel() for leaf in leaves) >= _WORTH_A_GRAPH:
-            yield "graph"
-
+_NAMES = ("eager", "native", "graph", "auto")
 
 _WORTH_A_GRAPH = 2**18
 """Entries of the state from which fusing a step repays the minute that it can take to compile."""
 
-_COMPILED: dict[str, Callable[[Problem], Run]] = {"native": _native, "graph": _graph}
-_NAMES = ("eager", "native", "graph", "auto")
+
+def _suits_graph(problem: Problem) -> bool:
+    """Not on a GPU, where the graph backend has never been run."""
+    leaves = leaves_of(problem.y0)
+    return leaves[0].is_cpu and sum(leaf.numel() for leaf in leaves) >= _WORTH_A_GRAPH
 
 
 class BackendChoice:
@@ -66,23 +49,21 @@ class BackendChoice:
             ) from refusal.__cause__
 
     def _fastest(self, problem: Problem) -> Run:
-        refusals = []
-        for name in _candidates(problem):
-            try:
-                run = self._compiled(name, problem)
-            except BackendError as refusal:
-                refusals.append(f"{name} cannot run this problem: {refusal}")
-            else:
+        refusals: list[str] = []
+        for name in ("native", "graph"):
+            if name == "native" or _suits_graph(problem):
                 self.reason = "; ".join(refusals) or "it is the fastest that accepts this problem"
-                return run
-        self.reason = (
-            "; ".join(refusals) or "the compiled backends are only chosen on the CPU; name one to try it"
-        )
+                try:
+                    return self._compiled(name, problem)
+                except BackendError as refusal:
+                    refusals.append(f"{name} cannot run this problem: {refusal}")
+        self.reason = "; ".join(refusals)
         return EagerRun(problem)
 
     def _compiled(self, name: str, problem: Problem) -> Run:
         if is_transformed():
             raise BackendError("torch.func and forward-mode differentiation need the eager backend")
-        run = _COMPILED[name](problem)
+        asked = self.wanted == name
+        run = NativeRun(problem, torch.is_grad_enabled(), asked) if name == "native" else GraphRun(problem)
         self.name = name
         return run

@@ -17,8 +17,9 @@ from odeflow.core.tree import leaves_of
 from odeflow.stepping.dense import DensePath
 from odeflow.stepping.outputs import assemble
 from odeflow.stepping.state import Carry
-from odeflow.stepping.stepper import Record, State, Stepper
+from odeflow.stepping.stepper import Stepper
 from odeflow.stepping.tape import Tape
+from odeflow.stepping.transition import Record, State
 
 HIGHER_DERIVATIVES = 3
 """How many orders of derivative plain autograd gets exactly through event times and implicit stages."""

@@ -22,7 +22,7 @@ def field_changed() -> GradientError:
     return GradientError(
         "The field no longer gives the values that it gave during the solve, so its gradient would be wrong. "
         "Call backward() before you change the field or its tensors, or pass what varies through args. "
-        'If the field is not deterministic, or keeps a state that affects its output, use gradient="backprop".'
+        'If the field is not deterministic, or has a state that affects its output, use gradient="backprop".'
     )
 
 
@@ -161,7 +161,8 @@ class Binding:
         try:
             swaps = {id(tensor): stand_in for tensor, stand_in in zip(reached, stand_ins, strict=True)}
             swaps |= {now: swaps.get(id(then), then) for now, then in self._reassigned().items()}
-            unused, strangers = {id(stand_in) for stand_in in stand_ins}, []
+            unused = {id(stand_in) for stand_in in stand_ins}
+            strangers: list[Tensor] = []
 
             def swap(tensor: Tensor) -> Tensor:
                 stand_in = swaps.get(id(tensor))

@@ -125,8 +125,8 @@ def within_reach(
     if tightest(atol) >= eps / 16 * (size or 1):
         return rtol
     warnings.warn(
-        f"rtol={tightest(rtol):g} and atol={tightest(atol):g} are out of reach in {dtype}, so rtol={eps:.1e} is used. "
-        f"Loosen them{', or solve in float64' if dtype == torch.float32 else ''}.",
+        f"rtol={tightest(rtol):g} and atol={tightest(atol):g} are out of reach in {dtype}, so "
+        f"rtol={eps:.1e} is used. Loosen them{', or solve in float64' if dtype == torch.float32 else ''}.",
         PrecisionWarning,
         stacklevel=4,
     )

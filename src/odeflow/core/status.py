@@ -19,19 +19,31 @@ class Status(IntEnum):
 
 
 _ADVICE = {
-    Status.MAX_STEPS: "it used up max_steps. Raise max_steps or loosen the tolerances; if the problem is stiff, "
-    'use method="rodas5" or "kvaerno5"',
-    Status.STEP_UNDERFLOW: "the step size fell below the smallest allowed, so the solution probably blows up or "
-    "is singular there. End the solve earlier, bound the field, or loosen the tolerances (atol above zero)",
-    Status.NOT_FINITE: "the field returned NaN or infinity, or the state overflowed, and no shorter step avoided "
-    "it. Check the field's weights and its domain (log, sqrt, division); with fixed steps, lower step_size",
-    Status.STIFF: "the problem is stiff, and an explicit method would need over a tenth of max_steps. "
-    'Use method="rodas5" or "kvaerno5", or raise max_steps to go on regardless',
-    Status.EVENT_PILEUP: "events pile up without end, as under a ball that has come to rest. Add an event "
-    "without an action that stops the clock first, or end the solve earlier",
-    Status.BAD_START: "y0 holds NaN or infinity. Check what produced it",
-    Status.INCONSISTENT: "no state near this one satisfies the algebraic equations, with index 1 and a finite "
-    "field. Give a nearer guess for the algebraic variables, and check that the equations have a solution",
+    Status.MAX_STEPS: (
+        "it used up max_steps. Raise max_steps or loosen the tolerances; if the problem is stiff, use "
+        'method="rodas5" or "kvaerno5"'
+    ),
+    Status.STEP_UNDERFLOW: (
+        "the step size fell below the smallest allowed, so the solution probably blows up or is singular "
+        "there. End the solve earlier, bound the field, or loosen the tolerances (atol above zero)"
+    ),
+    Status.NOT_FINITE: (
+        "the field returned NaN or infinity, or the state overflowed, and no shorter step avoided it. Check"
+        " the field's weights and its domain (log, sqrt, division); with fixed steps, lower step_size"
+    ),
+    Status.STIFF: (
+        "the problem is stiff, and an explicit method would need over a tenth of max_steps. Use "
+        'method="rodas5" or "kvaerno5", or raise max_steps to go on regardless'
+    ),
+    Status.EVENT_PILEUP: (
+        "events pile up without end, as under a ball that has come to rest. Add an event without an action "
+        "that stops the clock first, or end the solve earlier"
+    ),
+    Status.BAD_START: ("y0 holds NaN or infinity. Check what produced it"),
+    Status.INCONSISTENT: (
+        "no state near this one satisfies the algebraic equations, with index 1 and a finite field. Give a "
+        "nearer guess for the algebraic variables, and check that the equations have a solution"
+    ),
 }
 
 

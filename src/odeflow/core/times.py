@@ -23,7 +23,8 @@ def as_times(name: str, value: Any) -> Tensor:
     times = as_tensor(name, value)
     if times.is_complex() or times.ndim > 2:
         raise InputError(
-            f"{name} is {times.dtype} of shape {tuple(times.shape)}. Give real times, 1-D or with a column per sample."
+            f"{name} is {times.dtype} of shape {tuple(times.shape)}. "
+            "Give real times, 1-D or with a column per sample."
         )
     if is_batched(times):
         raise InputError(f"{name} cannot be mapped over by vmap. Give it a column per sample instead.")
@@ -50,8 +51,8 @@ def output_times(t: Tensor) -> np.ndarray:
         first = np.sign(np.take_along_axis(gaps, (gaps != 0).argmax(0)[None], 0))
         turns = np.concatenate([np.zeros_like(unordered)[None], gaps * first < 0])
         raise InputError(
-            f"t is not monotone: it turns back at t[{_place(t, turns)}] = {times[turns][0]:g}. Sort the times; "
-            "pad a short column by repeating its last time."
+            f"t is not monotone: it turns back at t[{_place(t, turns)}] = {times[turns][0]:g}. "
+            "Sort the times; pad a short column by repeating its last time."
         )
     return times
 
@@ -81,9 +82,10 @@ def field_time_dtype(t: Tensor, times: np.ndarray, dtype: torch.dtype) -> torch.
 
 
 def stop_times(times: Tensor, t: Tensor) -> Tensor:
-    """Stops or jump times as float64 `[K, columns]`. One that differs from an output only by rounding takes its value.
+    """Stops or jump times as float64 `[K, columns]`.
 
-    Otherwise rounding would decide whether the output at 0.7 includes the jump at 0.7.
+    One that differs from an output time only by rounding takes its value. Otherwise rounding would
+    decide whether the output at 0.7 includes the jump at 0.7.
     """
     eps = max(torch.finfo(times.dtype).eps, torch.finfo(t.dtype).eps)
     stops = (times[:, None] if times.ndim == 1 else times).to(t.device, torch.float64)

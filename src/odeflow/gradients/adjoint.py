@@ -67,7 +67,8 @@ class Adjoint(Gradient):
     def solve(self, problem: Problem, start: Start) -> Outcome:
         if is_transformed():
             raise GradientError(
-                'The adjoint cannot run under torch.func or forward mode. Use gradient="checkpoint" or "backprop".'
+                "The adjoint cannot run under torch.func or forward mode. "
+                'Use gradient="checkpoint" or "backprop".'
             )
         # Events and stiff problems cannot be run backward, and a dense solution has no list of outputs.
         if not torch.is_grad_enabled() or problem.events or problem.dense or problem.method.is_implicit:
@@ -126,8 +127,8 @@ class _Guarded:
             self.has_drifted = True
             # The text is the same at every step of a training loop, so Python shows it once.
             warnings.warn(
-                f"The adjoint {drift}, so the gradient was computed from checkpoints instead. It is right, but "
-                'cost two backward passes. Use gradient="checkpoint" or Adjoint(interpolated=True) on this problem.',
+                f"The adjoint {drift}, so the gradient was computed from checkpoints instead. It is right, "
+                'but cost two backward passes. Use gradient="checkpoint" or Adjoint(interpolated=True).',
                 DriftWarning,
                 stacklevel=1,
             )

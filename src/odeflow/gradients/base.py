@@ -54,8 +54,8 @@ class _Solve(torch.autograd.Function):
         for tensor, then in ctx.versions:
             if version(tensor) != then:
                 raise GradientError(
-                    f"A tensor of shape {tuple(tensor.shape)} that the solve read was changed in place before "
-                    "backward(), as an optimizer's step does. Call backward() first, or change a copy."
+                    f"A tensor of shape {tuple(tensor.shape)} that the solve read was changed in place "
+                    "before backward(), as by an optimizer's step. Call backward() first, or change a copy."
                 )
         if torch.is_grad_enabled() or any(is_batched(part) for part in cotangents if part is not None):
             return None, None, None, *differentiable_reverse(ctx.run, ctx.outcome, cotangents)

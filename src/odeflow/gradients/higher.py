@@ -32,7 +32,7 @@ def differentiable_reverse(
 
 
 def _check_same_path(problem: Problem, first: Outcome, second: Outcome) -> None:
-    """Another backend took other steps, so the paths agree only roughly. More than that is a changed field."""
+    """Another backend took other steps, so the paths agree roughly, unless the field has changed."""
     for stored, repeated in zip(first.ys, second.ys, strict=True):
         size = stored.abs().nan_to_num(0, 0).sum()
         rtol = max(tightest(problem.rtol), torch.finfo(stored.dtype).eps)

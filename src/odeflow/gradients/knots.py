@@ -47,7 +47,7 @@ class Knots:
         self.position = np.take_along_axis(positions, order, 0)
         self.output = np.where(order < count, order, -1)
         self.stop = np.where((order >= count) & (order - count < timeline.last), order - count, -1)
-        self.segment = np.cumsum(self.stop >= 0, 0) - (self.stop >= 0)
+        self.segment: np.ndarray = np.cumsum(self.stop >= 0, 0) - (self.stop >= 0)
         self._gaps = np.diff(self.position, axis=0)
         self._lengths = self._gaps.max(1, initial=0)
         self._place_checks(checks if self._lengths.any() else 0)

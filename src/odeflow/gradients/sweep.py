@@ -80,7 +80,8 @@ class Sweep:
         self.is_timed = any(
             t is not None and t.requires_grad for t in (problem.t, problem.stops, problem.jump_times)
         )
-        self.steps, self.size = torch.zeros(2, 1, dtype=torch.int64), None
+        self.steps = torch.zeros(2, 1, dtype=torch.int64)
+        self.size: float | None = None
 
     def gradients(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """As `Run.reverse` gives them."""
@@ -227,9 +228,10 @@ class Sweep:
         times = np.array([0, *(tau for _, tau in leg.checks), leg.length]).clip(0, leg.length)
         rtol, atol = self._tolerances(len(self.reached))
         controller = forward.controller if type(forward.controller) is Controller else Controller()
+        controller = replace(controller, first_step=self.size)
         return Problem(
             field, (), state, torch.from_numpy(times), times[:, None], torch.float64, settings.method,
-            replace(controller, first_step=self.size), rtol, atol, settings.step_size, forward.max_steps, False,
+            controller, rtol, atol, settings.step_size, forward.max_steps, False,
         )  # fmt: skip
 
     def _tolerances(self, parameters: int) -> tuple[list[Tensor], list[Tensor]]:

@@ -8,8 +8,8 @@ from odeflow.core.ambient import without_autocast
 from odeflow.core.errors import InputError
 from odeflow.core.torch_private.transforms import is_transformed, to_host
 from odeflow.stepping.piece import Piece
-from odeflow.stepping.stepper import Move
 from odeflow.stepping.timeline import SortedColumns, Timeline
+from odeflow.stepping.transition import Move
 
 
 class DensePath:

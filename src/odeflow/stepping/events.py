@@ -79,8 +79,9 @@ class Events:
         for value in values:
             if len(value) not in (1, self.system.clocks) or not value.is_floating_point():
                 raise InputError(
-                    f"An event's condition gave {len(value)} values of {value.dtype} for {self.system.clocks} "
-                    "clock(s). Return one real number per clock; per_sample=True gives each row its own clock."
+                    f"An event's condition gave {len(value)} values of {value.dtype} for "
+                    f"{self.system.clocks} clock(s). Return one real number per clock; per_sample=True gives "
+                    "each row its own clock."
                 )
             if is_batched(value):
                 raise InputError(

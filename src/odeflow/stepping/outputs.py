@@ -13,7 +13,7 @@ from odeflow.stepping.timeline import Timeline
 
 
 class Saved(NamedTuple):
-    """States `[n, -1]`, and for each its slot: the output's index times the number of clocks, plus its clock."""
+    """States `[n, -1]`, and for each its slot: output index · number of clocks + clock."""
 
     slots: np.ndarray
     values: Tensor

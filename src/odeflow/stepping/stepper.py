@@ -1,7 +1,5 @@
 """One transition of an eager solve: attempt, judge, locate events, save, and move on."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,50 +13,13 @@ from odeflow.core.torch_private.transforms import is_transformed, to_host
 from odeflow.core.tree import leaves_of
 from odeflow.methods.base import Point, Step, Trial
 from odeflow.stepping import outputs
-from odeflow.stepping.events import Events, Hits, Sides
+from odeflow.stepping.events import Events, Hits
 from odeflow.stepping.guards import Guards
 from odeflow.stepping.pacing import AdaptivePace, FixedPace
 from odeflow.stepping.piece import Piece
 from odeflow.stepping.state import Carry, Clocks, Plan
 from odeflow.stepping.timeline import Timeline
-
-
-class State(NamedTuple):
-    """A solve between two transitions."""
-
-    clocks: Clocks
-    carry: Carry
-    dormant: Tensor | None = None
-    sides: Sides | None = None
-
-
-class Record(NamedTuple):
-    """What it takes to repeat a transition without deciding anything again.
-
-    Attributes:
-        state: The carry from before it, beside clocks and watches that already reflect its decisions.
-        generators: The random state from before it, if the field draws from that.
-    """
-
-    state: State
-    plan: Plan
-    accepted: np.ndarray
-    hits: Hits | None
-    generators: list[Tensor] | None
-
-
-class Move(NamedTuple):
-    """The result of a transition.
-
-    Attributes:
-        covered: Per clock, the position below which `piece` gives the path.
-    """
-
-    state: State
-    saved: list[outputs.Saved]
-    piece: Piece | None = None
-    record: Record | None = None
-    covered: np.ndarray | None = None
+from odeflow.stepping.transition import Move, Record, State
 
 
 class Stepper:
@@ -109,15 +70,7 @@ class Stepper:
             binding, failures = self.system.binding, clocks.status
             generators = random_state(binding.device) if binding.drew or not clocks.attempts else None
             start = self._start(clocks, carry)
-            longest = None
-            if self.is_adaptive and not clocks.attempts and self.problem.controller.first_step is None:
-                clocks = self.guards.with_first_step(clocks, start)
-            if (
-                self.is_adaptive
-                and (dormant is not None or clocks.fresh.any())
-                and self._needs_gradient(start)
-            ):
-                dormant, longest = self.guards.watch_dormant(clocks, start, dormant)
+            clocks, dormant, longest = self._look_ahead(clocks, start, dormant)
             while clocks.status is failures:
                 plan = self.pace.plan(clocks, longest)
                 trial, stretch = self._attempt(plan, start, carry.shift)
@@ -139,6 +92,18 @@ class Stepper:
         start = self._start(record.state.clocks, carry)
         trial, stretch = self._attempt(plan, start, carry.shift)
         return self._commit(record, start, trial, self._piece(plan, start, trial, carry.shift, stretch))
+
+    def _look_ahead(
+        self, clocks: Clocks, start: Point, dormant: Tensor | None
+    ) -> tuple[Clocks, Tensor | None, np.ndarray | None]:
+        """The clocks with a step size, the entries still dormant, and the longest step that those allow."""
+        if not self.is_adaptive:
+            return clocks, None, None
+        if not clocks.attempts and self.problem.controller.first_step is None:
+            clocks = self.guards.with_first_step(clocks, start)
+        if (dormant is not None or clocks.fresh.any()) and self._needs_gradient(start):
+            return clocks, *self.guards.watch_dormant(clocks, start, dormant)
+        return clocks, None, None
 
     def _needs_gradient(self, start: Point) -> bool:
         if not self.sensitive:
@@ -181,19 +146,18 @@ class Stepper:
             h = h + stretch[:, None]
 
         def times(nodes: np.ndarray) -> list[Tensor]:
-            moved = None if stretch is None else shift + system.column(nodes) * stretch
+            moved = None if shift is None or stretch is None else shift + system.column(nodes) * stretch
             return list(timeline.field_times(plan.start + nodes[:, None] * size, plan.segment, moved))
 
-        return self.problem.method.attempt(
-            Step(system, self.norm, h, times, self.derivatives), start
-        ), stretch
+        step = Step(system, self.norm, h, times, self.derivatives)
+        return self.problem.method.attempt(step, start), stretch
 
     def _judge(self, clocks: Clocks, plan: Plan, start: Point, trial: Trial) -> tuple[Clocks, np.ndarray]:
         rows = self._read_verdict(trial)
         verdict, judged, before = self.system.per_clock(rows), clocks.running, clocks.status
         if (broken := judged & ~np.isfinite(verdict[0])).any():
-            # Masking does not stop NaN in gradients, so under autograd no clock keeps this trial.
-            judged = broken if self.derivatives else judged
+            # Gradients and events read all rows, and a mask would not stop NaN, so no clock keeps this trial.
+            judged = broken if self.derivatives or self.events else judged
             assert start.slope is not None
             if (lost := broken & self.system.per_clock(to_host(~start.slope.isfinite().all(1)))).any():
                 cause = Status.NOT_FINITE if self.problem.mass is None else Status.INCONSISTENT
@@ -244,7 +208,7 @@ class Stepper:
             )
             point, shift = self.events.apply(hits, plan, piece, point, shift)
         finished = plan.lands & (plan.segment == timeline.last)
-        # An output on a stop is left to the next step, which starts after the jump; going backward, it is not.
+        # An output on a stop includes the jump: going forward, it is left to the next step.
         closed = np.where(finished | (timeline.direction < 0), np.nextafter(plan.end, np.inf), plan.end)
         covered = np.where(record.accepted, closed, -np.inf)
         written = np.maximum(timeline.sorted_outputs.count_below(covered), clocks.saved)

@@ -1,0 +1,49 @@
+"""What goes into a transition, and what comes out."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from odeflow.stepping.events import Hits, Sides
+from odeflow.stepping.outputs import Saved
+from odeflow.stepping.piece import Piece
+from odeflow.stepping.state import Carry, Clocks, Plan
+
+
+class State(NamedTuple):
+    """A solve between two transitions."""
+
+    clocks: Clocks
+    carry: Carry
+    dormant: Tensor | None = None
+    sides: Sides | None = None
+
+
+class Record(NamedTuple):
+    """What it takes to repeat a transition without deciding anything again.
+
+    Attributes:
+        state: The carry from before it, beside clocks and watches that already reflect its decisions.
+        generators: The random state from before it, if the field draws from that.
+    """
+
+    state: State
+    plan: Plan
+    accepted: np.ndarray
+    hits: Hits | None
+    generators: list[Tensor] | None
+
+
+class Move(NamedTuple):
+    """The result of a transition.
+
+    Attributes:
+        covered: Per clock, the position below which `piece` gives the path.
+    """
+
+    state: State
+    saved: list[Saved]
+    piece: Piece | None = None
+    record: Record | None = None
+    covered: np.ndarray | None = None
