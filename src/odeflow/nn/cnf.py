@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from odeflow.core.errors import InputError, SolveError
 from odeflow.core.solution import Stats
+from odeflow.core.torch_private.transforms import is_transformed
 from odeflow.nn.flow_distribution import FlowDistribution
 from odeflow.nn.flow_dynamics import FlowDynamics
 from odeflow.nn.traces import draw_probe, has_closed_form
@@ -227,7 +228,8 @@ class CNF(nn.Module):
         if too_wide := too_wide and options["backend"] == "auto":
             options["backend"] = "eager"
         solution = solve(dynamics, tuple(state), t, args=args, **options)
-        self.stats, self.backend = solution.stats, solution.backend
+        # Tensors made under torch.func would keep the module from being copied.
+        self.stats, self.backend = None if is_transformed() else solution.stats, solution.backend
         self.backend_reason = (
             "the trace has too many terms to compile" if too_wide else solution.backend_reason
         )

@@ -53,7 +53,7 @@ class FlowDynamics:
         else:
             rates = hutchinson_trace(field, z, probe)
         if self.grouped:
-            return tuple([rate.reshape(leaf.shape) for rate, leaf in zip(rates, state, strict=True)])  # noqa: C409
+            return tuple(rate.reshape(leaf.shape) for rate, leaf in zip(rates, state, strict=True))
         return rates
 
     def cost(self, t: Tensor, state: State, *args: Tensor) -> Tensor:

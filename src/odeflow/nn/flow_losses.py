@@ -26,9 +26,7 @@ def reverse_kl_loss(
     path = flow.transport(z, (0.0, 1.0), context, regularize=True)
     target = log_density(path.points[-1])
     if target.shape != path.cost.shape:
-        raise InputError(
-            f"log_density gave shape {tuple(target.shape)}. Return {tuple(path.cost.shape)}: one value a point."
-        )
+        raise InputError(f"log_density gave shape {tuple(target.shape)}. Return one value a point.")
     return flow.noise_log_prob(z) - path.log_det[-1] - target + path.cost
 
 

@@ -37,10 +37,13 @@ def linearize(field: Velocity, z: Tensor) -> tuple[Tensor, Velocity]:
         velocity, pull, *_ = torch.func.vjp(call, z)
         return velocity, lambda cotangent: pull(cotangent)[0]
     # Plain autograd also takes what torch.func refuses, such as a field that is itself a gradient.
+    # It makes the same calls with and without gradients: a backward pass lines them up with the solve's.
     recorded = torch.is_grad_enabled()
     with torch.enable_grad():
-        point = z if recorded and z.requires_grad else z.detach().requires_grad_()
+        fresh = z.detach().requires_grad_()
+        point = z if z.requires_grad and recorded else fresh
         velocity = call(point)
+    detached = velocity.detach()
 
     def pull_back(cotangent: Tensor) -> Tensor:
         if not velocity.requires_grad:
@@ -49,7 +52,7 @@ def linearize(field: Velocity, z: Tensor) -> tuple[Tensor, Velocity]:
             velocity, point, cotangent, retain_graph=True, create_graph=recorded, materialize_grads=True
         )[0]
 
-    return velocity if recorded else velocity.detach(), pull_back
+    return velocity if recorded else detached, pull_back
 
 
 def autodiff_trace(field: Velocity, z: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,53 @@
+"""A picture of a table's rows against a density's samples."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from odeflow.workflows.density.model import Density
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_POINTS = 3000
+_MOST_COLUMNS = 6
+
+
+def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
+    """Each pair of the first columns: data below the diagonal, samples above it, both histograms on it."""
+    from odeflow.workflows.plots import BLUE, ORANGE, panels, png  # Scoring need not load matplotlib.
+
+    size, data = min(len(model.columns), _MOST_COLUMNS), rows[:_POINTS]
+    samples = model.sample(_POINTS, seed, rounded=False).to_numpy()
+    low, high = np.quantile(data, [0.002, 0.998], axis=0)
+    limits = np.stack([low - 0.08 * (high - low) - 1e-12, high + 0.08 * (high - low) + 1e-12], 1)
+    side = float(np.clip(9 / size, 1.9, 4.2))
+    with panels(size, size, (side, 0.85 * side)) as (figure, axes):
+        for (i, j), panel in np.ndenumerate(axes):
+            # A pair has the same axes on both sides of the diagonal, so that its two panels can be compared.
+            across, up = min(i, j), max(i, j)
+            panel.set(xlim=limits[across], xlabel=model.columns[across][:28])
+            if i == j:
+                _histograms(panel, data[:, i], samples[:, i], np.linspace(*limits[i], 41), (BLUE, ORANGE))
+                continue
+            points, colour = (data, BLUE) if i > j else (samples[: max(len(data), 500)], ORANGE)
+            panel.scatter(
+                points[:, across],
+                points[:, up],
+                s=3 if len(data) > 1000 else 8,
+                color=colour,
+                alpha=0.4,
+                linewidths=0,
+            )
+            panel.set(ylim=limits[up], ylabel=model.columns[up][:28])
+        shown = f", first {size} of {len(model.columns)} columns" if size < len(model.columns) else ""
+        figure.suptitle(f"Data (blue) and samples (orange){shown}")
+        return png(figure)
+
+
+def _histograms(
+    panel: "Axes", data: np.ndarray, samples: np.ndarray, edges: np.ndarray, colours: tuple[str, str]
+) -> None:
+    panel.stairs(np.histogram(data, edges)[0] / len(data), edges, fill=True, color=colours[0], alpha=0.5)
+    panel.stairs(np.histogram(samples, edges)[0] / len(samples), edges, color=colours[1])
+    panel.set_yticks([])
