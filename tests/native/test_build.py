@@ -2,6 +2,8 @@
 
 import os
 import platform
+import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,10 @@ from torch import nn
 
 import odeflow
 from odeflow.backends.native.build import cached_file
+from odeflow.backends.native.source import Passes, kernel_source
+from odeflow.backends.native.trace import trace
+from odeflow.methods.tableaus import TSIT5
+from odeflow.solve import pose
 from tests.native.compare import agree, randn
 from tests.support import close
 
@@ -84,3 +90,13 @@ def test_a_new_process_finds_the_kernel(tmp_path, monkeypatch):
     assert [(path.stat().st_ino, path.stat().st_mtime_ns) for path in tmp_path.iterdir()] == [
         (made.st_ino, made.st_mtime_ns)
     ]
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="there is no cross compiler for ARM")
+def test_the_kernel_compiles_to_neon():
+    y0 = randn(4, 3, dtype=torch.float32)
+    problem = pose(Network(torch.float32), y0, [0, 1], (), "tsit5", 1e-5, 1e-7, None, 100, None, None)
+    source = kernel_source(trace(problem, [y0])[0], TSIT5, Passes.REVERSIBLE)
+    command = ["aarch64-linux-gnu-g++", "-std=c++17", "-O2", "-S", "-o-", "-xc++", "-"]
+    assembly = subprocess.run(command, input=source.encode(), capture_output=True, check=True).stdout
+    assert re.search(rb"fmla\s+v\d+\.4s", assembly)

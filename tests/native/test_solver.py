@@ -99,7 +99,7 @@ def test_recomputation_is_binomial():
     y0, k = swinging(3)
     solution = native(pendulum, y0, [0, 2], args=(k,), per_sample=True, step_size=1e-4)
     solution.ys.sum().backward()
-    # 20,000 steps are fewer than C(64 + 3, 3), so none is run more than three more times, and once to reverse.
+    # 20,000 steps are fewer than C(64 + 3, 3), so none is repeated more than three times.
     assert solution.stats.accepted.tolist() == [20_000] * 3
     assert solution.stats.backward_nfe < 4 * solution.stats.nfe
 

@@ -185,6 +185,15 @@ def test_batch_sizes_share_a_trace_and_stay_right(traces):
     assert len(traces) == 3  # the first size, all sizes, and a single row
 
 
+def test_a_field_that_ignores_y_is_still_held_to_its_shape():
+    def field(t, y):
+        return Y0
+
+    close(end(field), 2)
+    with pytest.raises(odeflow.OdeflowError, match="shape"):
+        end(field, torch.ones(9, 3).double())
+
+
 def test_a_refusal_does_not_spread_to_other_fields_in_one_wrapper():
     def wrapped(inner):
         return lambda t, y: inner(t, y)

@@ -17,7 +17,7 @@ from odeflow.core.problem import Problem
 
 
 class Accuracy(NamedTuple):
-    """The tolerances of the adjoint, and whether the parameters' gradient is left out of the error control."""
+    """The tolerances of the adjoint, and whether the error control leaves out the parameters' gradient."""
 
     rtol: float
     atol: float

@@ -29,7 +29,7 @@ def cache_directory() -> Path:
 
 
 def cached_file(key: str, suffix: str, make: Callable[[Path], None]) -> Path:
-    """The file that `make` writes, made once per key. It appears whole or not at all, so processes may race."""
+    """The file that `make` writes, once per key. It appears whole or not at all, so processes may race."""
     path = cache_directory() / (hashlib.sha256(key.encode()).hexdigest()[:32] + suffix)
     try:
         if not path.exists():

@@ -1,4 +1,4 @@
-"""The `Job` and `Pullback` of kernels/state.h, packed as bytes. Their owner keeps what they point to alive."""
+"""The `Job` and `Pullback` of kernels/state.h, packed as bytes."""
 
 import struct
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Arrays(NamedTuple):
     """The tensors of a `Job`: contiguous, on the kernel's device, and of the state's type.
 
     Attributes:
-        report: `[5, rows]` of int64: status, accepted, rejected, evaluations, and the bits of the time reached.
+        report: `[5, rows]` of int64: status, accepted, rejected, evaluations, the last time's bits.
     """
 
     report: Tensor
@@ -57,10 +57,12 @@ class Job:
         numbers = field.program.numbers or [0.0]
         self.packed = struct.pack(
             f"7q14d{len(pointers)}Q{len(numbers)}d",
-            field.rows, *problem.times.shape, stops.columns if stops else 1, min(problem.max_steps, 2**31 - 2),
-            budget, adjoint[0], problem.rtol, problem.atol, *adjoint[1:], problem.step_size or 0,
-            2 * EPSILON.get(problem.t.dtype, 0), control.proportional, control.integral, control.safety,
-            control.min_factor, control.max_factor, control.first_step or 0, control.min_step, control.max_step,
+            field.rows, *problem.times.shape, stops.columns if stops else 1,
+            min(problem.max_steps, 2**31 - 2), budget, adjoint[0],
+            problem.rtol, problem.atol, *adjoint[1:],
+            problem.step_size or 0, 2 * EPSILON.get(problem.t.dtype, 0),
+            control.proportional, control.integral, control.safety, control.min_factor, control.max_factor,
+            control.first_step or 0, control.min_step, control.max_step,
             *pointers, *numbers,
         )  # fmt: skip
 

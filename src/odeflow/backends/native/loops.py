@@ -24,7 +24,8 @@ class Loops:
 
     def nest(self, arrays: Sequence[np.ndarray], counter: str = "i") -> Nest:
         """One nest that walks all of these flat arrays, which are of one length."""
-        rest, clauses = np.stack(arrays), []
+        rest = np.stack(arrays)
+        clauses: list[str] = []
         terms: list[list[str]] = [[] for _ in arrays]
         while rest.shape[1] > 1:
             name, extent = f"{counter}{len(clauses)}", _run_length(rest)

@@ -164,7 +164,7 @@ class _Lowering:
         return ids
 
     def _first_row(self, index: np.ndarray, stride: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """From what each entry of a result reads, `[entries, terms]`: what row 0 reads, and the step per row."""
+        """From what each entry reads, `[entries, terms]`: what row 0 reads, and the step per row."""
         if stride is None:
             return index.ravel(), np.zeros(index.size, dtype=int)
         index = index.reshape(-1, self.rows, stride * index.shape[1])

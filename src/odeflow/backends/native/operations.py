@@ -1,7 +1,7 @@
 """The ATen operations that the compiler knows, and how others are written in terms of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -143,18 +143,18 @@ def _affine(bias: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     return _scaled(product, alpha) + _scaled(bias, beta) if beta else _scaled(product, alpha)
 
 
-def _mean(x: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+def _mean(x: Tensor, dims: list[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     total = x.sum(dims, bool(keepdim))
     return total * (total.numel() / x.numel())
 
 
-def _variance(x: Tensor, dims: Sequence[int] | None, correction: float | None, keepdim: bool) -> Tensor:
+def _variance(x: Tensor, dims: list[int] | None, correction: float | None, keepdim: bool) -> Tensor:
     centred = x - _mean(x, dims, True)
     total = (centred * centred).sum(dims, keepdim)
     return total / (x.numel() / total.numel() - (1 if correction is None else correction))
 
 
-def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     dims = list(range(-len(shape), 0))
     mean = _mean(x, dims, True)
     centred = x - mean
@@ -179,7 +179,7 @@ def _root(squares: Tensor) -> Tensor:
     return squares.masked_fill(squares == 0, 1).sqrt().masked_fill(squares == 0, 0)
 
 
-def _norm(x: Tensor, order: float, dims: Sequence[int] | None, keepdim: bool, dtype: Any) -> Any:
+def _norm(x: Tensor, order: float, dims: list[int] | None, keepdim: bool, dtype: Any) -> Any:
     if order == 2:
         return _root((x * x).sum(dims, keepdim))
     if order == 1:
@@ -192,7 +192,7 @@ def _softmax(x: Tensor, dim: int, _: bool) -> Tensor:
     return weights * weights.sum(dim, True).reciprocal()
 
 
-def _logsumexp(x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
+def _logsumexp(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     top = x.amax(dims, True)
     result = (x - top).exp().sum(dims, True).log() + top
     return result if keepdim else result.squeeze(tuple(dims))

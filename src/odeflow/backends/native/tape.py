@@ -127,7 +127,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Any], varying: set[int]) -> None:
         super().__init__()
         self.values: list[Value] = []
-        # Per tensor: itself, so that its id stays its own; its value; the storage's content when that was read.
+        # By id: the tensor, which keeps the id in use; its value; its storage's content at that time.
         self.seen: dict[int, tuple[Tensor, int, int | None]] = {}
         self.storages: dict[int, _Storage] = {}
         self.inner: set[int] = set()
@@ -153,7 +153,7 @@ class _Recorder(TorchDispatchMode):
 
     def use(self, tensor: Tensor) -> Use:
         if id(tensor) not in self.seen:
-            self._bind(tensor, *self._add("constant", tensor.clone().clone, [], {}, [tensor]))
+            self._bind(tensor, self._add("constant", tensor.clone().clone, [], {}, [tensor])[0])
         _, value, content = self.seen[id(tensor)]
         current = self.storages[storage_of(tensor)].content
         if current is not None and content != current:

@@ -1,11 +1,12 @@
 """From a field and the shapes of its state to a lowered program, again only when something has changed.
 
-Dynamo traces the field and lifts every tensor that it reaches to an input. On each later call its guards check,
-in microseconds, that the Python values and shapes are as they were, and hand over the current tensors.
+Dynamo traces the field and lifts every tensor that it reaches to an input. On each later call its guards
+check that the Python values and shapes are as they were, and it hands over the current tensors.
 """
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import islice
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -23,6 +24,9 @@ from odeflow.core.tree import Tree, leaves_like, leaves_of, rebuild
 
 _SIZES = 512
 """How many batch sizes a graph keeps programs for."""
+
+_OUTLINED = 200
+"""How many objects the outline of a field looks into."""
 
 
 def _copied(tree: Tree) -> Tree:
@@ -46,7 +50,7 @@ class _Graph:
     """What Dynamo runs in place of its graph.
 
     Attributes:
-        lowered: A program, or the reason why there is none; by the inputs' shapes if those may vary.
+        lowered: A program, or the reason why there is none; by the shapes that may vary.
         order: For each leaf of the state, its place among the graph's outputs.
         varying: The places of t and of each leaf among its inputs; None for one that is not used.
     """
@@ -69,7 +73,8 @@ class _Graph:
         return self.outputs
 
     def program(self, inputs: Sequence[Any], problem: Problem, leaves: Sequence[Tensor]) -> Lowered:
-        key = (len(leaves[0]), *(getattr(x, "shape", x) for x in inputs)) if self.is_dynamic else None
+        # Dynamo does not guard the shape of a leaf that the field ignores.
+        key = tuple([getattr(x, "shape", x) for x in ([*leaves, *inputs] if self.is_dynamic else leaves)])
         if key not in self.lowered:
             if len(self.lowered) == _SIZES:
                 del self.lowered[next(iter(self.lowered))]
@@ -142,7 +147,7 @@ class _Tracer:
 
     def _trace(self, problem: Problem, t: Tensor, y: Tree) -> tuple[_Graph, Sequence[Any]]:
         # A trace that fails leaves no guards behind, so it is remembered by the field's outline.
-        outline = _outline([problem.field, y, problem.args, torch.is_grad_enabled()], 10)
+        outline = _outline([problem.field, y, problem.args, torch.is_grad_enabled()], {})
         if outline in self.untraceable:
             raise BackendError(self.untraceable[outline])
         graph = _Graph()
@@ -156,6 +161,8 @@ class _Tracer:
                 if not (dynamic and self.has_traced):
                     self.untraceable[outline] = _explain(error)
                     raise BackendError(self.untraceable[outline]) from error
+        if not hasattr(graph, "inputs"):
+            raise BackendError("TorchDynamo is turned off, or the field returns no tensor")
         try:
             Layout(y).flat(result, "The field's output")
             graph.varying = [_position(tensor, graph.inputs) for tensor in (t, *leaves_of(y))]
@@ -194,32 +201,33 @@ def _explain(error: Exception) -> str:
     return f"TorchDynamo cannot trace the field ({cause}). Make it fit torch.compile(fullgraph=True)"
 
 
-def _outline(thing: Any, depth: int) -> Any:
+def _outline(thing: Any, seen: dict[int, Any]) -> Any:
     """The code, types, shapes and switches that make up a field; not its numbers, which may count calls."""
     if thing is None or isinstance(thing, bool | str | type):
         return thing
     if isinstance(thing, Tensor):
         return thing.shape, thing.dtype
     kind: Any = type(thing)
-    if isinstance(thing, tuple | list | dict):
-        # Containers that the field appends to must not look new each time.
-        members = list(thing.values() if isinstance(thing, dict) else thing)[:32]
-        return kind, *dict.fromkeys(_outline(member, depth - 1) for member in members if depth > 0)
+    is_container = isinstance(thing, tuple | list | dict)
+    if not (is_container or callable(thing)) or id(thing) in seen or len(seen) > _OUTLINED:
+        return kind
+    if is_container and not thing:
+        return (kind,)
+    seen[id(thing)] = thing
+    if is_container:
+        # A list that the field appends to must not look new each time.
+        members = islice(thing.values() if isinstance(thing, dict) else thing, 32)
+        return kind, *dict.fromkeys(_outline(member, seen) for member in members)
     if isinstance(thing, FunctionType):
-        kind, names = thing.__code__, thing.__globals__
-        parts = [
-            *map(_contents, thing.__closure__ or ()),
-            thing.__defaults__,
-            *(names.get(name) for name in kind.co_names),
-        ]
-        depth = 0 if (thing.__module__ or "").startswith("torch.") else depth
+        kind, names = thing.__code__, {} if str(thing.__module__).startswith("torch.") else thing.__globals__
+        parts = [*map(_contents, thing.__closure__ or ()), thing.__defaults__, *map(names.get, kind.co_names)]
     elif isinstance(thing, MethodType):
-        kind, parts = thing.__func__, [thing.__self__]
+        parts = [thing.__func__, thing.__self__]
     elif isinstance(thing, partial):
         parts = [thing.func, thing.args, thing.keywords]
     else:
-        parts = list(getattr(thing, "__dict__", {}).values()) if callable(thing) else []
-    return kind, *(_outline(part, depth - 1) for part in parts if depth > 0)
+        parts = list(getattr(thing, "__dict__", {}).values())
+    return kind, *(_outline(part, seen) for part in parts)
 
 
 def _contents(cell: CellType) -> Any:
@@ -253,6 +261,6 @@ def field_graph(problem: Problem, leaves: Sequence[Tensor]) -> tuple[_Graph, Seq
 
 
 def trace(problem: Problem, leaves: Sequence[Tensor]) -> tuple[Lowered, Sequence[Tensor]]:
-    """The field's program, and the current inputs of its graph. Raises `BackendError` with the reason why not."""
+    """The field's program, and the current inputs of its graph. Raises `BackendError` if it has none."""
     graph, inputs = field_graph(problem, leaves)
     return graph.program(inputs, problem, leaves), inputs

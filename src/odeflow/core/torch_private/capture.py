@@ -73,6 +73,7 @@ class Guarded:
             "recompile_limit": 2 * VARIANTS,
             "suppress_errors": False,
             "specialize_float": True,
+            "record_runtime_overhead": False,
             # By default Dynamo takes it on trust that these do not change.
             "skip_nnmodule_hook_guards": False,
             "skip_no_tensor_aliasing_guards_on_parameters": False,

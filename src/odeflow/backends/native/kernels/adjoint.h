@@ -37,7 +37,8 @@ APART void integrate_parameters(Work& w, Adjoints& g, M on) {
 
 // Leaves the final state in `job.y0`, and the gradients that rows share in g.sums.
 template <class Interrupted>
-FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g, Long first_row, Interrupted interrupted) {
+FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g, Long first_row,
+                      Interrupted interrupted) {
   Clocks& c = w.clocks;
   load_block(job, w, first_row);
   start_clocks(job, w, first_row);

@@ -1,7 +1,7 @@
-// The adjoint's system as one more field: z′ = f, a′ = -aᵀ ∂f/∂z, and s′ = -aᵀ (∂f/∂θ) r for a fixed r that
-// looks random. The parameters' gradient is summed over rows, so it cannot be in a row's error control; s, a
-// sketch of each row's share in it, stands in. The cells are [z, a, s, t], then the plain field's own, and
-// then their cotangents.
+// The adjoint's system as one more field: z′ = f, a′ = -aᵀ ∂f/∂z, and s′ = -aᵀ (∂f/∂θ) r for a fixed r
+// that looks random. The parameters' gradient is summed over rows, so it cannot be in a row's error
+// control; s, a sketch of each row's share in it, stands in. The cells are [z, a, s, t], then the plain
+// field's own, and then their cotangents.
 
 constexpr int HALF = WIDTH / 2, PLAIN = CELLS - 2 * PLAIN_CELLS;
 

@@ -3,7 +3,8 @@
 FN V error_scale(const Job& job, int d, V y0, V y1) {
   const bool is_adjoint = ADJOINT && d >= WIDTH / 2;
   const double floor = DOUBLE ? 1.5e-154 : 1.1e-19, atol = is_adjoint ? job.adjoint_atol : job.atol;
-  return S(atol > floor ? atol : floor) + S(is_adjoint ? job.adjoint_rtol : job.rtol) * m::at_least(m::abs(y1), m::abs(y0));
+  const double rtol = is_adjoint ? job.adjoint_rtol : job.rtol;
+  return S(atol > floor ? atol : floor) + S(rtol) * m::at_least(m::abs(y1), m::abs(y0));
 }
 
 // The mean square of entry(d), in the worst leaf. A single system may still have rows; none hides behind another.
@@ -60,6 +61,30 @@ FN V nudge_size(const Job& job, V y, int d) {
 
 FN M is_dormant(const Clocks& c, int d) { return (c.dormant[d / 30] >> d % 30 & 1) != 0; }
 
+// The Jacobian's largest |λ| on the `wanted` clocks, by power iteration on differences, perhaps only among the
+// dormant entries. A clock stops early once its estimate is down to `harmless`.
+APART V growth_rate(const Job& job, Work& w, M wanted, bool dormant, V harmless) {
+  const Clocks& c = w.clocks;
+  V *y = spare_cells(w), *direction = w.scratch[0], *image = w.scratch[1], rate = V(), before = V();
+  for (int d = 0; d < WIDTH; d++) direction[d] = dormant ? truth(is_dormant(c, d)) : splat(1);
+  for (int round = 0; round < 6 && any(wanted); round++) {
+    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + nudge_size(job, c.y[d], d) * direction[d];
+    probe(w, V(), image, wanted);
+    V growth = V();
+    for (int d = 0; d < WIDTH; d++) {
+      const V change = (image[d] - c.slope[d]) / nudge_size(job, c.y[d], d);
+      image[d] = only(dormant ? m::finite(change) & is_dormant(c, d) : m::finite(change), change);
+      growth = m::at_least(m::abs(image[d]), growth);
+    }
+    for (int d = 0; d < WIDTH; d++) direction[d] = only(growth > 0, image[d] / growth);
+    // Two rounds together, since a complex pair makes single ones alternate.
+    rate = wanted ? (round ? m::sqrt(growth) * m::sqrt(before) : growth) : rate;
+    before = growth;
+    wanted &= rate > harmless;
+  }
+  return rate;
+}
+
 // The longest step that the sensitivity of entries at rest allows.
 APART V watch_dormant(const Job& job, Work& w) {
   Clocks& c = w.clocks;
@@ -73,34 +98,18 @@ APART V watch_dormant(const Job& job, Work& w) {
     awake |= unless(dormant);
   }
   if (!any(some)) return splat(INF);
-  V *y = spare_cells(w), *slope = w.scratch[0], rate = V();
-  for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + only(is_dormant(c, d), nudge_size(job, c.y[d], d));
-  probe(w, V(), slope, some);
-  for (int d = 0; d < WIDTH; d++)
-    rate = m::max(rate, only(is_dormant(c, d), m::abs(slope[d] - c.slope[d]) / nudge_size(job, c.y[d], d)));
   const V accuracy = m::rough_log(splat(S(job.rtol > 1e-12 ? job.rtol : 1e-12))) / S((ORDER < 8 ? ORDER : 8) + 1);
-  const V longest = m::at_most(S(3) * m::exp(accuracy), splat(1)) / only(m::finite(rate), rate);
+  const V reach = m::at_most(S(3) * m::exp(accuracy), splat(1));
+  // There is no need for a better estimate of a bound that does not bind.
+  const V longest = reach / growth_rate(job, w, some, true, reach / c.size);
   return awake ? longest : m::at_most(longest, w.span / S(STEPS_AT_REST));
 }
 
 APART void stop_if_stiff(const Job& job, Work& w, M checked) {
   Clocks& c = w.clocks;
   c.next_check += count(checked) * CHECK_EVERY;
-  V *y = spare_cells(w), *direction = w.scratch[0], *image = w.scratch[1], growth = V(), before = V();
-  for (int d = 0; d < WIDTH; d++) direction[d] = splat(1);
-  for (int round = 0; round < 6; round++) {
-    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + nudge_size(job, c.y[d], d) * direction[d];
-    probe(w, V(), image, checked);
-    before = growth;
-    growth = V();
-    for (int d = 0; d < WIDTH; d++) {
-      image[d] = (image[d] - c.slope[d]) / nudge_size(job, c.y[d], d);
-      growth = m::max(growth, m::abs(image[d]));
-    }
-    for (int d = 0; d < WIDTH; d++) direction[d] = only(m::finite(image[d] / growth), image[d] / growth);
-  }
-  const V radius = m::sqrt(growth * before), size = m::at_most(c.size, splat(S(job.max_step)));
-  const M at_the_limit = m::finite(radius) & (size * radius > S(0.7 * STABILITY_LIMIT));
+  const V radius = growth_rate(job, w, checked, false, V()), size = m::at_most(c.size, splat(S(job.max_step)));
+  const M at_the_limit = size * radius > S(0.7 * STABILITY_LIMIT);
   fail(c, checked & at_the_limit & (narrow(w.end - c.position) > size * S(job.max_steps / 10.)), STIFF);
 }
 

@@ -154,8 +154,10 @@ FN V tanh(V x) {
 // sin(x + quarter·π/2)
 FN V turned_sin(V x, int quarter) {
   const V shifted = x * S(0.6366197723675814) + ROUNDER, n = shifted - ROUNDER;
-  const V r = DOUBLE ? x - n * S(1.57079632673412561417) - n * S(6.07710050630396597660e-11) - n * S(2.02226624879595063154e-21)
-                     : x - n * S(1.5703125) - n * S(4.837512969970703125e-4) - n * S(7.54978995489188216e-8);
+  // π/2 in three parts, whose products with n are exact.
+  const V r = x - n * S(DOUBLE ? 1.57079632673412561417 : 1.5703125)
+                - n * S(DOUBLE ? 6.07710050630396597660e-11 : 4.837512969970703125e-4)
+                - n * S(DOUBLE ? 2.02226624879595063154e-21 : 7.54978995489188216e-8);
   const M turn = bits_as<M>(shifted) + quarter;
   const V z = -r * r;
   const V y = (turn & 1) != 0 ? taylor<0, 2, DOUBLE ? 16 : 10>(z) : r * taylor<1, 2, DOUBLE ? 17 : 9>(z);
@@ -175,7 +177,8 @@ FN V pow(V x, V y) {
 FN V erf(V x) {
   if constexpr (DOUBLE) return slow_erf(x);
   const V z = x * x, t = S(1) / (S(1) + S(0.3275911) * abs(x));
-  const V tail = t * (S(0.254829592) + t * (S(-0.284496736) + t * (S(1.421413741) + t * (S(-1.453152027) + t * S(1.061405429)))));
+  const V higher = S(1.421413741) + t * (S(-1.453152027) + t * S(1.061405429));
+  const V tail = t * (S(0.254829592) + t * (S(-0.284496736) + t * higher));
   const V far = S(1) - tail * exp(-z);
   const V near = S(1) + z * (S(-1. / 3) + z * (S(1. / 10) + z * (S(-1. / 42) + z * (S(1. / 216) + z * S(-1. / 1320)))));
   return z < S(0.3) ? S(1.1283791670955126) * x * near : (x < 0 ? -far : far);

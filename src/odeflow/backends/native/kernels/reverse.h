@@ -61,7 +61,8 @@ APART void pull_jumps(const Job& job, const Pullback& back, Work& w, Adjoints& g
     const Long row = w.rows[l], jump = job.jumps[stop_index(job, LANE(before.segment, l), row)];
     FOR_LEAVES(leaf)
       for (int d = 0; jump >= 0 && back.deltas[leaf] && d < width_of(leaf); d++)
-        back.deltas[leaf][(jump * job.rows + row) * width_of(leaf) + d] = LANE(w.direction, l) * LANE(g.y[OFFSETS[leaf] + d], l);
+        back.deltas[leaf][(jump * job.rows + row) * width_of(leaf) + d] =
+            LANE(w.direction, l) * LANE(g.y[OFFSETS[leaf] + d], l);
   }
 }
 
@@ -139,13 +140,15 @@ APART void retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, c
     FOR_ENTRIES(d) g.slope[d] = only(unless(on), g.slope[d]);
   }
   if (!back.times) return;
-  FOR_LANES(l, a.lands) back.stops[LANE(before.segment, l) * job.rows + w.rows[l]] = LANE(g.shift, l) + LANE(g.h, l);
+  FOR_LANES(l, a.lands)
+    back.stops[LANE(before.segment, l) * job.rows + w.rows[l]] = LANE(g.shift, l) + LANE(g.h, l);
   g.shift = g.time + (a.lands ? -g.h : g.shift);
 }
 
 // Reverses the rows from `first_row` on. The gradients that rows share stay in g.sums.
 template <class Interrupted>
-FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g, Long first_row, Interrupted interrupted) {
+FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g, Long first_row,
+                      Interrupted interrupted) {
   Tape tape(job, first_row / L);
   load_block(job, w, first_row);
   clear(g.y), clear(g.slope), clear(g.shift), clear(g.sums.rows);
@@ -173,7 +176,8 @@ FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g
   for (int l = 0; l < L && first_row + l < job.rows; l++) {
     const Long row = first_row + l;
     FOR_LEAVES(leaf)
-      for (int d = 0; back.y0[leaf] && d < width_of(leaf); d++) back.y0[leaf][row * width_of(leaf) + d] = LANE(g.y[OFFSETS[leaf] + d], l);
+      for (int d = 0; back.y0[leaf] && d < width_of(leaf); d++)
+        back.y0[leaf][row * width_of(leaf) + d] = LANE(g.y[OFFSETS[leaf] + d], l);
     if (back.times) back.times[row] += LANE(g.shift, l);
     back.evaluations[row] = LANE(evaluations, l);
     store_row(g.sums, back.tensors, l, row, job.rows);
