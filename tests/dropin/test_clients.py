@@ -158,6 +158,14 @@ def test_function_transforms_and_inference_mode(function, arguments):
     assert values == pytest.approx([1 / math.e] * 3, rel=1e-5)
 
 
+def test_inside_a_compiled_model():
+    field = Decay()
+    model = torch.compile(lambda y0: 2 * dropin.odeint_adjoint(field, y0, T)[-1], backend="eager")
+    assert torch.autograd.grad(model(tensor(1.0)), field.rate)[0].item() == pytest.approx(
+        -2 / math.e, rel=1e-5
+    )
+
+
 def test_the_auto_backend_falls_back_and_a_named_one_says_why():
     options = {"norm": lambda error: error.abs().max()}
     auto = results(dropin.odeint, [0.0, 1.0], options={**options, "backend": "auto"})

@@ -12,8 +12,8 @@ from odeflow.methods.base import Point, Trial
 from odeflow.stepping.guards import Guards
 from odeflow.stepping.pacing import AdaptivePace
 from odeflow.stepping.state import Clocks, Plan
-from odeflow.stepping.stepper import Move, State
 from odeflow.stepping.timeline import Timeline
+from odeflow.stepping.transition import Move, State
 from odeflow.torchdiffeq.base import RecipeStepper
 from odeflow.torchdiffeq.errors import warn
 from odeflow.torchdiffeq.norms import WholeNorm

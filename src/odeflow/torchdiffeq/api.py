@@ -1,8 +1,9 @@
 """The four functions of torchdiffeq."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,8 @@ from odeflow.torchdiffeq.solvers import read_recipe
 from odeflow.torchdiffeq.states import contiguous, promoted, tolerance
 
 Options = Mapping[str, Any] | None
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 _default_backend = "eager"
 
@@ -34,6 +37,19 @@ def set_default_backend(backend: str) -> None:
     _default_backend = BackendChoice(backend).wanted
 
 
+def _opaque(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`torch.compiler.disable`, without the import of the compiler that it costs."""
+
+    @functools.wraps(function)
+    def called(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(
+            *args, **kwargs
+        )
+
+    return called
+
+
+@_opaque
 def odeint(
     func: Callable[..., Tree],
     y0: Tree,
@@ -62,8 +78,6 @@ def odeint(
         >>> round(odeint(lambda t, y: -y, torch.ones(1), torch.tensor([0.0, 1.0]))[-1].item(), 4)
         0.3679
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(odeint)(**locals())
     call = _call(func, y0, t, rtol, atol, method, options)
     if call.recipe.scipy and torch.is_grad_enabled():
         adjoint = RecipeAdjoint(recipe=call.recipe, options={}, parameters=(), controls_all=False)
@@ -71,6 +85,7 @@ def odeint(
     return _result(call, event_fn)
 
 
+@_opaque
 def odeint_adjoint(
     func: Callable[..., Tree],
     y0: Tree,
@@ -95,8 +110,6 @@ def odeint_adjoint(
         adjoint_params: The parameters to differentiate; by default all that `func`, a module, reads. Tensors
             that are no `nn.Parameter` get their gradient whether they are listed or not.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(odeint_adjoint)(**locals())
     if adjoint_params is None and not isinstance(func, nn.Module):
         raise InputError(
             "func must be an instance of nn.Module, or its parameters must be given as adjoint_params. "
@@ -144,6 +157,7 @@ def odeint_event(
     return odeint_interface(func, y0, t, event_fn=event_fn, **kwargs)
 
 
+@_opaque
 def odeint_dense(
     func: Callable[..., Tree],
     y0: Tree,

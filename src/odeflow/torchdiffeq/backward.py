@@ -103,6 +103,8 @@ class _LegSystem(System):
 class _RecipeSweep(Sweep):
     """Each leg's state is `[z, a, *g]` in a single row, which spares taking g apart at every evaluation."""
 
+    size: Any
+
     def __init__(self, adjoint: RecipeAdjoint, run: Run, *arguments: Any) -> None:
         super().__init__(run, *arguments)
         self.adjoint, recipe = adjoint, adjoint.recipe

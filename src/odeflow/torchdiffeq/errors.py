@@ -1,4 +1,4 @@
-"""odeflow's errors as torchdiffeq's callers catch them: `AssertionError`s, told apart by their first words."""
+"""odeflow's errors as torchdiffeq's callers catch them: `AssertionError`s, known by their first words."""
 
 import warnings
 

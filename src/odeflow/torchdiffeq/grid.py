@@ -15,8 +15,9 @@ from odeflow.core.torch_private.transforms import to_host
 from odeflow.core.tree import leaves_of, rebuild
 from odeflow.methods.base import Point, Step, Trial
 from odeflow.stepping.outputs import Saved, interpolate
+from odeflow.stepping.piece import Piece
 from odeflow.stepping.state import Carry, Clocks, Plan
-from odeflow.stepping.stepper import Move, Record, State
+from odeflow.stepping.transition import Move, Record, State
 from odeflow.torchdiffeq.base import RecipeStepper
 from odeflow.torchdiffeq.errors import InputAssertion, warn
 from odeflow.torchdiffeq.fixed import Adams
@@ -70,6 +71,11 @@ def _inner_points(recipe: Recipe, system: System) -> Tensor | None:
         return grid[torch.from_numpy(index + 1), None].double()
 
 
+def _entries(table: Tensor) -> Sequence[Tensor] | Tensor:
+    """Something to index by step. Taking a table apart at once is faster, but each entry costs memory."""
+    return table.unbind() if len(table) <= 4096 else table
+
+
 class GridStepper(RecipeStepper):
     """The grid's points are its timeline's stops. Nothing is judged, so NaN passes through to the outputs."""
 
@@ -83,8 +89,8 @@ class GridStepper(RecipeStepper):
             self._points[1:] - self._points[:-1],
             np.arange(len(self._points))[:, None],
         )
-        self._sizes = system.tensor((self._lengths * timeline.direction)[..., None])
-        self._tables: dict[bytes, Tensor] = {}
+        self._sizes = _entries(system.tensor((self._lengths * timeline.direction)[..., None]))
+        self._tables: dict[bytes, Sequence[Tensor] | Tensor] = {}
         # As in any transition, an output on a stop belongs to the step after it; going backward, before it.
         side: Literal["left", "right"] = "left" if timeline.direction[0] > 0 else "right"
         self._written = timeline.outputs[:, 0].searchsorted(timeline.stops, side)
@@ -137,26 +143,38 @@ class GridStepper(RecipeStepper):
         record = None
         if self.sensitive:
             record = Record(State(clocks._replace(attempts=count), carry), plan, _YES, None, generators)
-        saved = self._outputs(plan, start, trial, clocks.saved, after.saved)
+        saved = self._outputs(plan, start, trial, clocks.saved.item(), after.saved.item())
         return Move(State(after, Carry(trial.end, None)), saved, None, record)
 
     def _times(self, index: int, nodes: np.ndarray) -> Sequence[Tensor]:
         """The field's `t` at fractions of a step, from a table of them for all steps."""
         if (table := self._tables.get(key := nodes.tobytes())) is None:
             times = self.timeline.inside(self._points[:-1] + self._lengths * nodes, self._counts[:-1])
-            table = self._tables[key] = self.system.tensor(times, self.problem.time_dtype)
-        return table[index].unbind() if len(nodes) else ()
+            table = self._tables[key] = _entries(self.system.tensor(times.ravel(), self.problem.time_dtype))
+        return tuple(table[index * len(nodes) : (index + 1) * len(nodes)])
 
-    def _outputs(
-        self, plan: Plan, start: Point, trial: Trial, first: np.ndarray, last: np.ndarray
-    ) -> list[Saved]:
-        states, slots = {plan.start.item(): start.y, plan.end.item(): trial.end.y}, range(first[0], last[0])
-        found = [states.get(self.timeline.outputs.item(slot)) for slot in slots]
-        if all(y is not None for y in found):
-            return [Saved(np.array([slot]), y.reshape(1, -1)) for slot, y in zip(slots, found, strict=True)]  # type: ignore[union-attr]
-        return [
-            interpolate(self.timeline, self._piece(plan, start, trial, None, None), trial.end.y, first, last)
-        ]
+    def _outputs(self, plan: Plan, start: Point, trial: Trial, first: int, last: int) -> list[Saved]:
+        if first == last:
+            return []
+        time = self.timeline.outputs.item(first)
+        if last == first + 1 and time in (plan.start.item(), plan.end.item()):
+            y = start.y if time == plan.start.item() else trial.end.y
+            return [Saved(np.array([first]), y.reshape(1, -1))]
+        piece = self._piece(plan, start, trial, None, None)
+        return self._ending(
+            [interpolate(self.timeline, piece, trial.end.y, np.array([first]), np.array([last]))], trial
+        )
+
+    def _commit(self, record: Record, start: Point, trial: Trial, piece: Piece) -> Move:
+        move = super()._commit(record, start, trial, piece)
+        return move if self.events else move._replace(saved=self._ending(move.saved, trial))
+
+    def _ending(self, saved: list[Saved], trial: Trial) -> list[Saved]:
+        """With the last output as the step's own end, which has the same bits however it is asked for."""
+        if not saved or saved[0].slots[-1] < len(self.timeline.outputs) - 1:
+            return saved
+        ((slots, values),) = saved
+        return [Saved(slots, torch.cat([values[:-1], trial.end.y.reshape(1, -1)]))]
 
     def _judge(self, clocks: Clocks, plan: Plan, start: Point, trial: Trial) -> tuple[Clocks, np.ndarray]:
         if plan.segment == self.timeline.last:

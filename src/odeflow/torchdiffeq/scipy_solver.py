@@ -11,7 +11,7 @@ from odeflow.core.torch_private.transforms import to_host
 from odeflow.methods.base import Point
 from odeflow.stepping.outputs import Saved
 from odeflow.stepping.state import Carry
-from odeflow.stepping.stepper import Move, State
+from odeflow.stepping.transition import Move, State
 from odeflow.torchdiffeq.base import RecipeStepper
 from odeflow.torchdiffeq.errors import SolveAssertion
 from odeflow.torchdiffeq.recipe import Recipe

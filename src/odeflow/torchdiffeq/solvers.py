@@ -121,7 +121,7 @@ def _implicit(name: str, options: Options) -> Method:
 
 
 def _scipy(options: Options, t_dtype: torch.dtype) -> Recipe:
-    limits = {name: float(options.pop(name)) for name in ("min_step", "max_step") if name in options}
+    limits: Options = {name: float(options.pop(name)) for name in ("min_step", "max_step") if name in options}
     options.pop("norm", None)
     return Recipe(
         ScipyStepper, _shampine(), t_dtype, scipy={"method": options.pop("solver", "LSODA"), **limits}

@@ -46,7 +46,7 @@ def tolerance(name: str, value: Any, y0: Tree) -> Any:
     """A tolerance for `pose`. That of a tuple state may be any sequence, with a flat tensor per member."""
     if isinstance(value, Real):
         return value
-    if isinstance(y0, tuple | list) and (isinstance(value, tuple | list) or getattr(value, "ndim", 0)):
+    if isinstance(y0, tuple | list) and (isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0):
         if len(value) != len(y0):
             raise InputError(f"{name} has {len(value)} entries, but y0 has {len(y0)}. Give one per member.")
         return [_member_tolerance(name, part, member) for part, member in zip(value, y0, strict=True)]
