@@ -86,7 +86,8 @@ def solve_implicit(
         return solve(residual, y0, t, method=method, per_sample=per_sample, **options)
     with without_autocast(leaves[0].device):
         form, mass, state = _pose(residual, initial, y0, ydot0, t, args, bool(per_sample))
-    posed = form.options(options) | {"args": args, "method": method, "per_sample": per_sample}
+    posed = form.options(options)
+    posed.update(args=args, method=method, per_sample=per_sample)
     rtol, atol = form.tolerance("rtol", rtol, 0), form.tolerance("atol", atol, torch.inf)
     solution = solve(form.field, state, t, mass=mass, rtol=rtol, atol=atol, **posed)
     path = (lambda at: form.tree(solution(at))) if options.get("dense") else None
@@ -191,7 +192,8 @@ def _rows_of(tree: Tree) -> int | None:
 def _unused_derivatives(form: _Form, t0: Tensor, t1: Tensor, state: Tensor, args: Sequence[Any]) -> Tensor:
     """Q, from the null space that ∂residual/∂y′ has at the start and at two points scattered around it."""
     y, v = state.chunk(2, -1)
-    stack, connected = [], torch.is_grad_enabled() or is_transformed()
+    stack: list[Tensor] = []
+    connected = torch.is_grad_enabled() or is_transformed()
     for spread in (0, 0.05, 0.3):
         near = y + spread * (y.abs() * scattered(y, len(stack)) + 0.1 * scattered(y, 5).abs())
 

@@ -9,7 +9,9 @@ import torch
 import odeflow
 
 REFERENCES = Path(__file__).parents[3] / "shared/data/ivp_references.json"
-pytestmark = pytest.mark.skipif(not REFERENCES.exists(), reason="../shared/data/ivp_references.json is absent")
+pytestmark = pytest.mark.skipif(
+    not REFERENCES.exists(), reason="../shared/data/ivp_references.json is absent"
+)
 
 
 def field_of(problem):
@@ -26,10 +28,11 @@ def field_of(problem):
 @pytest.mark.parametrize(
     ("name", "method", "rtol", "atol"),
     [
-        *[("ARENSTORF", method, 1e-12, 1e-12) for method in ("dopri8", "adams", "tsit5", "dopri5")],
-        *[("HIRES", method, 1e-7, 1e-10) for method in ("rodas5", "kvaerno5")],
+        *[("ARENSTORF", method, 1e-11, 1e-11) for method in ("dopri8", "tsit5", "dopri5")],
+        ("ARENSTORF", "adams", 1e-12, 1e-12),
+        *[("HIRES", method, 1e-6, 1e-10) for method in ("rodas5", "kvaerno5")],
         *[("ROBER", method, 1e-6, 1e-20) for method in ("rodas5", "kvaerno5")],
-        *[("VDPOL", method, 1e-7, 1e-8) for method in ("rodas5", "kvaerno5")],
+        *[("VDPOL", method, 1e-6, 1e-8) for method in ("rodas5", "kvaerno5")],
     ],
 )
 def test_published_value(name, method, rtol, atol):
@@ -39,5 +42,4 @@ def test_published_value(name, method, rtol, atol):
         solution = odeflow.solve(field_of(problem), y0, t, method=method, rtol=rtol, atol=atol)
     expected = torch.tensor(problem["reference_y_end"])
     errors = (solution.ys[-1, 0] - expected).abs() / expected.abs().where(expected != 0, 1)
-    print(f"{name} {method}: error {errors.max():.1e} in {solution.stats.nfe} evaluations")
     assert errors.max() < 1e-5

@@ -122,3 +122,13 @@ def test_a_network_under_inference_mode(method):
 def test_an_infinite_derivative_at_the_start(method):
     ys = odeflow.solve(lambda t, y: 1 + y.sqrt(), torch.zeros(1), [0, 2 - 2 * np.log(2)], method=method).ys
     assert ys[-1].item() == pytest.approx(1, abs=1e-4)
+
+
+def test_few_rejections_on_the_way_into_a_sharp_turn(method):
+    def van_der_pol(t, y):
+        return torch.stack([y[:, 1], 100 * (1 - y[:, 0] ** 2) * y[:, 1] - y[:, 0]], -1)
+
+    stats = odeflow.solve(
+        van_der_pol, torch.tensor([[2.0, 0]]), [0, 100], method=method, rtol=1e-4, atol=1e-6
+    ).stats
+    assert stats.rejected < 0.4 * stats.accepted

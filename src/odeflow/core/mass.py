@@ -100,7 +100,7 @@ def _checked(given: Any, y0: Tree, per_sample: bool) -> tuple[Tensor, float]:
 def _check_singular(problem: Problem) -> None:
     if not problem.method.is_implicit:
         raise InputError(
-            f"mass is singular, so some equations are algebraic, and the method {problem.method.name!r} cannot "
+            f"mass is singular, so some equations are algebraic, and {problem.method.name!r} cannot "
             'solve those. Use method="rodas5" or "kvaerno5".'
         )
     if problem.y0.is_complex():

@@ -86,11 +86,8 @@ class Kvaerno5(StiffMethod):
         y = torch.addcmul(known, stages.weight, slopes[-1])
         if not stages.is_adaptive:
             y = y.where(~stages.failed, torch.nan)
-
-        def error() -> Tensor:
-            ratio = step.norm(step.h * weighted_sum(_ERROR, slopes), start.y, y)
-            return ratio.where(~stages.failed[:, 0], 100 + 0 * ratio)  # Cuts the step to about a third.
-
+        error = step.norm(step.h * weighted_sum(_ERROR, slopes), start.y, y)
+        error = error.where(~stages.failed[:, 0], 100 + 0 * error)  # Cuts the step to about a third.
         end, path = Point(y, blocks.times_mass(slopes[-1])), Interpolant(slopes, _WEIGHTS)
         return self.trial(step, start, end, path, error, blocks, stages.solve)
 

@@ -78,9 +78,7 @@ class Rodas5(StiffMethod):
             y = torch.addcmul(start.y, h, weighted_sum(a, slopes))
             slopes.append(stage(system(t, y) + blocks.times_mass(weighted_sum(c, slopes)), d))
         end, path = Point(torch.addcmul(y, h, slopes[-1])), Interpolant(slopes, _WEIGHTS)
-        return self.trial(
-            step, start, end, path, lambda: step.norm(h * slopes[-1], start.y, end.y), blocks, solve
-        )
+        return self.trial(step, start, end, path, step.norm(h * slopes[-1], start.y, end.y), blocks, solve)
 
 
 def _rate_by_differences(step: Step, y: Tensor, slope: Tensor) -> Tensor:

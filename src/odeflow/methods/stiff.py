@@ -1,7 +1,5 @@
 """What the stiff methods share: consistent starts, and control of the error between a step's ends."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +15,7 @@ from odeflow.methods.newton import Function, damped_newton, through_root
 
 _DERIVATIVES = 3
 _CHECKED_AT = np.array([0.3])
+_NEGLIGIBLE = 1e-2
 _SLACK = 3.0  # Errors between the ends are not carried on, so they may be a few tolerances.
 
 
@@ -32,7 +31,8 @@ class StiffMethod(Method):
         # The binding learns what the field reads from its first two calls, so neither may be a Jacobian's.
         system(t, y)
         point = super().start(system, t, y)
-        return point if system.problem.mass is None else _consistent(system, t, y)
+        point = point if system.problem.mass is None else _consistent(system, t, y)
+        return point._replace(memory=(y.new_zeros(2, system.clocks, 1),))
 
     def trial(
         self,
@@ -40,11 +40,11 @@ class StiffMethod(Method):
         start: Point,
         end: Point,
         path: Interpolant,
-        error: Callable[[], Tensor],
+        error: Tensor,
         blocks: Blocks,
         solve: Function,
     ) -> Trial:
-        """The trial whose error ratio is `error()`, or that of its interpolant if this is larger.
+        """The trial whose error ratio is `error`, or that of its interpolant if this is larger.
 
         A stiff component lands on its slow path however long the step, so the ends say nothing of what lies
         between. There the defect d = f(u) - M·u′ of the interpolant u is measured: γh (M - γhJ)⁻¹ d tends to
@@ -53,6 +53,9 @@ class StiffMethod(Method):
         assert start.slope is not None
         if blocks.mass is not None:  # A start that could not be made consistent has a slope of NaN.
             end = end._replace(y=end.y + 0 * start.slope.detach())
+        error = error.detach()[:, None]
+        worst = error if step.system.clocks > 1 else error.amax(0, keepdim=True)
+        now = torch.stack([worst.clamp_min(_NEGLIGIBLE), step.h.detach().abs()])
 
         def verdict() -> Verdict:
             orders = np.arange(path.weights.shape[1])
@@ -63,9 +66,20 @@ class StiffMethod(Method):
             (t,) = step.times(_CHECKED_AT)
             defect = step.system(t, torch.addcmul(start.y, step.h, mean)) - blocks.times_mass(speed)
             between = step.norm(self.gamma / _SLACK * step.h * solve(defect), start.y, end.y)
-            return Verdict(torch.maximum(error(), between))
+            expected = error * _trend(start.memory[0], now, self.error_order)
+            order = torch.full_like(between, self.error_order)
+            return Verdict(torch.maximum(error[:, 0], between), torch.maximum(expected[:, 0], between), order)
 
-        return Trial(end, verdict, lambda: path)
+        return Trial(end._replace(memory=(now,)), verdict, lambda: path)
+
+
+def _trend(before: Tensor, now: Tensor, order: int) -> Tensor:
+    """By how much the error's coefficient grew between two steps, each given as its error and its size.
+
+    Expecting as much again spares the rejections on the way into a sharp turn (Gustafsson's controller).
+    """
+    growth = now[0] / before[0] * (before[1] / now[1]) ** (order + 1)
+    return growth.where(now[0] > _NEGLIGIBLE, 1).nan_to_num(1, 1).clamp_min(1)
 
 
 def needs_graph(step: Step, start: Point) -> bool:
@@ -115,7 +129,7 @@ def _is_regular(linear: Linearization) -> Tensor:
         raise InputError(
             "The algebraic equations do not determine the algebraic variables: the index is higher than 1, "
             "or their Jacobian is singular at this state. Differentiate the constraints until those "
-            "variables appear in them, or start from another guess."
+            "variables appear in them, or start from another guess (y0; for solve_implicit, ydot0 too)."
         )
     return regular
 
