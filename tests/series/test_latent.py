@@ -9,7 +9,7 @@ from torch.distributions import Normal, kl_divergence
 
 from odeflow.core.errors import InputError
 from odeflow.nn import LatentODE, SeriesBatch
-from odeflow.nn.latent_noise import ObservationNoise
+from odeflow.nn.latent_noise import GAIN, ObservationNoise
 
 NAN = math.nan
 
@@ -89,14 +89,17 @@ def test_hidden_rows_do_not_reach_the_forecast(encoder):
 def test_conditioning_matches_the_gaussian_formula(rows, target, neighbours):
     torch.manual_seed(0)
     noise, near = ObservationNoise(2).double(), list(neighbours)
-    torch.nn.init.normal_(noise.log_weights, std=0.3)
+    torch.nn.init.normal_(noise.log_shape, std=0.3)
     times = torch.rand(rows, 3, dtype=torch.float64).sort(0).values
-    size, residuals = torch.rand(2, rows, 3, 2, dtype=torch.float64)
+    size, residuals = torch.rand(rows, 3, 2, 2).double(), torch.rand(rows, 3, 2).double()
     wanted = torch.zeros(rows, 3, 2, dtype=torch.bool)
     wanted[target, 2, 1] = True
     mean, variance = noise.condition(times, residuals[None], size, ~wanted, wanted)
-    t, s = times[:, 2], size[:, 2, 1]
-    covariance = noise.correlation(torch.tensor(1), t[:, None] - t) * s[:, None] * s
+    short, long, odds, knee = (GAIN * noise.log_shape[1]).exp()
+    clock, (a, b) = (times[:, 2] / knee).asinh() / (1 / knee).asinh(), size[:, 2, 1].T
+    lag, w = (clock[:, None] - clock).abs(), odds / (1 + odds)
+    lasting = w + (1 - w) * (1 + lag / long) * (-lag / long).exp()
+    covariance = a[:, None] * a * (-lag / short).exp() + b[:, None] * b * lasting
     covariance = covariance + noise.sigma[1] ** 2 * torch.eye(rows, dtype=torch.float64)
     weights = torch.linalg.solve(covariance[near][:, near], covariance[near, target])
     assert mean.item() == pytest.approx((weights @ residuals[near, 2, 1]).item())
@@ -107,8 +110,11 @@ def test_conditioning_matches_the_gaussian_formula(rows, target, neighbours):
 
 def test_sampled_noise_has_the_stated_covariance():
     noise, times = ObservationNoise(1), torch.tensor([[0.0], [0.5]]).expand(2, 20_000)
-    drawn = noise.sample(times, torch.ones(2, 20_000, 1), torch.Generator().manual_seed(0))
-    expected = noise.correlation(torch.tensor(0), times[:, :1] - times[:, 0]) + noise.sigma**2 * torch.eye(2)
+    drawn = noise.sample(times, torch.full((2, 20_000, 1, 2), 0.7), torch.Generator().manual_seed(0))
+    size = torch.full((2,), 0.7)
+    expected = noise.drift(
+        torch.tensor(0), times[:, :1], size, times[:, 0], size
+    ) + noise.sigma**2 * torch.eye(2)
     torch.testing.assert_close(drawn[..., 0].cov(), expected, atol=0.03, rtol=0)
 
 

@@ -63,6 +63,15 @@ def test_with_dates_or_staggered_entry_each_clock_starts_at_zero(times):
     np.testing.assert_allclose(data.time * data.scaling.span, [0, 2, 2, 2, 0, 0, 3], rtol=1e-6)
 
 
+def test_names_may_be_sodium_or_a_covariate():
+    frame = pd.DataFrame(
+        {"id": 1, "t": [0, 0, 1, 1], "name": ["Age", "Na", "Na", "K"], "v": [60, 140, 138, None]}
+    )
+    records, columns = read_training_table(frame, Columns("id", "t", ["v"], "name", ["age"]))
+    assert (columns.variables, records.observations.value.tolist()) == (["Na"], [140, 138])
+    assert records.covariates.age.tolist() == [60]
+
+
 def test_a_zero_beside_a_dose_is_no_measurement():
     frame = pd.DataFrame({"id": 1, "t": [0, 1, 2, 3], "amt": [100, 0, 50, 0], "dv": [0, 0, 4, 5]})
     records, _ = read_training_table(frame, Columns("id", "t", ["dv"], dose="amt"))

@@ -68,10 +68,10 @@ class LatentODE(nn.Module):
             if encoder == "rnn"
             else ODERNNEncoder(features, encoder_hidden, options)
         )
-        self.posterior = nn.Linear(encoder_hidden + covariates, 2 * latent)
+        self.posterior = nn.Linear(encoder_hidden, 2 * latent)
         self.dynamics = LatentDynamics(latent, hidden, covariates, fastest, field, options)
         self.decoder = nn.Linear(latent, hidden)
-        self.readout = nn.Linear(latent + hidden, 2 * features)
+        self.readout = nn.Linear(latent + hidden, 3 * features)
         self.noise = ObservationNoise(features)
         self.intensity = Intensity(latent, features) if poisson else None
 
@@ -84,14 +84,13 @@ class LatentODE(nn.Module):
                 f"built with features={self.features} and covariates={self.covariates}. Make them agree."
             )
         summary = self.encoder(series, _seen(series, context))
-        if series.covariates is not None:
-            summary = torch.cat([summary, series.covariates], -1)
         mean, spread = self.posterior(summary).chunk(2, -1)
         return Normal(mean, torch.sigmoid(3 * spread) + 1e-4, validate_args=False)
 
     def decode(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the variables' expected values at z, and the size of the correlated noise there."""
-        mean, size = self.readout(torch.cat([z, torch.tanh(self.decoder(z))], -1)).chunk(2, -1)
+        """Returns the variables' expected values at z, and the two sizes of each one's correlated noise."""
+        outputs = self.readout(torch.cat([z, torch.tanh(self.decoder(z))], -1))
+        mean, size = outputs[..., : self.features], outputs[..., self.features :].unflatten(-1, (-1, 2)) - 1
         return mean, functional.softplus(size) if self.correlated else torch.zeros_like(size)
 
     def forward(
@@ -116,7 +115,7 @@ class LatentODE(nn.Module):
         mean, size = self.decode(z)
         residuals = series.values.nan_to_num() - mean
         loss = ((q.loc**2 + q.scale**2 - 1) / 2 - q.scale.log()).sum(-1)
-        variance = size[0][seen] ** 2 + self.noise.sigma.expand_as(seen)[seen] ** 2
+        variance = self.noise.variance(size[0])[seen]
         loss = loss.index_add(0, seen.nonzero()[:, 1], self._surprise(residuals[0][seen], variance))
         hidden = observed & ~seen
         shift, variance = self._condition(series, residuals, size[0], seen, hidden)

@@ -11,6 +11,9 @@ from odeflow.core.hybrid import Jumps
 from odeflow.nn.latent_batch import SeriesBatch
 from odeflow.solve import solve
 
+# One weight carries a covariate's whole effect on doses, where dozens share its effect on the field.
+_DOSE_GAIN = 5.0
+
 
 class RelaxingField(nn.Module):
     """dz/dt = a ⊙ W₂ tanh(W₁z + c) − d ⊙ 8 tanh(z/8), where c depends on the series' covariates.
@@ -69,7 +72,7 @@ class LatentDynamics(nn.Module):
         self.biased, self.options, self.sizes = field is None, options, [latent, hidden, 1]
         self.start = nn.Parameter(torch.randn(latent) * 0.5)
         self.spread = nn.Parameter(torch.full((latent,), 0.5))
-        self.dose = nn.Parameter(torch.full((latent,), 0.5))
+        self.dose = nn.Parameter(torch.full((latent,), 2.0))
         self.effects = nn.Parameter(torch.zeros(covariates, sum(self.sizes)))
 
     def forward(self, code: Tensor, series: SeriesBatch, cost: nn.Module | None = None) -> tuple[Tensor, Any]:
@@ -81,7 +84,7 @@ class LatentDynamics(nn.Module):
         times = functional.pad(series.times.repeat(1, draws), (0, 0, 1, 0))
         jumps = None
         if series.dose_times is not None and series.doses is not None and len(series.doses):
-            deltas = series.doses.repeat(1, draws)[..., None] * log_gain.exp() * self.dose
+            deltas = series.doses.repeat(1, draws)[..., None] * (_DOSE_GAIN * log_gain).exp() * self.dose
             jumps = Jumps(series.dose_times.repeat(1, draws), deltas)
         options = self.options | {"args": (bias.contiguous(),) if self.biased else ()}
         solution = solve(self.field, z0, times.clamp(min=0), jumps=jumps, running_cost=cost, **options)

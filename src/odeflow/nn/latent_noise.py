@@ -13,31 +13,39 @@ _NOISE_FLOOR = 0.005
 class ObservationNoise(nn.Module):
     """Each variable's departure from the decoded path: white noise of a learned size σ, plus a drift.
 
-    The drift is a Gaussian process of size s(t), which the decoder gives. With Δ = |t − t′|,
+    The drift is a Gaussian process with a passing and a lasting part, whose sizes a(t) and b(t) the decoder
+    gives. With Δ = |τ(t) − τ(t′)|,
 
-        cov(r(t), r(t′)) = σ² δ + s(t) s(t′) [w₀ + w₁ exp(−Δ/ℓ₁) + w₂ (1 + Δ/ℓ₂) exp(−Δ/ℓ₂)],
+        cov(r(t), r(t′)) = σ² δ + a a′ exp(−Δ/ℓ₁) + b b′ [w + (1 − w)(1 + Δ/ℓ₂) exp(−Δ/ℓ₂)].
 
-    an offset, a rough part and a smooth part, with weights that sum to 1. A prediction is conditioned on
-    the nearest few residuals of its own variable, so the cost is linear in the number of observations.
+    The clock τ(t) = asinh(t/c) / asinh(1/c) runs fast at first if the learned c is small, as it does for
+    a drug that is absorbed in an hour and cleared in a day. A prediction is conditioned on the nearest few
+    residuals of its own variable, so the cost is linear in the number of observations.
     """
 
     def __init__(self, features: int):
         super().__init__()
-        self.log_sigma = nn.Parameter(torch.full((features,), math.log(0.3) / GAIN))
-        self.log_weights = nn.Parameter(torch.zeros(features, 3))
-        self.log_lengths = nn.Parameter(torch.full((features, 2), math.log(0.4) / GAIN))
+        self.log_sigma = nn.Parameter(torch.full((features,), math.log(0.15) / GAIN))
+        self.log_shape = nn.Parameter((torch.tensor([0.2, 0.4, 1.0, 0.15]).log() / GAIN).repeat(features, 1))
 
     @property
     def sigma(self) -> Tensor:
         return (GAIN * self.log_sigma).exp() + _NOISE_FLOOR
 
-    def correlation(self, variable: Tensor, lag: Tensor) -> Tensor:
-        """The bracket above. `variable` broadcasts against `lag`."""
-        shape = torch.cat([(GAIN * self.log_weights).softmax(-1), (-GAIN * self.log_lengths).exp()], -1)
-        rows = shape.to(lag).index_select(0, variable.flatten()).view(*variable.shape, 5)
-        offset, rough, smooth, rough_rate, smooth_rate = rows.unbind(-1)
-        scaled = lag.abs() * smooth_rate
-        return offset + rough * (-lag.abs() * rough_rate).exp() + smooth * (1 + scaled) * (-scaled).exp()
+    def variance(self, size: Tensor) -> Tensor:
+        """The variance `(..., V)` of a residual, from a and b, `(..., V, 2)`."""
+        return size.square().sum(-1) + self.sigma**2
+
+    def drift(self, variable: Tensor, t: Tensor, size: Tensor, other_t: Tensor, other_size: Tensor) -> Tensor:
+        """The covariance of the drift at two times. Sizes end in a dimension of 2; the rest broadcast."""
+        shape = (GAIN * self.log_shape).exp().to(t).index_select(0, variable.flatten())
+        short, long, odds, knee = shape.view(*variable.shape, 4).unbind(-1)
+        unit = (1 / knee).asinh()
+        lag = ((t / knee).asinh() / unit - (other_t / knee).asinh() / unit).abs()
+        scaled = lag / long
+        lasting = (odds + (1 + scaled) * (-scaled).exp()) / (odds + 1)
+        (a, b), (other_a, other_b) = size.unbind(-1), other_size.unbind(-1)
+        return a * other_a * (lag / -short).exp() + b * other_b * lasting
 
     def condition(
         self, times: Tensor, residuals: Tensor, size: Tensor, seen: Tensor, wanted: Tensor
@@ -47,52 +55,48 @@ class ObservationNoise(nn.Module):
         Args:
             times: `(T, B)`.
             residuals: `(S, T, B, V)`, for each of `S` draws of the path; finite everywhere.
-            size: s(t), `(T, B, V)`.
+            size: a and b, `(T, B, V, 2)`.
             seen: A mask, `(T, B, V)`; `wanted` likewise.
 
         Returns:
             The mean `(S, N)` and the variance `(N,)` of the `N` wanted cells, in row-major order.
         """
-        features = seen.shape[-1]
-        cells = wanted.flatten().nonzero()[:, 0]
-        own, times, size = size.flatten()[cells], times.flatten().double(), size.flatten()
-        prior = own**2 + self.sigma[cells % features] ** 2
+        features, cells = seen.shape[-1], wanted.flatten().nonzero()[:, 0]
+        times, size, sigma = times.flatten().double(), size.flatten(0, 2), self.sigma
+        own = _take(size, cells)
+        prior = own.square().sum(-1) + _take(sigma, cells % features) ** 2
         if not (len(cells) and seen.any()):
             return residuals.new_zeros(len(residuals), len(cells)), prior
         near, real, window = _windows(seen, cells)
         # In float64, since smooth drift with little white noise gives nearly singular matrices.
-        at, scale, variable = (
-            times[near // features],
-            _take(size, near).double() * real,
-            near[:, :1] % features,
+        variable, at = near[:, :1] % features, times[near // features]
+        scale = _take(size, near).double() * real[..., None]
+        among = self.drift(
+            variable[..., None], at[:, :, None], scale[:, :, None], at[:, None], scale[:, None]
         )
-        among = self.correlation(variable[..., None], at[:, :, None] - at[:, None, :])
-        white = torch.diag_embed(self.sigma.double()[variable].square().expand_as(at))
-        precision = torch.linalg.inv_ex(among * scale[:, :, None] * scale[:, None, :] + white).inverse
-        toward = self.correlation(cells[:, None] % features, at[window] - times[cells // features, None])
-        toward = toward * scale.index_select(0, window) * own[:, None]
-        weights = (precision.index_select(0, window) * toward[:, None, :]).sum(-1)
-        mean = (_take(residuals.flatten(1), near[window]) * weights.to(residuals)).sum(-1)
+        white = torch.diag_embed(_take(sigma, variable).double().square().expand_as(at))
+        precision = torch.linalg.inv_ex(among + white).inverse
+        target = times[cells // features, None], own[:, None]
+        toward = self.drift(cells[:, None] % features, *target, at[window], _take(scale, window))
+        weights = (_take(precision, window) * toward[:, None, :]).sum(-1)
+        mean = (_take(residuals.flatten(1).T, near[window]) * weights.to(residuals)[..., None]).sum(1).T
         return mean, (prior - (weights * toward).sum(-1).to(prior)).clamp(min=_NOISE_FLOOR**2)
 
     def sample(self, times: Tensor, size: Tensor, generator: torch.Generator | None) -> Tensor:
         """Draws residuals `(T, B, V)` at `times`, `(T, B)`."""
-        white = torch.randn(size.shape, generator=generator).to(size.device, torch.float64)
-        lag = (times.T[:, :, None] - times.T[:, None, :]).double()
-        draws = []
+        white = torch.randn(size.shape[:-1], generator=generator).to(size.device, torch.float64)
+        at, draws = times.T.double(), []
         for v, sigma in enumerate(self.sigma.double()):
-            scale = size[..., v].T.double()
-            drift = (
-                self.correlation(torch.tensor(v, device=lag.device), lag) * scale[..., None] * scale[:, None]
-            )
-            root = torch.linalg.cholesky(drift + sigma**2 * torch.eye(len(times), device=lag.device))
+            variable, scale = torch.tensor(v, device=at.device), size[:, :, v].transpose(0, 1).double()
+            drift = self.drift(variable, at[:, :, None], scale[:, :, None], at[:, None], scale[:, None])
+            root = torch.linalg.cholesky(drift + sigma**2 * torch.eye(len(times), device=at.device))
             draws.append((root @ white[..., v].T[..., None])[..., 0].T)
         return torch.stack(draws, -1).to(size)
 
 
 def _take(source: Tensor, index: Tensor) -> Tensor:
     # Unlike indexing, index_select sums the gradient of a repeated index in a fixed order, so seeds repeat.
-    return source.index_select(-1, index.flatten()).unflatten(-1, index.shape)
+    return source.index_select(0, index.flatten()).view(*index.shape, *source.shape[1:])
 
 
 def _windows(seen: Tensor, cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -23,8 +23,8 @@ class Field(nn.Module):
         return 4 * self.outer(functional.elu(self.inner(z)))
 
 
-def latent_ode(poisson: bool = False) -> LatentODE:
-    return LatentODE(2, latent=4, hidden=20, encoder_hidden=25, field=Field(), poisson=poisson)
+def latent_ode(features: int = 2, poisson: bool = False) -> LatentODE:
+    return LatentODE(features, latent=4, hidden=20, encoder_hidden=25, field=Field(), poisson=poisson)
 
 
 def plan(steps: int, seed: int, label: str) -> Plan:

@@ -22,7 +22,11 @@ STEPS, DEMO_STEPS, POISSON_STEPS = 1500, 600, 400
 COUNT = 1000
 STARTS = (WINDOW, GRID - 2 * WINDOW)  # a later start would run the forecast off the grid
 FUTURE = torch.arange(WINDOW, 2 * WINDOW)
-PROTOCOL = "PROTOCOL"
+PROTOCOL = (
+    "Each model trains on 1,000 noisy spirals of two 100-point windows, keeping 30, 50 or 100 points of each "
+    "window; the paper trains on one window. It then reads the first window of 1,000 new spirals. RMSE is "
+    "for one coordinate over the second window, against the noise-free curve. The noise is 0.3."
+)
 
 
 def rmse(forecast: Tensor, spirals: Spirals) -> float:
@@ -104,7 +108,7 @@ def _observe_waves(phase: Tensor) -> tuple[Tensor, Tensor]:
 def _poisson_example(path: Path, steps: int, seed: int, device: torch.device) -> float:
     """Learns when waves are observed. Returns the RMSE of the rate on new waves, relative to its mean."""
     with seeded(seed):
-        phase, model = torch.rand(COUNT + 100), latent_ode(poisson=True).to(device)
+        phase, model = torch.rand(COUNT + 100), latent_ode(1, poisson=True).to(device)
         times, values = (tensor.to(device) for tensor in _observe_waves(phase))
 
     def loss(batch: Minibatch) -> Tensor:

@@ -42,6 +42,7 @@ class Plan:
         average: Validate and keep a running mean of the weights over about this many steps.
         check_every: Steps between validations, and between entries of the history.
         patience: Stop after this many steps without a better validation score.
+        tolerance: An improvement by less than this share of the score does not count as better.
         label: The progress bar's caption; `None` hides the bar.
     """
 
@@ -55,6 +56,7 @@ class Plan:
     check_every: int = 50
     patience: int | None = None
     label: str | None = "training"
+    tolerance: float = 0.0
 
     def __post_init__(self) -> None:
         if self.steps < 1 or self.batch_size < 1 or self.seed < 0:
@@ -181,8 +183,14 @@ def train(
 
 
 def _finished(progress: Progress, plan: Plan) -> bool:
-    stale = progress.history[-1][0] - progress.best_step if progress.best_score is not None else 0
-    return progress.step >= plan.steps or (plan.patience is not None and stale >= plan.patience)
+    if progress.step >= plan.steps:
+        return True
+    if plan.patience is None or progress.best_score is None:
+        return False
+    before = progress.history[-1][0] - plan.patience
+    old = [score for step, _, score in progress.history if step <= before and score is not None]
+    best = min(filter(math.isfinite, old), default=None)
+    return best is not None and best - progress.best_score <= plan.tolerance * abs(best)
 
 
 def _check_losses(losses: list[float], step: int, plan: Plan) -> None:

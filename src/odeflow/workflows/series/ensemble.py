@@ -21,6 +21,7 @@ FOLDS = 4
 CUTS = (0.25, 0.5, 0.75)  # the shares of a held-out subject's visits that serve as its history
 _MAX_HELD_OUT = 1000
 _MAX_WATCHED = 200
+_COVARIATE_PRECISION = 15.0
 
 
 class Ensemble(nn.Module):
@@ -76,7 +77,10 @@ def training_loss(
             series, visit = data.batch(chosen[keep], device)
             visits = torch.from_numpy(data.visits[chosen[keep]]).to(device)
             total = total + member(series, draw_context(visit, visits, uniform[keep]), noise[keep]).sum()
-    return total * len(data) / (len(data.value) * len(ensemble.members))
+    # A normal prior: without it, a few covariates are enough to memorise the subjects of a small table.
+    prior = sum(member.dynamics.effects.square().sum() for member in ensemble.members)
+    penalty = _COVARIATE_PRECISION * prior * len(chosen) / len(data)
+    return (total * len(data) / len(data.value) + penalty) / len(ensemble.members)
 
 
 def history_length(visits: np.ndarray, cut: float | np.ndarray) -> np.ndarray:

@@ -107,10 +107,11 @@ def read_training_table(
     observations = records.observations
     present = np.bincount(observations.variable, minlength=len(columns.variables)) > 0
     if not present.all():
-        empty = some([name for name, found in zip(columns.variables, present, strict=True) if not found])
+        empty = [name for name, found in zip(columns.variables, present, strict=True) if not found]
         if not (columns.names and present.any()):
-            raise TableError(f"{table.source} has no values for {empty}. Check --values.")
-        columns = replace(columns, variables=[columns.variables[k] for k in np.flatnonzero(present).tolist()])
+            raise TableError(f"{table.source} has no values for {some(empty)}. Check --values.")
+        kept = [name for name in columns.variables if name not in empty]
+        columns = replace(columns, variables=kept, ignored=[*columns.ignored, *empty])
         observations["variable"] = (np.cumsum(present, dtype=np.int16) - 1)[observations.variable]
     if not ((np.diff(observations.subject) == 0) & (np.diff(observations.time) > 0)).any():
         raise TableError(
@@ -145,17 +146,19 @@ def _settings(data: Dataset) -> dict[str, Any]:
 
 
 def _plan(data: Dataset, steps: int | None, batch_size: int | None, seed: int, progress: bool) -> Plan:
+    usual = 32 if len(data) < 100 else 64
     widest = int(data.rows.max()) * max(len(data.scaling.variables), 32)
     return Plan(
         steps=(2000 if (data.visits > 1).sum() > 1 else 600) if steps is None else steps,
-        batch_size=int(np.clip(_BATCH_CELLS // widest, 2, 64)) if batch_size is None else batch_size,
+        batch_size=int(np.clip(_BATCH_CELLS // widest, 2, usual)) if batch_size is None else batch_size,
         seed=seed,
         learning_rate=1e-2,
         schedule=lambda step: min((step + 1) / 10, 1, (300 / (step + 1)) ** 0.5),
         clip=1.0,
         average=20,
         check_every=25,
-        patience=150 if steps is None else None,
+        patience=100 if steps is None else None,
+        tolerance=0.01,
         label="fitting" if progress else None,
     )
 

@@ -169,7 +169,7 @@ class Forecaster:
             raise InputError(f"no row of {table.source} has both an id and a time. Fill them in.")
         if not columns.names:
             return
-        names = {fold(name): name for name in table.text(columns.names).categories}
+        names = {fold(name): name for name in table.text(columns.names, keep_na=True).categories}
         known = {*map(fold, [*columns.variables, *columns.covariates, *columns.ignored])}
         if unknown := [name for key, name in names.items() if key not in known]:
             warn(f"the model does not know {some(unknown)} and skips them. It has {some(columns.variables)}.")

@@ -1,5 +1,6 @@
 """Works out which subjects and times a forecast is for."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 from odeflow.core.errors import InputError, TableError
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.records import Columns, Records, read_doses, read_keys, some, warn
+from odeflow.workflows.table_files import TableFormat
 from odeflow.workflows.tables import Table
 
 GRID = 50
@@ -56,8 +58,9 @@ def until_time(
 
     If `until` is before every subject's first row, they run back to it instead.
     """
+    is_iso = re.match(r"\d{4}-\d\d-\d\d", str(until))
+    form = TableFormat(date_format=None if is_iso else history.form.date_format)
     try:
-        form = replace(history.form, decimal=None, na=())
         (end,), dates = Table(pd.DataFrame({"until": [until]}), "", form).times("until")
     except TableError:
         end, dates = np.nan, False

@@ -84,7 +84,8 @@ def resolve(table: Table, columns: Columns) -> Columns:
     columns = replace(columns, text=text, dates=table.times(columns.time)[1])
     if not columns.names:
         return replace(columns, variables=list(columns.values))
-    spelled = table.text(columns.names).value_counts().sort_values(kind="stable")
+    # "Na" is sodium here, not a missing value.
+    spelled = table.text(columns.names, keep_na=True).value_counts().sort_values(kind="stable")
     found = {fold(name): str(name) for name in spelled.index}  # the commonest spelling wins
     for name in (*columns.variables, *(c for c in columns.covariates if c not in table)):
         if fold(name) not in found:
@@ -92,7 +93,7 @@ def resolve(table: Table, columns: Columns) -> Columns:
                 f"{table.source} has no column or variable {name!r}. Its variables are "
                 f"{some(sorted(found.values()))}. Check the spelling."
             )
-    chosen = {*map(fold, columns.variables or found)} - {*map(fold, columns.covariates)}
+    chosen = {*map(fold, columns.variables or found)} - {*map(fold, [*columns.covariates, columns.id])}
     if not 0 < len(chosen) <= MAX_VARIABLES:
         raise TableError(
             f"the column {columns.names!r} names {len(chosen)} variables, and a model takes 1 to "
@@ -165,7 +166,7 @@ def _cells(
         numbers = np.stack([table.numbers(name) for name in wanted], axis=1)
         rows, variable = np.nonzero(~np.isnan(numbers))
         return rows, variable.astype(np.int16), numbers[rows, variable]
-    names = table.text(columns.names)
+    names = table.text(columns.names, keep_na=True)
     index = {fold(name): k for k, name in enumerate(wanted)}
     variable = np.array([*(index.get(fold(n), -1) for n in names.categories), -2], np.int16)[names.codes]
     rows = np.flatnonzero(variable != -1)

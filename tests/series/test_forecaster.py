@@ -1,0 +1,148 @@
+"""Fitted models: do they forecast new subjects, and do they keep their word about tables and bands?"""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from odeflow.core.errors import InputError, OdeflowWarning
+from odeflow.workflows.series import Forecaster, fit
+from tests.series.simulated import dosing, growth
+
+GROWTH = {"id": "animal", "time": "age", "values": "weight", "covariates": "group", "progress": False}
+STORED = Path(__file__).parent / "stored"
+NEW = growth(100, seed=1)
+HISTORY, FUTURE = NEW[NEW.age < 10], NEW[NEW.age >= 10]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fit(growth(30), **GROWTH, steps=125)
+
+
+def rmse(a, b):
+    return np.sqrt(np.mean((np.asarray(a) - np.asarray(b)) ** 2))
+
+
+def scored(model, history, future):
+    forecast = model.forecast(history, at=future)
+    return future.merge(forecast, left_on=["animal", "age"], right_on=["id", "time"], validate="m:1")
+
+
+def test_it_forecasts_new_subjects_with_honest_bands(model):
+    result = scored(model, HISTORY, FUTURE)
+    best_curve = np.polynomial.Polynomial.fit(FUTURE.age, FUTURE.weight, 3)(FUTURE.age)
+    assert len(result) == len(FUTURE)
+    assert rmse(result["mean"], result.weight) < 0.4 * rmse(best_curve, FUTURE.weight)
+    assert 0.82 < result.weight.between(result.lower, result.upper).mean() < 0.97
+    assert (model.report.rmse < model.report[["last_value", "mean_curve"]].min(axis=1)).all()
+
+
+@pytest.mark.parametrize("hidden", [NEW.age < 7, NEW.age.between(7, 13)], ids=["backward", "between"])
+def test_it_also_looks_back_and_interpolates(model, hidden):
+    result = scored(model, NEW[~hidden], NEW[hidden])
+    assert rmse(np.log(result["mean"]), np.log(result.weight)) < 0.13  # subjects differ by 0.29
+
+
+def test_a_forecast_depends_on_no_other_subject_or_query(model):
+    together = model.forecast(HISTORY, at=FUTURE[::-1])
+    alone = model.forecast(HISTORY[HISTORY.animal == "099"], at=FUTURE[-1:])
+    pd.testing.assert_frame_equal(together[:1], alone, rtol=2e-3)
+
+
+def test_a_subject_with_no_measurement_gets_the_wide_forecast_of_its_group(model):
+    history = pd.DataFrame({"animal": ["a", "b"], "age": 0, "weight": None, "group": ["control", "fed"]})
+    control, fed = model.forecast(history, at=history.assign(age=18)).itertuples()
+    assert control.lower < 170 < control.mean < fed.mean
+    assert control.upper > 240
+
+
+def test_until_runs_from_the_last_observation_or_back_from_the_first(model):
+    history = HISTORY[HISTORY.animal == "000"]
+    np.testing.assert_allclose(
+        model.forecast(history, until=20).time, np.linspace(history.age.max(), 20, 51)[1:]
+    )
+    earlier = model.forecast(history, until=-1)
+    assert earlier.time.min() == -1
+    assert (
+        (earlier.lower > 0) & (earlier.lower <= earlier["mean"]) & (earlier["mean"] <= earlier.upper)
+    ).all()
+
+
+def test_samples_look_like_the_data(model):
+    drawn = model.sample(400, [17.0], like=NEW)
+    real = NEW.weight[NEW.age.between(15, 19)]
+    assert drawn.value.mean() == pytest.approx(real.mean(), rel=0.12)
+    assert drawn.value.std() == pytest.approx(real.std(), rel=0.4)
+    pd.testing.assert_frame_equal(model.sample(3, seed=5), model.sample(3, seed=5))
+
+
+def test_a_saved_model_forecasts_the_same(model, tmp_path):
+    model.save(tmp_path / "m")
+    loaded = Forecaster.load(tmp_path / "m")
+    pd.testing.assert_frame_equal(
+        *(m.forecast(HISTORY[:8], until=20) for m in (model, loaded)), check_exact=True
+    )
+    assert str(loaded) == str(model)
+    assert (tmp_path / "m/forecasts.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_model_of_format_1_still_gives_its_forecast():
+    forecast = Forecaster.load(STORED / "format-1").forecast(
+        STORED / "history.csv", at=STORED / "history.csv"
+    )
+    pd.testing.assert_frame_equal(
+        forecast, pd.read_csv(STORED / "forecast.csv", dtype={"id": str}), rtol=5e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("history", "request_", "message"),
+    [
+        (HISTORY.assign(group="starved"), {"until": 20}, "'starved' counts as missing"),
+        (HISTORY.assign(weight=HISTORY.weight * 1000), {"until": 20}, "far outside the usual range"),
+        (HISTORY, {"until": 60}, "outside the training records"),
+        (HISTORY, {"at": FUTURE[:8]}, "no rows for '001'"),
+    ],
+)
+def test_doubtful_forecasts_warn(model, history, request_, message):
+    with pytest.warns(OdeflowWarning, match=message):
+        forecast = model.forecast(history[history.animal == "000"], **request_)
+    assert np.isfinite(forecast[["mean", "lower", "upper"]]).all(axis=None)
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({}, "exactly one"),
+        ({"until": "soon"}, "must be a number"),
+        ({"until": 1e9}, "Check their units"),
+        ({"at": FUTURE.assign(animal="x")}, "no id in the DataFrame is in the history"),
+        ({"at": FUTURE.assign(age="2024-01-01")}, "times are numbers"),
+    ],
+)
+def test_bad_requests_are_named(model, request_, message):
+    with pytest.raises(InputError, match=message):
+        model.forecast(HISTORY, **request_)
+
+
+def test_a_planned_dose_raises_the_forecast_by_its_amount():
+    model = fit(dosing(40), id="id", time="time", values="conc", dose="dose", steps=125, progress=False)
+    history = pd.DataFrame(
+        {"id": 7, "time": [0, 2.0], "dose": [100, None], "conc": [None, 10 * np.exp(-0.3)]}
+    )
+    at = pd.DataFrame({"id": 7, "time": [9, 10, 12], "dose": [0, 150, 0]})
+    truth = 10 * np.exp(-0.15 * at.time) + 15 * (at.time >= 10) * np.exp(-0.15 * (at.time - 10))
+    forecast = model.forecast(history, at=at)
+    np.testing.assert_allclose(forecast["mean"], truth, rtol=0.15)
+    assert forecast.id.tolist() == [7, 7, 7]
+
+
+def test_one_dated_series_with_the_other_encoder_and_the_poisson_likelihood():
+    dates = pd.date_range("2024-03-01", periods=4, tz="Asia/Tokyo")
+    table = pd.DataFrame({"id": "only", "day": dates, "x": [1.0, -2.0, 3.0, 2.0]})
+    options = {"encoder": "ode-rnn", "poisson": True, "steps": 2, "progress": False}
+    model = fit(table, id="id", time="day", values="x", **options)
+    assert "No subject could be held out" in str(model)
+    assert model.forecast(table[:2], at=table[2:]).time.tolist() == dates[2:].tolist()
