@@ -95,6 +95,30 @@ def test_few_states_give_the_same_gradient_every_time(states):
     assert torch.equal(*(torch.autograd.grad(loss, k, retain_graph=True)[0] for _ in range(2)))
 
 
+def test_rows_regrouped_for_the_reverse_pass_keep_their_gradients():
+    net = torch.nn.Sequential(torch.nn.Linear(2, 40), torch.nn.Tanh(), torch.nn.Linear(40, 2)).double()
+    y0, k = swinging(300)
+    y0.data[3], y0.data[5] = math.nan, 0
+    t, deltas = (2 * torch.rand(3, 300).double()).sort(0).values.requires_grad_(), randn(1, 300, 2)
+    t.data[-1, -1] = 20  # Too many steps for the tape, so the last rows are not regrouped.
+    options = {"args": (k,), "jumps": odeflow.Jumps([1.0], deltas), "on_failure": "status"}
+    options["controller"] = odeflow.Controller(first_step=0.5)
+
+    def field(t, y, k):
+        return pendulum(t, y, k) + 0.1 * net(y)
+
+    wrt = [y0, t, k, deltas, *net.parameters()]
+    (regrouped, actual), (_, expected) = (
+        results(field, y0, t, wrt, "native", gradient=odeflow.Checkpoint(states), **options)
+        for states in (200, 2)
+    )
+    attempts = regrouped.stats.accepted + regrouped.stats.rejected
+    assert attempts[:256].max() < 200 < attempts[-1]
+    assert regrouped.stats.rejected[:256].sum() > 100
+    for ours, theirs in zip(actual, expected, strict=True):
+        close(ours, theirs, 1e-10)
+
+
 def test_recomputation_is_binomial():
     y0, k = swinging(3)
     solution = native(pendulum, y0, [0, 2], args=(k,), per_sample=True, step_size=1e-4)

@@ -17,6 +17,9 @@ from odeflow.methods.tableau import Tableau
 CUDA_CELLS = 512
 """The most values that a CUDA thread may compute. It keeps them, for each stage, in its local memory."""
 
+_WORTH_REGROUPING = 48
+"""For a field with fewer values, gathering rows from other blocks costs more than idle lanes do."""
+
 
 class Passes(Enum):
     """What a kernel can do."""
@@ -40,6 +43,7 @@ def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, cuda: bool =
         text = f"{text}constexpr int PLAIN_CELLS = {cells};\n{_header('augment')}"
         cells = _aligned(sum(widths) + 1) + 2 * cells
     in_lanes = field.rows > 1 and not cuda
+    regroups = in_lanes and passes is Passes.REVERSIBLE and cells >= _WORTH_REGROUPING
     integers = {
         "LEAVES": len(widths),
         "WIDTH": sum(widths),
@@ -55,13 +59,14 @@ def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, cuda: bool =
     }
     last = {
         Passes.FORWARD: ["stream"] * in_lanes,
-        Passes.REVERSIBLE: ["reverse"],
+        Passes.REVERSIBLE: ["reverse", *["regroup"] * regroups],
         Passes.ADJOINT: ["adjoint"],
     }
     parts = [
         f"typedef {'double' if field.dtype == torch.float64 else 'float'} S;",
         f"#define ROWS_IN_LANES {int(in_lanes)}",
         f"#define REVERSIBLE {int(passes is not Passes.FORWARD)}",
+        f"#define REGROUPS {int(regroups)}",
         f"#define ADJOINT {int(is_adjoint)}",
         *(f"constexpr int {name} = {value};" for name, value in integers.items()),
         *map(_header, ["lanes", "math", "warp" if cuda else "dense"]),

@@ -34,6 +34,7 @@ APART void probe(Work& w, V ahead, V* slope, M counted) {
   w.clocks.evaluations += count(counted);
 }
 
+// For the clocks that have no size yet.
 APART void choose_first_step(const Job& job, Work& w) {
   Clocks& c = w.clocks;
   V *y = spare_cells(w), *slope = w.scratch[0];
@@ -46,11 +47,12 @@ APART void choose_first_step(const Job& job, Work& w) {
   guess = m::at_least(guess, S(1e-20) * w.span);
   const V ahead = m::at_most(guess, w.span);
   FOR_ENTRIES(d) y[d] = c.y[d] + w.direction * ahead * c.slope[d];
-  probe(w, ahead, slope, c.running);
+  probe(w, ahead, slope, c.running & (c.size == 0));
   FOR_ENTRIES(d) slope[d] -= c.slope[d];
   const V change = m::at_most(m::at_least(speed, size_of(slope) / m::at_least(ahead, splat(1e-30f))), splat(1e30f));
   const V size = m::exp(m::rough_log(S(0.01) / change) * (S(1) / (ERROR_ORDER + 1)));
-  c.size = m::at_most(S(100) * guess, change <= S(1e-15) ? m::at_least(S(1e-3) * guess, splat(1e-6)) : size);
+  const V first = m::at_most(S(100) * guess, change <= S(1e-15) ? m::at_least(S(1e-3) * guess, splat(1e-6)) : size);
+  c.size = c.size == 0 ? first : c.size;
 }
 
 FN V nudge_size(const Job& job, V y, int d) {

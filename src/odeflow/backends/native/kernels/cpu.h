@@ -127,8 +127,13 @@ EXPORT Long reverse(const Job* job, const Pullback* back, int threads) {
   const auto task = [&](int part, auto interrupted) {
     prepare(work.items[part].inputs, job->tensors, job->numbers);
     clear(adjoints.items[part].sums);
-    for (Long block = part; block < blocks && !interrupted(); block += parts)
+    for (Long block = part; block < blocks && !interrupted(); block += parts) {
+#if REGROUPS
+      reverse_regrouped(*job, *back, work.items[part], adjoints.items[part], block * L, interrupted);
+#else
       reverse_block(*job, *back, work.items[part], adjoints.items[part], block * L, interrupted);
+#endif
+    }
   };
   Team{task, parts}.run(threads);
   for (int part = 0; part < parts; part++) flush(adjoints.items[part].sums, back->tensors);

@@ -96,7 +96,7 @@ FN V guard(const Job& job, Work& w) {
   Clocks& c = w.clocks;
   fail(c, c.running & (c.accepted + c.rejected >= I(job.max_steps)), MAX_STEPS);
   if (job.step_size > 0) return V();
-  if (!c.attempts && job.first_step == 0) choose_first_step(job, w);
+  if (any(c.running & (c.size == 0))) choose_first_step(job, w);
   const M checked = c.running & (c.accepted + c.rejected >= c.next_check);
   if (any(checked)) stop_if_stiff(job, w, checked);
   if constexpr (REVERSIBLE) {

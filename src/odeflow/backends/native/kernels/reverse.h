@@ -7,6 +7,9 @@ struct Adjoints {
   V y[WIDTH], slope[WIDTH], shift;  // of the clocks' state, slope and time
   V k[STAGES][WIDTH], polynomial[DEGREE + 1][WIDTH], h, time;  // within one attempt
   alignas(L == 1 ? 64 : sizeof(V)) V cells[CELLS];
+#if REGROUPS
+  Clocks gathered;
+#endif
 };
 
 // Takes in the cotangents of lane l's outputs in this step. The last row of the polynomial is that of y.
@@ -145,13 +148,25 @@ APART void retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, c
   g.shift = g.time + (a.lands ? -g.h : g.shift);
 }
 
+FN void clear_rows(Adjoints& g) { clear(g.y), clear(g.slope), clear(g.shift), clear(g.sums.rows); }
+
+FN void store_lane(const Job& job, const Pullback& back, const Work& w, const Adjoints& g, int l, Long evaluations) {
+  const Long row = w.rows[l];
+  FOR_LEAVES(leaf)
+    for (int d = 0; back.y0[leaf] && d < width_of(leaf); d++)
+      back.y0[leaf][row * width_of(leaf) + d] = LANE(g.y[OFFSETS[leaf] + d], l);
+  if (back.times) back.times[row] += LANE(g.shift, l);
+  back.evaluations[row] = evaluations;
+  store_row(g.sums, back.tensors, l, row, job.rows);
+}
+
 // Reverses the rows from `first_row` on. The gradients that rows share stay in g.sums.
 template <class Interrupted>
 FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g, Long first_row,
                       Interrupted interrupted) {
   Tape tape(job, first_row / L);
   load_block(job, w, first_row);
-  clear(g.y), clear(g.slope), clear(g.shift), clear(g.sums.rows);
+  clear_rows(g);
   M evaluations = M();
   const auto repeat = [&](bool keep) {
     evaluations -= w.clocks.evaluations;
@@ -173,13 +188,5 @@ FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g
     tape.header->held--;
   }
   tape.header->held = held;
-  for (int l = 0; l < L && first_row + l < job.rows; l++) {
-    const Long row = first_row + l;
-    FOR_LEAVES(leaf)
-      for (int d = 0; back.y0[leaf] && d < width_of(leaf); d++)
-        back.y0[leaf][row * width_of(leaf) + d] = LANE(g.y[OFFSETS[leaf] + d], l);
-    if (back.times) back.times[row] += LANE(g.shift, l);
-    back.evaluations[row] = LANE(evaluations, l);
-    store_row(g.sums, back.tensors, l, row, job.rows);
-  }
+  for (int l = 0; l < L && first_row + l < job.rows; l++) store_lane(job, back, w, g, l, LANE(evaluations, l));
 }

@@ -104,16 +104,27 @@ FN void fail(Clocks& c, M failed, Status status) {
   c.running &= unless(failed);
 }
 
+FN void load_lane(const Job& job, Work& w, int l, Long row) {
+  const double start = time_of(job, 0, row), end = time_of(job, job.outputs - 1, row), sign = end < start ? -1 : 1;
+  w.rows[l] = row;
+  LANE(w.direction, l) = S(sign);
+  LANE(w.span, l) = S(sign * (end - start));
+  LANE(w.end, l) = sign * end;
+  load_row(w.inputs, job.tensors, l, row, job.rows);
+}
+
 // Makes `w` ready for the rows from `first_row` on.
 APART void load_block(const Job& job, Work& w, Long first_row) {
-  for (int l = 0; l < L; l++) {
-    const Long row = w.rows[l] = first_row + l < job.rows ? first_row + l : job.rows - 1;
-    const double start = time_of(job, 0, row), end = time_of(job, job.outputs - 1, row), sign = end < start ? -1 : 1;
-    LANE(w.direction, l) = S(sign);
-    LANE(w.span, l) = S(sign * (end - start));
-    LANE(w.end, l) = sign * end;
-    load_row(w.inputs, job.tensors, l, row, job.rows);
-  }
+  for (int l = 0; l < L; l++) load_lane(job, w, l, first_row + l < job.rows ? first_row + l : job.rows - 1);
+}
+
+FN void copy_lane(const Clocks& source, int from, Clocks& c, int l) {
+  LANE(c.position, l) = LANE(source.position, from);
+  LANE(c.stop, l) = LANE(source.stop, from);
+  LANE(c.due, l) = LANE(source.due, from);
+  // From `y` to `dormant`, every member has lanes of one size.
+  const int vectors = c.dormant + sizeof c.dormant / sizeof(M) - (M*)c.y;
+  for (int i = 0; i < vectors; i++) LANE(((M*)c.y)[i], l) = LANE(((const M*)source.y)[i], from);
 }
 
 APART void start_clocks(const Job& job, Work& w, Long first_row) {

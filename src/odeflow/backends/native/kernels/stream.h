@@ -1,22 +1,6 @@
 // A solve without a tape, in which a lane takes up a new row as soon as it has finished one. Rows are started
 // a block at a time, in `waiting`, so that their first evaluations fill the vectors too.
 
-FN void hand_over(const Job& job, const Work& waiting, int from, Work& w, int l) {
-  const Clocks& source = waiting.clocks;
-  Clocks& c = w.clocks;
-  c.position[l] = source.position[from];
-  c.stop[l] = source.stop[from];
-  c.due[l] = source.due[from];
-  // From `y` to `dormant`, every member has lanes of one size.
-  const int vectors = c.dormant - (M*)c.y;
-  for (int i = 0; i < vectors; i++) ((M*)c.y)[i][l] = ((const M*)source.y)[i][from];
-  w.direction[l] = waiting.direction[from];
-  w.span[l] = waiting.span[from];
-  w.end[l] = waiting.end[from];
-  w.rows[l] = waiting.rows[from];
-  load_row(w.inputs, job.tensors, l, w.rows[l], job.rows);
-}
-
 // Returns how many rows it started.
 FN int start_block(const Job& job, Work& w, Long first_row) {
   if (first_row >= job.rows) return 0;
@@ -27,7 +11,6 @@ FN int start_block(const Job& job, Work& w, Long first_row) {
     choose_first_step(job, w);
     w.clocks.fresh = M();
   }
-  w.clocks.attempts = 1;
   return job.rows - first_row < L ? job.rows - first_row : L;
 }
 
@@ -40,8 +23,12 @@ FN void solve_stream(const Job& job, Work& w, Work& waiting, Next next, Interrup
     if (any(w.clocks.running)) advance(job, w, true, false);
     FOR_LANES(l, occupied & unless(w.clocks.running)) {
       finish_row(job, w, l);
-      if (ready || (ready = start_block(job, waiting, next()))) hand_over(job, waiting, --ready, w, l);
-      else occupied[l] = 0;
+      if (ready || (ready = start_block(job, waiting, next()))) {
+        copy_lane(waiting.clocks, --ready, w.clocks, l);
+        load_lane(job, w, l, waiting.rows[ready]);
+      } else {
+        occupied[l] = 0;
+      }
     }
   }
 }
