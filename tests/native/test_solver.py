@@ -137,15 +137,20 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(step_size):
         odeflow.Jumps(torch.rand(2, 403), double([[1.0]] * 2)),
     )
     options = {"on_failure": "status", "step_size": step_size}
+    weights = randn(2, 50)
+
+    def field(t, y, k):  # Large enough for lanes to take up new rows as they finish.
+        return pendulum(t, y, k) + 0.01 * (y @ weights).tanh() @ weights.T
+
     before = torch.get_num_threads()
     try:
         with torch.no_grad():
             solutions = []
             for threads in (1, 3):
                 torch.set_num_threads(threads)
-                solutions.append(native(pendulum, y0, t, args=(k,), jumps=jumps, **options))
+                solutions.append(native(field, y0, t, args=(k,), jumps=jumps, **options))
             few = odeflow.Jumps(jumps.times[:, -5:], jumps.deltas)
-            alone = native(pendulum, y0[-5:], t[:, -5:], args=(k[-5:],), jumps=few, **options)
+            alone = native(field, y0[-5:], t[:, -5:], args=(k[-5:],), jumps=few, **options)
     finally:
         torch.set_num_threads(before)
     for solution in solutions:

@@ -18,7 +18,7 @@ CUDA_CELLS = 512
 """The most values that a CUDA thread may compute. It keeps them, for each stage, in its local memory."""
 
 _WORTH_REGROUPING = 48
-"""For a field with fewer values, gathering rows from other blocks costs more than idle lanes do."""
+"""For a field with fewer values, moving rows between lanes costs more than idle lanes do."""
 
 
 class Passes(Enum):
@@ -43,7 +43,7 @@ def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, cuda: bool =
         text = f"{text}constexpr int PLAIN_CELLS = {cells};\n{_header('augment')}"
         cells = _aligned(sum(widths) + 1) + 2 * cells
     in_lanes = field.rows > 1 and not cuda
-    regroups = in_lanes and passes is Passes.REVERSIBLE and cells >= _WORTH_REGROUPING
+    regroups = in_lanes and not is_adjoint and cells >= _WORTH_REGROUPING
     integers = {
         "LEAVES": len(widths),
         "WIDTH": sum(widths),
@@ -58,7 +58,7 @@ def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, cuda: bool =
         "STEPS_AT_REST": STEPS_AT_REST,
     }
     last = {
-        Passes.FORWARD: ["stream"] * in_lanes,
+        Passes.FORWARD: ["stream"] * regroups,
         Passes.REVERSIBLE: ["reverse", *["regroup"] * regroups],
         Passes.ADJOINT: ["adjoint"],
     }

@@ -102,7 +102,7 @@ EXPORT Long forward(const Job* job, int threads) {
       if (block % chunk == 0) block = __atomic_fetch_add(&taken, chunk, __ATOMIC_RELAXED);
       return block++ * L;
     };
-#if ROWS_IN_LANES && !REVERSIBLE
+#if REGROUPS && !REVERSIBLE
     // A thread that took its second block early could leave another with none.
     if (blocks >= 4 * parts) {
       prepare(work.items[parts + part].inputs, job->tensors, job->numbers);

@@ -41,8 +41,6 @@ FN void save_outputs(const Job& job, Work& w, int l, double end, bool closed, bo
     const S since = S(sign * (due - start)), theta = since * rate;
     FOR_LEAVES(leaf) {
       S* __restrict out = job.ys[leaf] + (output * job.rows + row) * width_of(leaf);
-      // Outputs lie a whole batch apart, too far for the processor to foresee.
-      if (L > 1) PREFETCH(out + 8 * job.rows * width_of(leaf));
       if (due == end) {
         for (int d = 0; d < width_of(leaf); d++) out[d] = LANE(w.attempt.end[OFFSETS[leaf] + d], l);
         continue;

@@ -12,7 +12,6 @@ constexpr bool DOUBLE = sizeof(S) == 8;
 #define FN __device__ __forceinline__
 #define APART __device__ __noinline__
 #define TABLE __device__ constexpr
-#define PREFETCH(address)
 #define UNROLL _Pragma("unroll")
 #define UNROLL_BY_4 _Pragma("unroll 4")
 #define INF __longlong_as_double(0x7ff0000000000000)
@@ -26,7 +25,6 @@ constexpr bool DOUBLE = sizeof(S) == 8;
 #define APART __attribute__((noipa))
 #endif
 #define TABLE constexpr
-#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_BY_4 _Pragma("GCC unroll 4")
 #define INF __builtin_inf()

@@ -26,7 +26,6 @@ FN void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g,
     FOR_LEAVES(leaf) {
       if (!back.cotangents[leaf]) continue;
       const S* __restrict cotangent = back.cotangents[leaf] + (output * job.rows + row) * width_of(leaf);
-      if (L > 1) PREFETCH(cotangent - 8 * job.rows * width_of(leaf));
       for (int d = 0; d < width_of(leaf); d++) {
         S share = since * cotangent[d];
         UNROLL for (int p = 0; p < DEGREE; p++, share *= theta) sums(p)[OFFSETS[leaf] + d] += share;
