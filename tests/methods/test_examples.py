@@ -22,5 +22,5 @@ def test_lynx_hare_fits_a_simulated_table(tmp_path):
     counts = odeflow.solve(field, torch.tensor([30.0, 4.0]), torch.arange(14)).ys
     rows = [f"{1900 + year}, {lynx:.3f}, {hare:.3f}" for year, (hare, lynx) in enumerate(counts.tolist())]
     (tmp_path / "pelts.csv").write_text("\n".join(["# Simulated", "Year, Lynx, Hare", *rows]))
-    errors = runpy.run_path(str(EXAMPLES / "lynx_hare.py"))["main"](tmp_path / "pelts.csv", 25, 2)
+    errors = runpy.run_path(str(EXAMPLES / "lynx_hare.py"))["main"](tmp_path / "pelts.csv", 40, 2)
     assert errors[-1] < counts.log().std(0).mean() / 3

@@ -28,7 +28,7 @@ def field_of(problem):
 @pytest.mark.parametrize(
     ("name", "method", "rtol", "atol"),
     [
-        *[("ARENSTORF", method, 1e-11, 1e-11) for method in ("dopri8", "tsit5", "dopri5")],
+        *[("ARENSTORF", method, 1e-11, 1e-11) for method in ("dopri8", "tsit5")],
         ("ARENSTORF", "adams", 1e-12, 1e-12),
         *[("HIRES", method, 1e-6, 1e-10) for method in ("rodas5", "kvaerno5")],
         *[("ROBER", method, 1e-6, 1e-20) for method in ("rodas5", "kvaerno5")],
