@@ -48,4 +48,4 @@ def results(odeint, times, timed=True, field=None, **arguments):
 
 
 def distance(first, second):
-    return max(float((a - b).abs().max()) for a, b in zip(first, second, strict=True))
+    return max((a - b).abs().max().item() for a, b in zip(first, second, strict=True))

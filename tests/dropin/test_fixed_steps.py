@@ -135,7 +135,7 @@ def test_implicit_stages_that_do_not_converge_warn():
         dropin.odeint(Driven(), start(), tensor([0, 1.0]), method="sdirk2", options={"max_iters": 1})
 
 
-@pytest.mark.parametrize(("order", "states"), itertools.product([1, -1], [[0.0, 1.0], UNEVEN]))
+@pytest.mark.parametrize(("order", "states"), list(itertools.product([1, -1], [[0.0, 1.0], UNEVEN])))
 def test_recovery_from_drift_repeats_the_same_steps(order, states):
     times, arguments = states[::order], {"method": "rk4", "options": {"step_size": 0.03}, "timed": False}
     with pytest.warns(odeflow.DriftWarning):
