@@ -2,8 +2,8 @@
 
 python -m benchmarks.memory [--picture FILE]
 
-Each case runs in a process of its own, on Linux: the peak is the resident set's, above where it stood
-after a short warm-up solve.
+Each case runs in a process of its own, with glibc. The peak is that of the heap in use, sampled every
+2 ms, above where it stood after a warm-up.
 """
 
 import argparse
@@ -11,11 +11,12 @@ import ctypes
 import json
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
+from torch import nn
 
 import odeflow
 from benchmarks import workloads
@@ -32,41 +33,56 @@ CASES = (
 )
 
 
-def gradient_call(case: str, t: torch.Tensor, steps: int | None) -> Callable[[], object]:
-    """The `small` workload by Euler's method in that many steps, or by error control."""
-    layers, start, _, tolerance = workloads.mlp("small")
-    field, y0 = workloads.torch_field(layers), torch.from_numpy(start)
+def gradient_call(case: str, steps: int | None) -> Callable[[], object]:
+    """Euler's method in that many steps on a state of 256 kB; or the `small` workload under error control."""
+    if steps:
+        torch.manual_seed(0)
+        field = workloads.Network(nn.Sequential(nn.Linear(32, 8), nn.Tanh(), nn.Linear(8, 32)))
+        y0, t = torch.randn(2048, 32), torch.tensor([0, 0.1])
+        options, fixed = {"method": "euler"}, {"step_size": 0.1 / steps}
+    else:
+        layers, start, times, tolerance = workloads.mlp("small")
+        field, y0, t = workloads.torch_field(layers), torch.from_numpy(start), torch.from_numpy(times)
+        options, fixed = {"method": "dopri5", "rtol": tolerance, "atol": tolerance}, {}
     *library, name = case.split()
-    fixed = {"step_size": t[-1].item() / steps} if steps else {}
-    options = {"method": "euler" if steps else "dopri5", "rtol": tolerance, "atol": tolerance}
     if library == ["torchdiffeq"]:
         import torchdiffeq
 
-        return lambda: (
-            getattr(torchdiffeq, name)(field, y0, t, options=fixed, **options).square().mean().backward()
-        )
+        solve = getattr(torchdiffeq, name)
+        return lambda: solve(field, y0, t, options=fixed, **options).square().mean().backward()
     options |= {"gradient": name, "backend": library[0] if library else "eager", **fixed}
     return lambda: odeflow.solve(field, y0, t, **options).ys.square().mean().backward()
 
 
-def resident(field: str) -> float:
-    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) / 1024
+class _Heap(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [("values", ctypes.c_size_t * 10)]
+
+
+def heap_megabytes() -> float:
+    """What malloc has handed out and not got back, whether from its arenas or by mmap."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Heap
+    values = mallinfo().values
+    return (values[4] + values[7]) / 2**20
 
 
 def one_case(case: str, steps: int) -> tuple[float, float]:
     """Megabytes and seconds."""
-    t, libc = torch.tensor([0, 0.1]), ctypes.CDLL(None)
-    libc.mallopt(
-        -3, 8192
-    )  # M_MMAP_THRESHOLD: freed tensors go back to the system, so the peak counts live ones.
-    gradient_call(case, t, 8)()
-    call = gradient_call(case, t, steps)
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before, start = resident("VmRSS"), time.perf_counter()
-    call()
-    return resident("VmHWM") - before, time.perf_counter() - start
+    gradient_call(case, 100)()
+    call, peak, done = gradient_call(case, steps), [0.0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            peak[0] = max(peak[0], heap_megabytes())
+
+    before, calls, start = heap_megabytes(), max(1, 1000 // steps), time.perf_counter()
+    threading.Thread(target=watch).start()
+    for _ in range(calls):
+        call()
+    done.set()
+    return peak[0] - before, (time.perf_counter() - start) / calls
 
 
 def draw(results: dict[str, list[tuple[float, float]]], path: str) -> None:
@@ -104,8 +120,7 @@ def main() -> None:
             flush=True,
         )
     draw(results, options.picture)
-    t = torch.from_numpy(workloads.mlp("small")[2])
-    ours, theirs = (measure(gradient_call(case, t, None)).median for case in (CASES[0], CASES[-1]))
+    ours, theirs = (measure(gradient_call(case, None)).median for case in (CASES[0], CASES[-1]))
     print(f"100 outputs: checkpoint {ours:.3f} s, odeint_adjoint {theirs:.3f} s, ratio {theirs / ours:.1f}")
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from odeflow.core.torch_private.transforms import is_batched, is_transformed, to_host, version
+from odeflow.core.torch_private.transforms import has_hooks, is_batched, is_transformed, to_host, version
 
 
 def test_transforms_are_noticed():
@@ -38,3 +38,10 @@ def test_writes_are_counted():
     before = version(x)
     x[0] = 2
     assert version(x) > before
+
+
+def test_hooks_are_noticed():
+    x = torch.ones(2, requires_grad=True)
+    assert not has_hooks(x)
+    x.register_hook(lambda gradient: gradient)
+    assert has_hooks(x)

@@ -129,6 +129,7 @@ class _Reversal:
     def __init__(self, differentiable: Stepper, plain: Stepper, partials: Partials) -> None:
         self.differentiable, self.plain, self.partials = differentiable, plain, partials
         self.system = plain.system
+        self._latest: tuple[Record | None, State | None] = None, None
 
     def run(self, tape: Tape[Record], end: Tensor, of_outputs: Tensor, of_time: Tensor | None) -> None:
         """Adds the gradients to `partials`, from the cotangents of the outputs and of the event times."""
@@ -136,6 +137,7 @@ class _Reversal:
             first = self.differentiable.begin().carry
         of_carry: Sequence[Tensor | None] = [None, None, of_time]
         for record in tape.backward(self._successor):
+            self._latest = None, None
             with torch.enable_grad():
                 before = _leaves(record.state.carry, first.shift)
                 move = self.differentiable.repeat(record, Carry.of(before))
@@ -149,10 +151,15 @@ class _Reversal:
         self.partials.pull(list(zip(first.tensors(), of_carry, strict=False)), [])
 
     def _successor(self, record: Record) -> Record:
-        following = self.plain.advance(self.plain.repeat(record, record.state.carry).state).record
-        if following is None:
+        # Finding a transition's record takes the step, so a run of successors need not repeat it.
+        known, state = self._latest
+        if record is not known or state is None:
+            state = self.plain.repeat(record, record.state.carry).state
+        move = self.plain.advance(state)
+        if move.record is None:
             raise field_changed()
-        return following
+        self._latest = move.record, move.state
+        return move.record
 
     def _check(self, y: Tensor, record: Record, stored: Tensor) -> None:
         """A repeated step must end where the next one began, up to rounding."""

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from odeflow.core.ambient import autocast_dtype, autograd_on, random_state, set_random_state
 from odeflow.core.errors import GradientError
-from odeflow.core.torch_private.transforms import is_transformed, to_host
+from odeflow.core.torch_private.transforms import has_hooks, is_transformed, to_host
 from odeflow.core.tree import Tree, leaves_of, rebuild
-from odeflow.core.watch import Inspection, NeedsAutograd, Visitor, survivors, upstream
+from odeflow.core.watch import Inspection, NeedsAutograd, Swapper, Visitor, Watcher, survivors, upstream
 
 _INSPECTED_CALLS = 2  # The first call may set things up, so the second is the one that is typical.
 
@@ -43,7 +43,7 @@ class Binding:
     def __init__(self, args: Sequence[Any], device: torch.device, inspect: bool = True) -> None:
         self.args, self.device = args, device
         self.autocast = autocast_dtype(device)
-        self.draws = self.drew = self.needs_autograd = False
+        self.draws = self.drew = self.needs_autograd = self._is_paired = False
         self._inspections = 0 if inspect else _INSPECTED_CALLS
         self.generators: list[Tensor] | None = None
         self._visitor: Visitor | None = None
@@ -134,14 +134,8 @@ class Binding:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Notes what the calls inside reach."""
-        seen = self._seen = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            if tensor.requires_grad:
-                seen[id(tensor)] = weakref.ref(tensor)
-            return tensor
-
-        self._visitor = Visitor(note)
+        self._visitor = watcher = Watcher()
+        self._seen = watcher.seen
         try:
             yield
         finally:
@@ -159,30 +153,27 @@ class Binding:
         generators = random_state(self.device)
         self._inspections = _INSPECTED_CALLS
         try:
-            swaps = {id(tensor): stand_in for tensor, stand_in in zip(reached, stand_ins, strict=True)}
-            swaps |= {now: swaps.get(id(then), then) for now, then in self._reassigned().items()}
-            unused = {id(stand_in) for stand_in in stand_ins}
-            strangers: list[Tensor] = []
-
-            def swap(tensor: Tensor) -> Tensor:
-                stand_in = swaps.get(id(tensor))
-                if stand_in is not None:
-                    unused.discard(id(stand_in))
-                    return stand_in
-                if isinstance(tensor, nn.Parameter) and tensor.requires_grad and not strangers:
-                    strangers.append(tensor)
-                return tensor
-
-            self._visitor = Visitor(swap)
+            reassigned = self._reassigned()
+            swapper = Swapper(reached, stand_ins, reassigned)
+            if reassigned or not self._can_stand_for_themselves(reached, stand_ins):
+                self._visitor = swapper
             self._verify()
             yield
-            if unused and strangers:
+            if swapper.missed_some():
                 raise field_changed()
         finally:
             self._visitor = None
             set_random_state(self.device, generators)
             for tensor, value in saved:
                 tensor.data.copy_(value)
+
+    def _can_stand_for_themselves(self, reached: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> bool:
+        """Whether the costly swap can be skipped: plain parameters, all known to be still in place."""
+        checked = {id(tensor) for tensor in self._reads}
+        return self._is_paired and all(
+            tensor.is_leaf and stand_in.is_leaf and id(tensor) in checked and not has_hooks(tensor)
+            for tensor, stand_in in zip(reached, stand_ins, strict=True)
+        )
 
     def _reassigned(self) -> dict[int, Tensor]:
         """By id, the tensors that the field reads now where it read another during the solve.
@@ -194,7 +185,8 @@ class Binding:
         with torch.enable_grad():  # As in the first look, since a field may branch on the mode.
             inspection = self._inspected(*self._typical[:3])[1]
         reads = inspection.reads()
-        if inspection.functions != self._functions or len(reads) != len(self._reads):
+        self._is_paired = inspection.functions == self._functions and len(reads) == len(self._reads)
+        if not self._is_paired:
             return {}
         pairs: dict[int, Tensor] = {}
         for now, then in zip(reads, self._reads, strict=True):

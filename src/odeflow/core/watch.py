@@ -1,11 +1,11 @@
 """Torch function modes that see, or swap, the tensors that a user's function reads."""
 
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
@@ -32,6 +32,55 @@ class Visitor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*[self.through(arg) for arg in args], **(self.through(kwargs) if kwargs else {}))
+
+
+class Watcher(Visitor):
+    """Notes, by id, the tensors that require a gradient. It runs on every operation, so it copies nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(self._note)
+        self.seen: dict[int, weakref.ref[Tensor]] = {}
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            self.seen[id(tensor)] = weakref.ref(tensor)
+        return tensor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for arg in args:
+            if not isinstance(arg, Tensor):
+                self.through(arg)
+            elif arg.requires_grad:
+                self.seen[id(arg)] = weakref.ref(arg)
+        return func(*args, **self.through(kwargs)) if kwargs else func(*args)
+
+
+class Swapper(Visitor):
+    """Hands over a stand-in for each of `originals`.
+
+    Args:
+        reassigned: By id, tensors to treat as the ones whose place they have taken.
+    """
+
+    def __init__(
+        self, originals: Sequence[Tensor], stand_ins: Sequence[Tensor], reassigned: Mapping[int, Tensor]
+    ) -> None:
+        super().__init__(self._swap)
+        self._swaps = {id(tensor): stand_in for tensor, stand_in in zip(originals, stand_ins, strict=True)}
+        self._swaps |= {now: self._swaps.get(id(then), then) for now, then in reassigned.items()}
+        self._unused, self._met_a_stranger = {id(stand_in) for stand_in in stand_ins}, False
+
+    def _swap(self, tensor: Tensor) -> Tensor:
+        stand_in = self._swaps.get(id(tensor))
+        if stand_in is None:
+            self._met_a_stranger |= isinstance(tensor, nn.Parameter) and tensor.requires_grad
+            return tensor
+        self._unused.discard(id(stand_in))
+        return stand_in
+
+    def missed_some(self) -> bool:
+        """Whether an unknown parameter was read while an original was not, as if in its place."""
+        return self._met_a_stranger and bool(self._unused)
 
 
 class NeedsAutograd(Exception):

@@ -49,7 +49,9 @@ class DriftGuard:
 
     def __init__(self, system: System, settings: Settings, stored: Tensor, steps: int) -> None:
         problem, peak = system.problem, stored.abs().amax(0)
-        self._peak = peak + 1e-3 * peak.amax(1, keepdim=True)
+        # An entry that is small both for its row and for its column is so by chance, not by its units.
+        self._peak = peak.maximum(0.3 * peak.amax(1, keepdim=True).minimum(peak.amax(0, keepdim=True)))
+        self._peak = self._peak + 1e-3 * peak.amax(1, keepdim=True)
         self._norm = ErrorNorm(system.layout, problem.rtol, problem.atol, system.binding.autocast)
         rtol = max(self._norm.tightest_rtol, self._norm.eps)
         looser = max(1.0, tightest(settings.rtol) / rtol)

@@ -39,3 +39,8 @@ def to_host(tensor: Tensor) -> np.ndarray:
 def version(tensor: Tensor) -> int:
     """A count of the writes into `tensor`. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether `register_hook` has put a function on its gradient."""
+    return bool(tensor._backward_hooks)
