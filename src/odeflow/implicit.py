@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from odeflow.core import inputs, times
-from odeflow.core.ambient import without_autocast
+from odeflow.core.ambient import outside_compile, without_autocast
 from odeflow.core.errors import InputError
 from odeflow.core.hybrid import Event, Jumps
 from odeflow.core.layout import Layout, shared_rows
@@ -20,11 +20,12 @@ from odeflow.methods.jacobian import equilibrated, jacobian, recording, scattere
 from odeflow.methods.jacobian import times as product
 from odeflow.methods.newton import Function, damped_newton, through_root
 from odeflow.methods.registry import resolve_method
-from odeflow.solve import outside_compile, solve
+from odeflow.solve import solve
 
 _DERIVATIVES = 3
 
 
+@outside_compile
 def solve_implicit(
     residual: Callable[..., Tree],
     y0: Tree,
@@ -62,9 +63,6 @@ def solve_implicit(
         >>> round(solution.ys[-1].item(), 4)
         0.3679
     """
-    if torch.compiler.is_compiling():
-        named = {name: value for name, value in locals().items() if name != "options"}
-        return outside_compile(solve_implicit, **named, **options)
     if "mass" in options or not resolve_method(method).is_implicit:
         raise InputError(
             'solve_implicit takes method="rodas5" or "kvaerno5", and any mass inside the residual.'

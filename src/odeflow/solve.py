@@ -11,6 +11,7 @@ from torch import Tensor
 from odeflow.backends.choice import BackendChoice
 from odeflow.control.controller import Controller
 from odeflow.core import inputs, times
+from odeflow.core.ambient import outside_compile
 from odeflow.core.cost import with_cost
 from odeflow.core.errors import InputError
 from odeflow.core.hybrid import Event, Jumps
@@ -32,6 +33,7 @@ _GRADIENTS: dict[str, Gradient] = {"checkpoint": Checkpoint(), "adjoint": Adjoin
 _CONTROLLER = Controller()
 
 
+@outside_compile
 def solve(
     field: Callable[..., Tree],
     y0: Tree,
@@ -88,8 +90,6 @@ def solve(
         >>> round(solution.ys[-1].item(), 4)
         0.3679
     """
-    if torch.compiler.is_compiling():
-        return outside_compile(solve, **locals())
     if on_failure not in ("raise", "status"):
         raise InputError(f'on_failure is {on_failure!r}. Choose "raise" or "status".')
     strategy, choice = _strategy(gradient), BackendChoice(backend)
@@ -105,11 +105,6 @@ def solve(
     if on_failure == "raise":
         raise_failure(outcome)
     return _solution(problem, outcome, running_cost is not None, choice)
-
-
-def outside_compile(function: Callable[..., Solution], **arguments: Any) -> Solution:
-    """Calls `function` as one opaque step of a model under `torch.compile`."""
-    return torch.compiler.disable(function)(**arguments)
 
 
 def pose(

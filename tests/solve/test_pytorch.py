@@ -109,7 +109,10 @@ def test_a_model_inside_torch_compile():
 @EVERY
 def test_a_complex_state_with_real_parameters(gradient):
     w, y0 = double(2.0, grad=True), torch.tensor([1 + 2j], dtype=torch.complex128, requires_grad=True)
-    ours = odeflow.solve(lambda t, y: 1j * w * y, y0, [0, 1], gradient=gradient, **TIGHT).ys[-1]
+    state = (double([1.0]), y0)
+    ours = odeflow.solve(lambda t, y: (-y[0], 1j * w * y[1]), state, [0, 1], gradient=gradient, **TIGHT).ys[
+        1
+    ][-1]
     exact = y0 * torch.exp(1j * w)
     close(ours, exact)
     for mine, true in zip(*(torch.autograd.grad(x.imag.sum(), [w, y0]) for x in (ours, exact)), strict=True):

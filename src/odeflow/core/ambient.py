@@ -1,13 +1,28 @@
-"""The global state that a recomputed step must find as the first one did: random numbers and autocast."""
+"""PyTorch's global state around a solve: random numbers, autocast, autograd and the compiler."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from odeflow.core.watch import Visitor
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def outside_compile(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`torch.compiler.disable`, without the import of the compiler that it costs."""
+
+    @functools.wraps(function)
+    def called(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        opaque = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return opaque(*args, **kwargs)
+
+    return called
 
 
 def random_state(device: torch.device) -> list[Tensor]:

@@ -128,6 +128,6 @@ def within_reach(
         f"rtol={tightest(rtol):g} and atol={tightest(atol):g} are out of reach in {dtype}, so "
         f"rtol={eps:.1e} is used. Loosen them{', or solve in float64' if dtype == torch.float32 else ''}.",
         PrecisionWarning,
-        stacklevel=4,
+        stacklevel=5,
     )
     return eps if isinstance(rtol, float) else [leaf.clamp_min(eps) for leaf in rtol]

@@ -99,7 +99,12 @@ class Layout:
 
 
 def _as_real(leaf: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.view_as_real(leaf.to(dtype).resolve_conj()) if dtype.is_complex else leaf
+    if not dtype.is_complex:
+        return leaf
+    leaf = leaf.to(dtype)
+    return torch.stack(
+        [leaf.real, leaf.imag], -1
+    )  # A view's gradient would need an even offset in the state.
 
 
 def _from_real(block: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

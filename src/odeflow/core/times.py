@@ -76,7 +76,7 @@ def field_time_dtype(t: Tensor, times: np.ndarray, dtype: torch.dtype) -> torch.
             f"float32 cannot resolve a span of {span:g} at times near {offset:g}. "
             "Pass t as float64, or count time from the start.",
             PrecisionWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return t.dtype
 

@@ -1,14 +1,14 @@
 """The four functions of torchdiffeq."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from odeflow.backends.choice import BackendChoice
+from odeflow.core.ambient import outside_compile
 from odeflow.core.errors import InputError
 from odeflow.core.inputs import as_tensor, tightest
 from odeflow.core.times import as_times
@@ -25,8 +25,6 @@ from odeflow.torchdiffeq.solvers import read_recipe
 from odeflow.torchdiffeq.states import contiguous, promoted, tolerance
 
 Options = Mapping[str, Any] | None
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 _default_backend = "eager"
 
@@ -37,19 +35,7 @@ def set_default_backend(backend: str) -> None:
     _default_backend = BackendChoice(backend).wanted
 
 
-def _opaque(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`torch.compiler.disable`, without the import of the compiler that it costs."""
-
-    @functools.wraps(function)
-    def called(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(
-            *args, **kwargs
-        )
-
-    return called
-
-
-@_opaque
+@outside_compile
 def odeint(
     func: Callable[..., Tree],
     y0: Tree,
@@ -85,7 +71,7 @@ def odeint(
     return _result(call, event_fn)
 
 
-@_opaque
+@outside_compile
 def odeint_adjoint(
     func: Callable[..., Tree],
     y0: Tree,
@@ -157,7 +143,7 @@ def odeint_event(
     return odeint_interface(func, y0, t, event_fn=event_fn, **kwargs)
 
 
-@_opaque
+@outside_compile
 def odeint_dense(
     func: Callable[..., Tree],
     y0: Tree,
