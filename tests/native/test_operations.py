@@ -80,6 +80,7 @@ def test_reductions_and_normalisation():
         lambda t, y: y.norm(dim=1) + y.norm(p=1, dim=1) + y.var(1) + y.std(1) + (0 * y).norm(dim=1),
         lambda t, y: y.softmax(1) + y.view(-1, 3, 2).log_softmax(1).flatten(1) + y.cumsum(1),
         lambda t, y: norm(y) + batch_norm(y) + F.normalize(y) + F.rms_norm(y, [6]),
+        lambda t, y: F.group_norm(y.view(-1, 2, 3), 2).flatten(1) + F.prelu(y, norm.weight),
         lambda t, y: F.glu(y) + torch.linalg.cross(y[:, :3], y[:, 3:]),
     ]
     side_by_side(functions, randn(5, 6), [*norm.parameters(), *batch_norm.parameters()])

@@ -176,6 +176,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if func.namespace != "aten":  # Another library's operator may have the same name and other arguments.
+            name = f"{func.namespace}::{name}"
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise BackendError(f"the field draws random numbers ({name}). Draw them once, outside the field")
         if name == "_local_scalar_dense" or torch.Tag.data_dependent_output in func.tags:
