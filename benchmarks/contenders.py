@@ -94,9 +94,9 @@ def _torch_calls(job: Workload, solve: Callable[[], Tensor]) -> Calls:
     return Calls(torch.no_grad()(solve), lambda: torch.autograd.grad(solve().square().mean(), weights))
 
 
-def ours(job: Workload, backend: str, tolerance: float) -> Calls:
+def ours(job: Workload, backend: str, tolerance: float, step_size: float | None = None) -> Calls:
     """The public call with its defaults."""
-    options = {"rtol": tolerance, "atol": tolerance, "backend": backend}
+    options = {"rtol": tolerance, "atol": tolerance, "backend": backend, "step_size": step_size}
     return _torch_calls(job, lambda: odeflow.solve(job.field, job.y0, job.t, **options).ys)
 
 

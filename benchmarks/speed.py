@@ -34,6 +34,7 @@ TARGETS = {
     },
     "cuda": {
         ("small", "native"): {"diffrax": 10, "torchdiffeq": 50},
+        ("small:262144", "native"): {"diffrax": 5},
         ("wide", "graph"): {"diffrax": 1.5, "torchdiffeq": 4},
         ("conv", "graph"): {"diffrax": 1, "torchdiffeq": 3},
         ("lorenz", "native"): {"diffrax": 10},
@@ -124,7 +125,7 @@ def compare(spec: str, device: str, peak: float) -> list[Ratio]:
     ]
     ratios = []
     for (workload, backend), targets in TARGETS[device].items():
-        if workload == name:
+        if workload == (spec if any(key[0] == spec for key in TARGETS[device]) else name):
             best = {peer: fastest(peers[peer]) for peer in targets}
             ratios += against(spec, job, backend, truth, best, targets, peak)
     return ratios

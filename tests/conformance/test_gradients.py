@@ -1,7 +1,9 @@
 """Gradients against closed forms and finite differences. Few distinct fields, since each is compiled."""
 
+import gc
 import math
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -203,6 +205,27 @@ def test_jumps_are_undone_going_backward(solve):
     back = solve(linear, there[-1], t.flip(0), **options).ys
     close(back.flip(0), there)
     close(torch.autograd.grad(back[-1, 0, 0], size)[0], -torch.exp(0.5 * double([2, 1, 0.2])))
+
+
+def test_an_event_threshold(solve, backend):
+    level = double(0.5, grad=True)
+    options = {"args": (rate(1.0),), "events": [odeflow.Event(lambda t, y, matrix: y[0, 0] - level)]}
+    if backend == "native":
+        with pytest.raises(odeflow.BackendError, match="events"):
+            solve(linear, rows(1.0, 1.0), [0, 5], **options)
+        options["backend"] = "auto"
+    solve(linear, rows(1.0, 1.0), [0, 5], **options).event_t.backward()
+    close(level.grad, -2, 1e-5)
+
+
+def test_a_backward_pass_lets_go_of_the_solve(solve):
+    y0 = rows(1.0, 1.0, grad=True)
+    start = y0 * 1
+    loss, reference = solve(linear, start, [0, 1], args=(rate(1.0),)).ys.sum(), weakref.ref(start)
+    del start
+    loss.backward()
+    gc.collect()
+    assert reference() is None
 
 
 def test_float32(solve):

@@ -21,6 +21,7 @@ from odeflow.backends.native.build import compiler_name
 from odeflow.backends.native.trace import field_graph
 from odeflow.core.ambient import autocast_dtype, random_state, set_random_state
 from odeflow.core.errors import BackendError
+from odeflow.core.hybrid import Event
 from odeflow.core.layout import Layout
 from odeflow.core.problem import Outcome, Problem
 from odeflow.core.system import System
@@ -122,8 +123,8 @@ def _refusal(problem: Problem, device: torch.device) -> str | None:
     """Why the problem cannot run here, whatever its field."""
     if getattr(problem.method, "tableau", None) is None:
         return f"the method {problem.method.name!r} is not an explicit Runge-Kutta method"
-    if problem.events or problem.dense:
-        return "events and dense output need the eager backend"
+    if problem.dense:
+        return "dense output needs the eager backend"
     if autocast_dtype(device):
         return "autocast is on"
     if any(leaf.is_complex() for leaf in leaves_of(problem.y0)):
@@ -150,6 +151,15 @@ def _habits(problem: Problem) -> str:
     return ""
 
 
+def _bound(event: Event, args: Sequence[Any]) -> Event:
+    """The event on the user's `args`, since the graph's inputs take their place."""
+
+    def bind(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda t, y, *_: function(t, y, *args)
+
+    return Event(bind(event.condition), bind(event.action) if event.action else None, event.direction)
+
+
 class GraphRun:
     """A `Run` on compiled steps.
 
@@ -167,7 +177,8 @@ class GraphRun:
         method = CompiledRungeKutta(problem.method.tableau)  # type: ignore[attr-defined]
         method.field = field = _FIELDS[graph]
         args = tuple(None if place in field.varying else x for place, x in enumerate(inputs))
-        self._run = EagerRun(replace(problem, field=field, args=args, method=method))
+        events = [_bound(event, problem.args) for event in problem.events]
+        self._run = EagerRun(replace(problem, field=field, args=args, method=method, events=events))
         if field.refusal is None:
             field.refusal = _habits(self._run.problem)
         if field.refusal:

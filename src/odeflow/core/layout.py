@@ -102,9 +102,8 @@ def _as_real(leaf: Tensor, dtype: torch.dtype) -> Tensor:
     if not dtype.is_complex:
         return leaf
     leaf = leaf.to(dtype)
-    return torch.stack(
-        [leaf.real, leaf.imag], -1
-    )  # A view's gradient would need an even offset in the state.
+    # No view: its gradient would need the leaf to start at an even offset in the state.
+    return torch.stack([leaf.real, leaf.imag], -1)
 
 
 def _from_real(block: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

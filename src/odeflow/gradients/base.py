@@ -10,7 +10,7 @@ from torch import Tensor
 
 from odeflow.core.errors import GradientError
 from odeflow.core.problem import Outcome, Problem, Run
-from odeflow.core.torch_private.transforms import is_batched, version
+from odeflow.core.torch_private.transforms import graph_is_retained, is_batched, version
 from odeflow.gradients.higher import differentiable_reverse
 
 Start: TypeAlias = Callable[[Problem], Run]
@@ -51,12 +51,19 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        for tensor, then in ctx.versions:
+        run, outcome, reverse, versions = ctx.run, ctx.outcome, ctx.reverse, ctx.versions
+        if run is None:
+            raise GradientError(
+                "This solve was already differentiated. Pass retain_graph=True the first time."
+            )
+        if not graph_is_retained():  # A loss that is kept for logging must not keep the checkpoints.
+            ctx.run = ctx.outcome = ctx.reverse = ctx.versions = None
+        for tensor, then in versions:
             if version(tensor) != then:
                 raise GradientError(
                     f"A tensor of shape {tuple(tensor.shape)} that the solve read was changed in place "
                     "before backward(), as by an optimizer's step. Call backward() first, or change a copy."
                 )
         if torch.is_grad_enabled() or any(is_batched(part) for part in cotangents if part is not None):
-            return None, None, None, *differentiable_reverse(ctx.run, ctx.outcome, cotangents)
-        return None, None, None, *ctx.reverse(cotangents)
+            return None, None, None, *differentiable_reverse(run, outcome, cotangents)
+        return None, None, None, *reverse(cotangents)

@@ -44,3 +44,8 @@ def version(tensor: Tensor) -> int:
 def has_hooks(tensor: Tensor) -> bool:
     """Whether `register_hook` has put a function on its gradient."""
     return bool(tensor._backward_hooks)
+
+
+def graph_is_retained() -> bool:
+    """Inside a backward pass, whether it was asked to keep the graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
