@@ -31,6 +31,7 @@ from odeflow.paper.flow_targets import draw
 from odeflow.workflows.training import Plan, cosine, seeded, train
 
 WIDTH, BATCH, TOLERANCE = 64, 512, 1e-5
+LADDER = (1e-4, 5e-5, 2e-5, 1e-5, 5e-6, 2e-6, 1e-6)
 Step = Callable[[], tuple[Any, Any]]
 """Gives each point's log-density, and the gradients of minus their mean."""
 
@@ -167,9 +168,7 @@ def compare(name: str, steps: int) -> None:
     train(flow, lambda batch: -flow.log_prob(draw("two moons", batch.rand(), batch.randn(2))), 128, plan)
     truth = _flat(odeflow_step(copy.deepcopy(field).double(), x.double(), 1e-9, "eager"))
     print(f"{name:<28}{'ms':>9}{'worst log_prob':>16}{'gradient':>16}")
-    ours = [
-        _report(f"odeflow at {tol:g}", odeflow_step(field, x, tol), truth) for tol in (1e-3, 1e-4, 1e-5, 1e-6)
-    ]
+    ours = [_report(f"odeflow at {tol:g}", odeflow_step(field, x, tol), truth) for tol in LADDER]
     peers: dict[str, list[Result]] = {}
     for peer, mode, step in (*torch_peers(field, x), *diffrax_peers(field, x)):
         peers.setdefault(peer, []).append(_report(f"{peer}, {mode}", step, truth))
@@ -178,8 +177,9 @@ def compare(name: str, steps: int) -> None:
         fair = [
             r for r in ours if r.value_error <= best.value_error and r.gradient_error <= best.gradient_error
         ]
+        same = best.seconds / ours[LADDER.index(TOLERANCE)].seconds
         equal = f"{best.seconds / fair[0].seconds:.1f}" if fair else "not reached"
-        print(f"  {peer} / odeflow: {best.seconds / ours[2].seconds:.1f} at 1e-5, {equal} at equal error")
+        print(f"  {peer} / odeflow: {same:.1f} at 1e-5, {equal} at equal error")
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from odeflow.solve import solve
 
 _TRACES = ("exact", "closed", "autodiff", "hutchinson")
 _MOST_UNROLLED = 64  # Features beyond which the products of an autodiff trace are too many to compile.
-_FEWEST_CLOCKS = 8
+_FEWEST_CLOCKS = 16  # Enough to fill the lanes of a vector register.
 
 
 class Transport(NamedTuple):
@@ -185,8 +185,7 @@ class CNF(nn.Module):
     def _carry(self, z: Tensor, t: Any, context: Tensor | None, trace: str | None, costs: bool) -> Transport:
         if torch.is_inference_mode_enabled():  # A trace needs autograd, which cannot use inference tensors.
             with torch.inference_mode(False), torch.no_grad():
-                z, t, context = (x.clone() if isinstance(x, Tensor) else x for x in (z, t, context))
-                return self._carry(z, t, context, trace, costs)
+                return self._carry(_copy(z), _copy(t), _copy(context), trace, costs)
         batch, (z, *args) = self.rows(z, context)
         z = z if z.is_floating_point() else z.to(self.sample_noise(0).dtype)
         group = self._group(len(z))
@@ -205,7 +204,9 @@ class CNF(nn.Module):
 
     def _group(self, rows: int) -> int:
         """How many rows share a clock."""
-        group = getattr(self.field, "rows_per_clock", 1)
+        group = getattr(self.field, "rows_per_clock", 1) if has_closed_form(self.field) else 1
+        while group > 4 and rows < group * _FEWEST_CLOCKS:
+            group //= 2
         plain = all(isinstance(self.options[name], float) for name in ("rtol", "atol"))
         plain = plain and not {"per_sample", "on_failure", "stops"} & set(self.options)
         return group if plain and self.running_cost is None and rows >= group * _FEWEST_CLOCKS else 1
@@ -224,8 +225,8 @@ class CNF(nn.Module):
             options |= {name: _tightened(options[name], group, z) for name in ("rtol", "atol")}
         if any(weights) or dynamics.extra_cost is not None:
             options["running_cost"] = dynamics.cost
-        too_wide = trace == "autodiff" and self.event_shape.numel() > _MOST_UNROLLED
-        if too_wide := too_wide and options["backend"] == "auto":
+        terms = self.event_shape.numel() if trace == "autodiff" else 1
+        if too_wide := terms > _MOST_UNROLLED and options["backend"] == "auto":
             options["backend"] = "eager"
         solution = solve(dynamics, tuple(state), t, args=args, **options)
         # Tensors made under torch.func would keep the module from being copied.
@@ -239,6 +240,10 @@ class CNF(nn.Module):
             direction = (solution.ts[-1] - solution.ts[0]).detach().sign().to(z)
             cost = solution.cost.flatten()[:rows] * direction
         return ys[0], ys[1] if trace else z.new_zeros(ys[0].shape[:2]), cost
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _fold(x: Tensor, group: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +86,7 @@ class MLPField(nn.Module):
         nn.init.zeros_(self.output.bias)
 
     def _run(self, t: Tensor, z: Tensor, context: Tensor | None, traced: bool) -> tuple[Tensor, list[Tensor]]:
-        s, shift, slopes = 2 * t - 1, _context_term(self.context, context), []
+        s, shift, slopes = 2 * t.to(z.dtype) - 1, _context_term(self.context, context), []
         for layer, name in zip(self.layers, self.activations, strict=True):
             z, gate = layer(s, z)
             if shift is not None:
@@ -104,7 +105,7 @@ class MLPField(nn.Module):
         if len(self.layers) > 2:
             return autodiff_trace(lambda z: self(t, z, context), z)
         velocity, slopes = self._run(t, z, context, True)
-        first, *second = [layer.linear.weight for layer in self.layers]
+        first, *second = [cast(_TimedLinear, layer).linear.weight for layer in self.layers]
         if not second:
             return velocity, (slopes[0] * (first * self.output.weight.T).sum(1)).sum(-1)
         loops = second[0] * (first @ self.output.weight).T
@@ -125,12 +126,12 @@ class PlanarField(nn.Module):
 
     Attributes:
         rows_per_clock: The hypernetwork costs more than the units and runs once for each clock, so a `CNF`
-            lets this many consecutive rows share one.
+            lets up to this many consecutive rows share one.
 
     Reference: Chen et al. 2018, arXiv 1806.07366, section 4.
     """
 
-    rows_per_clock = 8
+    rows_per_clock = 16
 
     def __init__(self, features: int, width: int = 64, *, hidden: int = 32, context: int = 0) -> None:
         super().__init__()
@@ -151,12 +152,13 @@ class PlanarField(nn.Module):
     def _run(self, t: Tensor, z: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         weights = self.hypernetwork(2 * t.reshape(-1, 1).to(z.dtype) - 1)
         clocks, size = len(weights), self.features
-        w, b, u, gate = weights.reshape(clocks, -1, self.width).split([size, 1, size, 1], 1)
+        affine, u, gate = weights.reshape(clocks, -1, self.width).split([size + 1, size, 1], 1)
         u = u * (gate.sigmoid() * self.width**-0.5)
-        inner = z.reshape(clocks, -1, size) @ w + b
+        # b is the last row of the product, which saves a pass over all the units.
+        inner = torch.cat([z, torch.ones_like(z[:, :1])], 1).reshape(clocks, -1, size + 1) @ affine
         shift = _context_term(self.context, context)
         units = (inner if shift is None else inner + shift.reshape(inner.shape)).tanh()
-        return (units @ u.transpose(1, 2)).reshape(z.shape), units, u, w
+        return (units @ u.transpose(1, 2)).reshape(z.shape), units, u, affine[:, :size]
 
     def forward(self, t: Tensor, z: Tensor, context: Tensor | None = None) -> Tensor:
         return self._run(t, z, context)[0]
@@ -164,4 +166,5 @@ class PlanarField(nn.Module):
     def with_trace(self, t: Tensor, z: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The velocity, and the trace of its Jacobian for each row."""
         velocity, units, u, w = self._run(t, z, context)
-        return velocity, ((1 - units * units) @ (u * w).sum(1).unsqueeze(2)).reshape(len(z))
+        loops = (u * w).sum(1).unsqueeze(2)
+        return velocity, (loops.sum(1, keepdim=True) - (units * units) @ loops).reshape(len(z))

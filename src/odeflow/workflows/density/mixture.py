@@ -95,7 +95,8 @@ def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:
     size = train.shape[1]
     best = standard_normal(size)
     plain = best.log_prob(held_out)
-    scores, chosen, misses = plain, [], 0
+    scores, misses = plain, 0
+    chosen: list[Mixture] = []
     for count in _COUNTS:
         if 4 * count > len(train) or count * size > _WIDEST or misses == 2:
             break

@@ -109,5 +109,5 @@ def _fit_warp(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             centre, scale = parameters()
             weights = _robust_scatter(((x - centre) / scale).asinh())[1]
         torch.optim.LBFGS([free], max_iter=30, line_search_fn="strong_wolfe").step(loss)
-    centre, scale = (value.detach().numpy() for value in parameters())
-    return middle + spread * centre, spread * scale
+    centre, scale = parameters()
+    return middle + spread * centre.detach().numpy(), spread * scale.detach().numpy()
