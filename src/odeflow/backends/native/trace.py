@@ -252,7 +252,8 @@ def _structure(tree: Tree) -> Any:
 def field_graph(problem: Problem, leaves: Sequence[Tensor]) -> tuple[_Graph, Sequence[Any]]:
     """The field's graph, and its current inputs. Raises `BackendError` with the reason why not."""
     field, first = problem.field, leaves[0]
-    kind = getattr(field, "__code__", None) if isinstance(field, FunctionType | MethodType) else type(field)
+    is_function = isinstance(field, FunctionType | MethodType)
+    kind: Any = getattr(field, "__code__", None) if is_function else type(field)
     signature = kind, _structure(problem.y0), first.dtype, first.device, problem.per_sample
     graph, inputs = _tracer(signature).find(problem, leaves)
     if problem.time_dtype != first.dtype and graph.varying[0] is not None:
