@@ -2,7 +2,7 @@
 
     python -m benchmarks.dropin [--backend auto] [--workloads small,wide] [--methods dopri5,rk4] [--cpu-time]
 
-The error is the largest over the outputs, against a tight solve in float64. Fixed-step methods take 100 steps
+The error is the largest over the outputs, against a tighter solve in float64. Fixed-step methods take 100 steps
 (20 where there are only two outputs).
 """
 
@@ -18,8 +18,9 @@ import torchdiffeq
 from torch import Tensor, nn
 
 import odeflow.torchdiffeq as dropin
+from benchmarks.contenders import workload
 from benchmarks.timing import measure
-from benchmarks.workloads import MLPS, mlp, torch_field
+from benchmarks.workloads import MLPS
 
 TASKS = {"solve": "odeint", "backprop": "odeint", "adjoint": "odeint_adjoint"}
 ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
@@ -52,11 +53,12 @@ def least_cpu_time(call: Callable[[], Tensor]) -> float:
 
 
 def compare(name: str, method: str, backend: str, seconds: Callable[[Callable[[], Tensor]], float]) -> None:
-    layers, start, times, tolerance = mlp(name)
-    field, y0, t = torch_field(layers), torch.from_numpy(start), torch.from_numpy(times)
-    exact = run(torchdiffeq, "solve", copy.deepcopy(field).double(), y0.double(), t.double(), rtol=1e-9)
+    job = workload(name, "cpu")
+    field, y0, t, tolerance = job.field, job.y0, job.t, job.tolerance
+    tight = {"rtol": tolerance / 100, "atol": tolerance / 100}
+    exact = run(torchdiffeq, "solve", copy.deepcopy(field).double(), y0.double(), t.double(), **tight)
     options = {} if method in ADAPTIVE or len(t) > 2 else {"step_size": float(t[-1]) / 20}
-    for task in TASKS:
+    for task in TASKS if list(field.parameters()) else ["solve"]:
         call = functools.partial(run, task=task, field=field, y0=y0, t=t, rtol=tolerance, atol=tolerance)
         theirs = functools.partial(call, torchdiffeq, method=method, options=options)
         ours = functools.partial(call, dropin, method=method, options={**options, "backend": backend})
@@ -74,8 +76,8 @@ def compare(name: str, method: str, backend: str, seconds: Callable[[Callable[[]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend", default="eager")
-    parser.add_argument("--workloads", default=",".join(MLPS))
-    parser.add_argument("--methods", default="dopri5,rk4")
+    parser.add_argument("--workloads", default=",".join([*MLPS, "lorenz", "conv"]))
+    parser.add_argument("--methods", default="dopri5")
     parser.add_argument("--cpu-time", action="store_true", help="process time instead of wall-clock time")
     arguments = parser.parse_args()
     seconds = least_cpu_time if arguments.cpu_time else lambda call: measure(call).median

@@ -60,9 +60,10 @@ class Ratio(NamedTuple):
 
 
 def reference(job: Workload) -> list[np.ndarray]:
-    """The outputs and the gradient in float64, at a tolerance a thousand times tighter."""
-    field, tolerance = copy.deepcopy(job.field).double(), job.tolerance / 1000
-    ys = odeflow.solve(field, job.y0.double(), job.t.double(), rtol=tolerance, atol=tolerance).ys
+    """The outputs and the gradient in float64 at 1e-8. For a loose workload, float32 50 times tighter."""
+    dtype, tolerance = (torch.float64, 1e-8) if job.tolerance < 1e-4 else (torch.float32, job.tolerance / 50)
+    field = copy.deepcopy(job.field).to(dtype)
+    ys = odeflow.solve(field, job.y0.to(dtype), job.t.to(dtype), rtol=tolerance, atol=tolerance).ys
     weights = list(field.parameters())
     return [flat(ys), *([flat(torch.autograd.grad(ys.square().mean(), weights))] if weights else [])]
 
@@ -119,7 +120,8 @@ def compare(spec: str, device: str, peak: float) -> list[Ratio]:
     peers = {"torchdiffeq": [evaluate("torchdiffeq", contenders.torchdiffeq(job), truth)]}
     if name not in ("conv", "lorenz"):
         evaluate("torchode", contenders.torchode(job), truth)
-    forms = {"joint": False} if name == "conv" else {"joint": False, "vmapped": True}
+    # On the CPU, XLA's convolutions are far slower than PyTorch's, so diffrax is no bar there.
+    forms = {} if (name, device) == ("conv", "cpu") else {"joint": False, "vmapped": True}
     peers["diffrax"] = [
         evaluate(f"diffrax, {form}", contenders.diffrax(job, forms[form]), truth) for form in forms
     ]

@@ -27,6 +27,15 @@ def weighted_sum(terms: Terms, slopes: Sequence[Tensor]) -> Tensor:
     return total
 
 
+def _advanced(y: Tensor, h: Tensor, terms: Terms, slopes: Sequence[Tensor]) -> Tensor:
+    """y + h Σ weight · slopes[index], in one operation per term: the first weight is factored out."""
+    (first, factor), *rest = terms or [(0, 0.0)]
+    total = slopes[first]
+    for count, (index, weight) in enumerate(rest):
+        total = (total.add_ if count else total.add)(slopes[index], alpha=weight / factor)
+    return torch.addcmul(y, h, total, value=factor)
+
+
 class ExplicitRungeKutta(Method):
     """Steps by a `Tableau`."""
 
@@ -53,11 +62,11 @@ class ExplicitRungeKutta(Method):
         assert start.slope is not None
         slopes, y = [start.slope], start.y
         for t, row in zip(step.times(self.tableau.c[1:]), self.rows, strict=True):
-            y = torch.addcmul(start.y, step.h, weighted_sum(row, slopes))
+            y = _advanced(start.y, step.h, row, slopes)
             slopes.append(step.system(t, y))
         if self.tableau.fsal:
             return slopes, Point(y, slopes[-1])
-        return slopes, Point(torch.addcmul(start.y, step.h, weighted_sum(self.solution, slopes)))
+        return slopes, Point(_advanced(start.y, step.h, self.solution, slopes))
 
     def attempt(self, step: Step, start: Point) -> Trial:
         slopes, end = self.stages(step, start)
