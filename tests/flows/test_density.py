@@ -72,6 +72,15 @@ def test_samples_look_like_the_data_and_follow_the_seed(folder, tmp_path):
     assert not model.sample(5, seed=1).equals(model.sample(5, seed=2))
 
 
+def test_samples_stay_near_the_range_and_keep_their_sign(monkeypatch):
+    monkeypatch.setattr(fitting, "data_against_samples", lambda *_: None)
+    cost = np.random.default_rng(0).lognormal(4, 1.5, 100).round()
+    model = fit(pd.DataFrame({"cost": cost}), steps=1, base="normal", progress=False)
+    drawn, raw = (model.sample(2000, raw=raw)["cost"] for raw in (False, True))
+    assert drawn.dtype == np.int64
+    assert raw.min() < cost.min() <= drawn.min() and drawn.max() <= 1.1 * cost.max() + 1 < raw.max()
+
+
 def test_mistakes_get_one_line(folder, tmp_path, capsys):
     source, out = tmp_path / "new.csv", tmp_path / "out.csv"
     for text, arguments, message in [

@@ -94,6 +94,18 @@ def _plan(rows: int, steps: int | None, batch_size: int | None, seed: int, progr
     )
 
 
+def _limits(values: np.ndarray) -> list[list[float]]:
+    """Each column's range, widened by a tenth on each side, but not across zero.
+
+    The tails that keep an outlier's score sensible would now and then give an absurd sample.
+    """
+    low, high = values.min(0), values.max(0)
+    margin = (high - low) / 10
+    low = np.where((low >= 0) & (low <= margin), low, low - margin)
+    high = np.where((high <= 0) & (high >= -margin), high, high + margin)
+    return [low.tolist(), high.tolist()]
+
+
 def _fit(
     names: list[str],
     values: np.ndarray,
@@ -113,7 +125,7 @@ def _fit(
     with seeded(plan.seed):
         flow = build_flow(len(names), hidden).to(device)
     normalizer = Normalizer.fit(once, shuffled_groups(rows, rng) % _FOLDS)
-    model = Density(names, grids, normalizer, flow, hidden, standard_normal(len(names)))
+    model = Density(names, grids, _limits(values), normalizer, flow, hidden, standard_normal(len(names)))
     normalized = torch.from_numpy(model.normalizer.forward(pool)[0]).float()
 
     def validate() -> float:

@@ -41,11 +41,13 @@ class Density:
     Attributes:
         columns: The names of the columns that it describes.
         grids: What each was found to be rounded to.
+        limits: The lowest and the highest values that a sample may have.
         training: Counts, and the held-out negative log-likelihood after each stage.
     """
 
     columns: list[str]
     grids: list[Grid]
+    limits: list[list[float]]
     normalizer: Normalizer
     flow: CNF
     hidden: list[int]
@@ -90,8 +92,8 @@ class Density:
         complete_rows(values, self.columns, "Their log_prob is left empty.")
         return cells.frame.assign(log_prob=self.log_prob(values))
 
-    def sample(self, n: int, seed: int = 0, rounded: bool = True) -> pd.DataFrame:
-        """Draws `n` rows; `rounded` as the training table was."""
+    def sample(self, n: int, seed: int = 0, raw: bool = False) -> pd.DataFrame:
+        """Draws `n` rows. Unless `raw`, they are clipped to `limits` and rounded as the table was."""
         if not 1 <= n <= MOST_SAMPLES:
             raise InputError(
                 f"cannot draw {n:,} rows. Ask for 1 to {MOST_SAMPLES:,}; another --seed gives more."
@@ -99,12 +101,13 @@ class Density:
         with seeded(seed):
             z = torch.cat([self.base.sample(min(_CHUNK, n - start)) for start in range(0, n, _CHUNK)])
         values = self.normalizer.inverse(self._in_chunks(self.flow.to_data, z).double().numpy())
-        columns = map(Grid.snap, self.grids, values.T) if rounded else values.T
+        low, high = self.limits
+        columns = values.T if raw else map(Grid.snap, self.grids, values.clip(low, high).T)
         return pd.DataFrame(dict(zip(self.columns, columns, strict=True)))
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes a model folder."""
-        config = {name: getattr(self, name) for name in ("columns", "grids", "hidden", "training")}
+        config = {name: getattr(self, name) for name in ("columns", "grids", "limits", "hidden", "training")}
         weights = self.normalizer.tensors() | self.flow.state_dict()
         weights |= {f"base.{name}": tensor for name, tensor in self.base._asdict().items()}
         files = {"samples.png": self.picture} if self.picture else None
@@ -121,6 +124,7 @@ class Density:
             return cls(
                 config["columns"],
                 [Grid(*grid) for grid in config["grids"]],
+                config["limits"],
                 Normalizer.from_tensors(weights),
                 flow.to(device).eval(),
                 config["hidden"],

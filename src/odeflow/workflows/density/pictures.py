@@ -18,7 +18,7 @@ def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
     from odeflow.workflows.plots import BLUE, ORANGE, panels, png  # Scoring need not load matplotlib.
 
     size, data = min(len(model.columns), _MOST_COLUMNS), rows[:_POINTS]
-    samples = model.sample(_POINTS, seed, rounded=False).to_numpy()
+    samples = model.sample(_POINTS, seed, raw=True).to_numpy()
     low, high = np.quantile(data, [0.002, 0.998], axis=0)
     limits = np.stack([low - 0.08 * (high - low) - 1e-12, high + 0.08 * (high - low) + 1e-12], 1)
     side = float(np.clip(9 / size, 1.9, 4.2))

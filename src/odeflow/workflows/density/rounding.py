@@ -24,6 +24,8 @@ class Grid(NamedTuple):
         if self.origin is None:
             return values
         snapped = self.origin + np.rint((values - self.origin) / self.step) * self.step
+        if self.step % 1 == self.origin % 1 == 0 and np.abs(snapped).max() < 2**53:
+            return snapped.astype(np.int64)
         return np.round(snapped, 4 - math.floor(math.log10(self.step))) + 0.0
 
 
