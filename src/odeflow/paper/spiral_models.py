@@ -1,5 +1,6 @@
 """The models of the spiral experiment, at the paper's sizes, and how they are trained."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -8,7 +9,8 @@ from torch.nn import functional
 
 from odeflow.nn.latent import LatentODE
 from odeflow.nn.latent_batch import SeriesBatch
-from odeflow.paper.spiral_data import SCALE, WINDOW, Spirals
+from odeflow.nn.latent_noise import GAIN
+from odeflow.paper.spiral_data import NOISE, SCALE, WINDOW, Spirals
 from odeflow.workflows.training import Minibatch, Plan, cosine, train
 
 
@@ -24,11 +26,15 @@ class Field(nn.Module):
 
 
 def latent_ode(features: int = 2, poisson: bool = False) -> LatentODE:
-    return LatentODE(features, latent=4, hidden=20, encoder_hidden=25, field=Field(), poisson=poisson)
+    """The noise level is given, not learned, and z(0) starts with the prior's spread."""
+    model = LatentODE(features, latent=4, hidden=20, encoder_hidden=25, field=Field(), poisson=poisson)
+    nn.init.constant_(model.noise.log_sigma, math.log(NOISE / SCALE) / GAIN).requires_grad_(False)
+    nn.init.ones_(model.dynamics.spread)
+    return model
 
 
 def plan(steps: int, seed: int, label: str) -> Plan:
-    return Plan(steps, 64, seed, learning_rate=0.02, schedule=cosine(steps), clip=1.0, label=label)
+    return Plan(steps, 64, seed, learning_rate=0.03, schedule=cosine(steps), clip=1.0, label=label)
 
 
 def train_latent_ode(model: LatentODE, spirals: Spirals, plan: Plan, device: torch.device) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from odeflow.nn.latent import LatentODE
 from odeflow.nn.latent_batch import SeriesBatch
 from odeflow.paper import spiral_pictures
-from odeflow.paper.spiral_data import GRID, NOISE, WINDOW, Spirals
+from odeflow.paper.spiral_data import GRID, NOISE, SCALE, WINDOW, Spirals
 from odeflow.paper.spiral_models import NextPointRNN, latent_forecast, latent_ode, plan, train_latent_ode
 from odeflow.workflows.atomic import replacing
 from odeflow.workflows.training import Minibatch, seeded, train
@@ -18,7 +18,7 @@ PUBLISHED = {
     "latent_ode": {"30": 0.1642, "50": 0.1502, "100": 0.1346},
     "rnn": {"30": 0.3937, "50": 0.3202, "100": 0.1813},
 }
-STEPS, DEMO_STEPS, POISSON_STEPS = 1500, 600, 400
+STEPS, RNN_STEPS, DEMO_STEPS, POISSON_STEPS = 4000, 1000, 700, 400
 COUNT = 1000
 STARTS = (WINDOW, GRID - 2 * WINDOW)  # a later start would run the forecast off the grid
 FUTURE = torch.arange(WINDOW, 2 * WINDOW)
@@ -72,7 +72,7 @@ def run(
         train_latent_ode(model, training, plan(steps or STEPS, seed, f"latent_ode, {kept} points"), device)
         paths = {"latent_ode": latent_forecast(model, test.series(device), torch.arange(2 * WINDOW))}
         for name, rnn in baselines.items():
-            rnn.fit(training, plan(steps or STEPS, seed, f"{name}, {kept} points"), device)
+            rnn.fit(training, plan(steps or RNN_STEPS, seed, f"{name}, {kept} points"), device)
             paths[name] = rnn.forecast(test.series(device), FUTURE)
         for name, path in paths.items():
             table[name][str(kept)] = rmse(path[-WINDOW:], test)
@@ -85,7 +85,8 @@ def run(
     for name, row in (table | {f"{name} (paper)": row for name, row in PUBLISHED.items()}).items():
         print(f"{name:<24}" + "".join(f"{error:8.4f}" for error in row.values()))
     print(PROTOCOL)
-    notes = {"protocol": PROTOCOL, "steps": steps or STEPS, "seed": seed, "backend": model.backend}
+    budget = {"latent_ode": steps or STEPS, "rnn": steps or RNN_STEPS}
+    notes = {"protocol": PROTOCOL, "steps": budget, "seed": seed, "backend": model.backend}
     return {**table, "published": PUBLISHED, "poisson_rate_relative_rmse": rate_error, **notes}
 
 
@@ -101,7 +102,7 @@ def _observe_waves(phase: Tensor) -> tuple[Tensor, Tensor]:
     times = torch.empty(3 * ceiling, len(phase)).exponential_(ceiling).cumsum(0)
     kept = (times < 1) & (ceiling * torch.rand_like(times) < _wave(times, phase)[1])
     times = torch.where(kept, times, 1).sort(0).values[: int(kept.sum(0).max()) + 1]
-    values = _wave(times, phase)[0] + 0.1 * torch.randn_like(times)
+    values = _wave(times, phase)[0] + NOISE / SCALE * torch.randn_like(times)
     return times, torch.where(times < 1, values, torch.nan)[..., None]
 
 
