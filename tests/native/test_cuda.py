@@ -1,6 +1,7 @@
 """The CUDA kernels: compiled by NVRTC, run on an emulated warp, and run on a GPU where there is one."""
 
 import ctypes
+import random
 import sys
 from pathlib import Path
 
@@ -9,16 +10,18 @@ import torch
 from torch import nn
 
 import odeflow
-from odeflow.backends.native import adjoint, run
+from odeflow.backends.native import adjoint, cuda, run
 from odeflow.backends.native.build import compiler_name, load_library
 from odeflow.backends.native.cuda import CudaKernel, compile_cubin
-from odeflow.backends.native.source import Passes, kernel_source
+from odeflow.backends.native.source import Holder, Passes, cuda_holder, kernel_source
 from odeflow.methods.tableaus import TSIT5
 from odeflow.solve import pose
-from tests.native.compare import randn, results
+from tests.native.compare import agree, randn, results
+from tests.native.test_random_fields import RandomField
 from tests.support import close
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="CUDA kernels are for Linux")
+holders = pytest.mark.parametrize("holder", [Holder.THREAD, Holder.WARP], ids=lambda holder: holder.value)
 
 
 class Field(nn.Module):
@@ -31,23 +34,38 @@ class Field(nn.Module):
 
 
 class Emulated(CudaKernel):
-    def __init__(self, source):
+    def __init__(self, source, holder):
         shell = Path(__file__).with_name("warp_emulation.h").read_text()
         self.library = load_library(shell.replace("// KERNEL", source), compiler_name(), False)
         self.library.run.restype = ctypes.c_bool
-        self._device, self._tape_bytes = "cpu", {}
+        self._holder, self._device, self._tape_bytes = holder, "cpu", {}
 
     def _launch(self, name, rows, *arguments):
-        assert self.library.run(name.encode(), -(-rows // 32), (ctypes.c_char_p * len(arguments))(*arguments))
+        assert self.library.run(
+            name.encode(), self._warps(rows), (ctypes.c_char_p * len(arguments))(*arguments)
+        )
 
 
-def solved(backend, gradient, device="cpu"):
+def emulate(holder, monkeypatch):
+    def emulated(field, tableau, passes, state):
+        return Emulated(kernel_source(field, tableau, passes, holder), holder)
+
+    for module in (run, adjoint):
+        monkeypatch.setattr(module, "kernel_for", emulated)
+    monkeypatch.setattr(cuda, "MOST_WARPS", 2)  # So that a warp takes several rows.
+
+
+def lowered(field, y0, *args):
+    return run.trace(pose(field, y0, [0, 1], args, "tsit5", 1e-5, 1e-7, None, 100, None, None), [y0])[0]
+
+
+def solved(backend, gradient, rows, device="cpu"):
     torch.manual_seed(0)
     field = Field().double().to(device)
     y0, rates, deltas = (
-        randn(*shape).detach().to(device).requires_grad_() for shape in [(37, 3), (37, 1), (1, 37, 3)]
+        randn(*shape).detach().to(device).requires_grad_() for shape in [(rows, 3), (rows, 1), (1, rows, 3)]
     )
-    t, jumps = torch.rand(2, 37).double().sort(0).values.to(device), odeflow.Jumps([0.5], deltas)
+    t, jumps = torch.rand(2, rows).double().sort(0).values.to(device), odeflow.Jumps([0.5], deltas)
     options = {"args": (rates,), "jumps": jumps, "gradient": gradient, "rtol": 1e-5}
     return results(field, y0, t, [y0, rates, deltas, *field.parameters()], backend, **options)[1]
 
@@ -57,30 +75,54 @@ def solved(backend, gradient, device="cpu"):
     ("passes", "dtype"),
     [(Passes.FORWARD, torch.float64), (Passes.REVERSIBLE, torch.float32), (Passes.ADJOINT, torch.float32)],
 )
-def test_nvrtc_compiles_the_kernel(passes, dtype):
+@holders
+def test_nvrtc_compiles_the_kernel(passes, dtype, holder):
     pytest.importorskip("nvidia", reason="it needs the package nvidia-cuda-nvrtc")
-    y0, rates = randn(4, 3, dtype=dtype), randn(4, 1, dtype=dtype)
-    problem = pose(Field().to(dtype), y0, [0, 1], (rates,), "tsit5", 1e-5, 1e-7, None, 100, None, None)
-    field, _ = run.trace(problem, [y0])
-    assert compile_cubin(kernel_source(field, TSIT5, passes, cuda=True), (8, 0)).startswith(b"\x7fELF")
+    field = lowered(Field().to(dtype), randn(4, 3, dtype=dtype), randn(4, 1, dtype=dtype))
+    assert compile_cubin(kernel_source(field, TSIT5, passes, holder), (8, 0)).startswith(b"\x7fELF")
 
 
 @linux
 @pytest.mark.parametrize("gradient", [odeflow.Checkpoint(4), "adjoint"])
-def test_an_emulated_warp_matches_eager(gradient, monkeypatch):
-    def emulated(field, tableau, passes, state):
-        return Emulated(kernel_source(field, tableau, passes, cuda=True))
-
-    for module in (run, adjoint):
-        monkeypatch.setattr(module, "kernel_for", emulated)
-    for actual, expected in zip(solved("native", gradient), solved("eager", "checkpoint"), strict=True):
+@holders
+def test_an_emulated_warp_matches_eager(gradient, holder, monkeypatch):
+    emulate(holder, monkeypatch)
+    rows = 37 if holder is Holder.THREAD else 3
+    pairs = zip(solved("native", gradient, rows), solved("eager", "checkpoint", rows), strict=True)
+    for actual, expected in pairs:
         close(actual, expected, 1e-3 if gradient == "adjoint" else 1e-8)
+
+
+@linux
+@pytest.mark.parametrize("seed", range(3))
+def test_a_warp_shares_out_a_random_field(seed, monkeypatch):
+    emulate(Holder.WARP, monkeypatch)
+    torch.manual_seed(seed)
+    field, t = RandomField(random.Random(seed), 3, 34, torch.float64), torch.tensor([0, 0.2, 0.5]).double()
+    agree(field, randn(3, 34), t.requires_grad_(), [t, *field.tensors], method="bosh3", step_size=0.3)
+
+
+def test_the_size_of_a_field_picks_its_holder(monkeypatch):
+    def network(state, hidden):
+        net = nn.Sequential(nn.Linear(state, hidden), nn.Tanh(), nn.Linear(hidden, state))
+        return lowered(lambda t, y: net(y), torch.ones(2, state))
+
+    tiny, wide, huge = network(2, 8), network(8, 400), network(100, 400)
+    assert (cuda_holder(tiny), cuda_holder(wide)) == (Holder.THREAD, Holder.WARP)
+    with pytest.raises(odeflow.BackendError, match="too large for a CUDA warp"):
+        cuda_holder(huge)
+    monkeypatch.setenv("ODEFLOW_CUDA_LAYOUT", "warp")
+    assert cuda_holder(tiny) is Holder.WARP
+    monkeypatch.setenv("ODEFLOW_CUDA_LAYOUT", "block")
+    with pytest.raises(odeflow.BackendError, match="thread or warp"):
+        cuda_holder(tiny)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 @pytest.mark.parametrize("gradient", [odeflow.Checkpoint(4), "adjoint"])
-def test_a_gpu_matches_eager(gradient):
-    for actual, expected in zip(
-        solved("native", gradient, "cuda"), solved("eager", "checkpoint"), strict=True
-    ):
+@holders
+def test_a_gpu_matches_eager(gradient, holder, monkeypatch):
+    monkeypatch.setenv("ODEFLOW_CUDA_LAYOUT", holder.value)
+    pairs = zip(solved("native", gradient, 37, "cuda"), solved("eager", "checkpoint", 37), strict=True)
+    for actual, expected in pairs:
         close(actual.cpu(), expected, 1e-3 if gradient == "adjoint" else 1e-8)

@@ -12,7 +12,7 @@
 #define __noinline__
 #define __launch_bounds__(threads)
 
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, threads[32];
 static long barriers[32];
 static double mailboxes[2][32];
@@ -49,6 +49,7 @@ static double __longlong_as_double(long long bits) {
 // Returns false if the threads of a warp did not all reach the same barriers.
 static bool launch(int warps, void (*kernel)()) {
   static char stacks[32][1 << 18];
+  gridDim.x = warps;
   for (blockIdx.x = 0; blockIdx.x < warps; blockIdx.x++) {
     for (int i = 0; i < 32; i++) {
       getcontext(&threads[i]);

@@ -14,10 +14,13 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.native.build import cached_file
+from odeflow.backends.native.source import Holder
 from odeflow.core.errors import BackendError
 
 WARP = 32
 _ALIGNMENT = 64
+MOST_WARPS = 4096
+"""With a warp per row: enough to fill a large GPU. Each more would add its own sums to the gradients."""
 
 
 @cache
@@ -78,20 +81,23 @@ def _call(name: str, *arguments: Any) -> None:
 class CudaKernel:
     """The entry points of cuda.h; see `Kernel`."""
 
-    def __init__(self, source: str, device: torch.device) -> None:
-        self._device, self._module = device, c_void_p()
+    def __init__(self, source: str, holder: Holder, device: torch.device) -> None:
+        self._holder, self._device, self._module = holder, device, c_void_p()
         self._tape_bytes: dict[int, int] = {}
         cubin = compile_cubin(source, torch.cuda.get_device_capability(device))
         with torch.cuda.device(device):
             torch.cuda.synchronize()  # Makes PyTorch's context current on this thread.
             _call("cuModuleLoadData", byref(self._module), cubin)
 
+    def _warps(self, rows: int) -> int:
+        return min(rows, MOST_WARPS) if self._holder is Holder.WARP else -(-rows // WARP)
+
     def _launch(self, name: str, rows: int, *arguments: bytes) -> None:
         function, values = c_void_p(), (c_char_p * len(arguments))(*arguments)
         with torch.cuda.device(self._device):
             stream = c_void_p(torch.cuda.current_stream().cuda_stream)
             _call("cuModuleGetFunction", byref(function), self._module, name.encode())
-            _call("cuLaunchKernel", function, -(-rows // WARP), 1, 1, WARP, 1, 1, 0, stream, values, None)
+            _call("cuLaunchKernel", function, self._warps(rows), 1, 1, WARP, 1, 1, 0, stream, values, None)
 
     def tape_bytes(self, rows: int, budget: int) -> int:
         if budget not in self._tape_bytes:
@@ -110,5 +116,5 @@ class CudaKernel:
 
 
 @lru_cache(maxsize=256)
-def cuda_kernel(source: str, device: torch.device) -> CudaKernel:
-    return CudaKernel(source, device)
+def cuda_kernel(source: str, holder: Holder, device: torch.device) -> CudaKernel:
+    return CudaKernel(source, holder, device)

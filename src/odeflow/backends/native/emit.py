@@ -4,11 +4,11 @@
 and store only what another loop reads or what is costly to compute again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from odeflow.backends.native.loops import Loops
+from odeflow.backends.native.loops import Loops, Nest
 from odeflow.backends.native.lower import Lowered
 from odeflow.backends.native.operations import ELEMENTWISE
 from odeflow.backends.native.program import Buffer, Dense, Gather, Kind, Map, Operand, Reduce, Step
@@ -42,6 +42,8 @@ def fuse(steps: list[Step]) -> list[list[Step]]:
 class Emitter:
     """Writes one field. `cells` is the length of `a` and `g`, which start with y and then t."""
 
+    restrict, once = "__restrict ", ""
+
     def __init__(self, lowered: Lowered) -> None:
         self.lowered, self.loops = lowered, Loops()
         self.groups = fuse(lowered.program.steps)
@@ -71,19 +73,27 @@ class Emitter:
     def source(self, reversible: bool, sketched: bool) -> str:
         """The C++ text: `field`; `pull` if `reversible`; and `sketch`, for adjoint.h, if `sketched`."""
         inline = "FN" if self.cells <= _INLINED_CELLS and len(self.groups) <= 8 else "APART"
-        name = "plain_field" if sketched else "field"
+        name, own = self._name("plain_field" if sketched else "field"), self.restrict
         field = [line for group in self.groups for line in self._forward(group)]
         field += self._copy("k", self.lowered.outputs)
-        functions = _block(f"{inline} void {name}(const Inputs& in, V* __restrict a, V* __restrict k)", field)
-        arrays = "const V* __restrict a, V* __restrict g, const V* __restrict gk"
+        functions = _block(f"{inline} void {name}(const Inputs& in, V* {own}a, V* {own}k)", field)
+        arrays = f"const V* {own}a, V* {own}g, const V* {own}gk"
         if reversible:
-            pull = _block(f"FN void pull(const Inputs& in, Sums& sums, {arrays}, M on)", self._pull())
+            header = f"FN void {self._name('pull')}(const Inputs& in, Sums& sums, {arrays}, M on)"
+            pull = _block(header, self._pull())
             functions += self._sums() + pull
         if sketched:
             self.sketching = True
             sketch = ["V mixture = V();", *self._pull(), "return mixture;"]
-            functions += _block(f"FN V sketch(const Inputs& in, {arrays})", sketch)
+            functions += _block(f"FN V {self._name('sketch')}(const Inputs& in, {arrays})", sketch)
         return "\n".join([*self.loops.tables(), *self._inputs(), *functions, ""])
+
+    def _name(self, function: str) -> str:
+        return function
+
+    def _entries(self, arrays: Sequence[np.ndarray]) -> Nest:
+        """A nest whose iterations may run in any order."""
+        return self.loops.nest(arrays)
 
     def _pull(self) -> list[str]:
         lines = self._scatter("gk", self.lowered.outputs)
@@ -118,7 +128,7 @@ class Emitter:
             if name in self.outers:
                 members.append(f"Outer<{n}, {k}> {name};")
                 flush.append(f"sums.{name}.flush<{wn}, {wk}>(gradients[{buffer.source}] + {first});")
-        store = [_for_row(buffer, "gradients{entry} += LANE(sums.rows.row{start}[i], l);") for buffer in rows]
+        store = [_for_row(x, "deposit(&gradients{entry}, LANE(sums.rows.row{start}[i], l));") for x in rows]
         return [
             *_block("struct Sums", members, ";"),
             *_block("FN void flush(const Sums& sums, S* const* gradients)", flush),
@@ -156,7 +166,7 @@ class Emitter:
     def _copy(self, array: str, pieces: list[tuple[np.ndarray, Operand]]) -> list[str]:
         lines = []
         for places, operand in pieces:
-            header, (to, source) = self.loops.nest([places, self._index(operand)])
+            header, (to, source), _ = self._entries([places, self._index(operand)])
             lines.append(f"{header}{array}[{to}] = {self._load(operand.buffer, source)};")
         return lines
 
@@ -164,7 +174,7 @@ class Emitter:
         lines = []
         for places, operand in pieces:
             if operand.live:
-                header, (source, to) = self.loops.nest([places, self._index(operand)])
+                header, (source, to), _ = self._entries([places, self._index(operand)])
                 lines.append(header + self._add(operand.buffer, to, f"{array}[{source}]"))
         return lines
 
@@ -198,12 +208,12 @@ class Emitter:
         (n, k), first, stride = weight.index.shape, weight.index[0, 0], x.index[0, 1] - x.index[0, 0]
         key = weight.buffer, first, n, k, weight.index[1, 0] - first, weight.index[0, 1] - first
         name = self.matrices.setdefault(key, f"matrix{len(self.matrices)}")
-        header, (source, out) = self.loops.nest([self._index(x)[:, 0], self._place(step.result)[::n]])
+        header, (source, out), _ = self.loops.nest([self._index(x)[:, 0], self._place(step.result)[::n]])
         if not backward:
             return [f"{header}in.{name}.apply<{stride}>(a + {source}, a + {out});"]
         lines = [f"in.{name}.pull<{stride}>(g + {out}, g + {source});"] * x.live
         if weight.live and self.sketching:
-            lines.append(f"mixture += mix<{n}, 1>(g + {out}) * mix<{k}, {stride}>(a + {source});")
+            lines.append(f"{self.once}mixture += mix<{n}, 1>(g + {out}) * mix<{k}, {stride}>(a + {source});")
         elif weight.live:
             self.outers.add(name)
             lines.append(f"sums.{name}.add<{stride}>(g + {out}, a + {source}, on);")
@@ -211,10 +221,10 @@ class Emitter:
 
     def _reduce(self, step: Reduce, backward: bool) -> list[str]:
         indices = [self._index(operand) for operand in step.operands]
-        outer, (out, *firsts) = self.loops.nest(
+        outer, (out, *firsts), _ = self._entries(
             [self._place(step.result), *(index[:, 0] for index in indices)]
         )
-        inner, offsets = self.loops.nest([index[0] - index[0, 0] for index in indices], "j")
+        inner, offsets, _ = self.loops.nest([index[0] - index[0, 0] for index in indices], "j")
         places = [f"{first} + {offset}" for first, offset in zip(firsts, offsets, strict=True)]
         terms = [self._load(operand.buffer, at) for operand, at in zip(step.operands, places, strict=True)]
         if not backward:
@@ -233,7 +243,7 @@ class Emitter:
     def _maps(self, maps: list[Map], backward: bool) -> list[str]:
         own = {step.result: f"r{position}" for position, step in enumerate(maps)}
         outside = [operand for step in maps for operand in step.operands if operand.buffer not in own]
-        header, (entry, *indices) = self.loops.nest(
+        header, (entry, *indices), _ = self._entries(
             [np.arange(maps[0].result.size), *map(self._index, outside)]
         )
         places = dict(zip(outside, indices, strict=True))

@@ -11,7 +11,7 @@ from torch import Tensor
 from odeflow.backends.native.build import compiler_name, load_library
 from odeflow.backends.native.cuda import cuda_kernel
 from odeflow.backends.native.lower import Lowered
-from odeflow.backends.native.source import Passes, kernel_source
+from odeflow.backends.native.source import Passes, asked_layout, cuda_holder, kernel_source
 from odeflow.core.errors import BackendError
 from odeflow.methods.tableau import Tableau
 
@@ -67,16 +67,15 @@ def cpu_kernel(source: str, single_row: bool, compiler: str) -> CpuKernel:
 
 def kernel_for(field: Lowered, tableau: Tableau, passes: Passes, state: Tensor) -> Kernel:
     """The kernel for the device of `state`. A failure to build it is remembered too."""
-    key = tableau, passes, compiler_name()
+    key = tableau, passes, compiler_name() if state.is_cpu else asked_layout()
     kernel: Kernel | str | None = field.kernels.get(key)
     if kernel is None:
         try:
-            source = kernel_source(field, tableau, passes, cuda=state.is_cuda)
-            kernel = (
-                cuda_kernel(source, state.device)
-                if state.is_cuda
-                else cpu_kernel(source, field.rows == 1, key[2])
-            )
+            if state.is_cuda:
+                holder = cuda_holder(field)
+                kernel = cuda_kernel(kernel_source(field, tableau, passes, holder), holder, state.device)
+            else:
+                kernel = cpu_kernel(kernel_source(field, tableau, passes), field.rows == 1, key[2])
         except BackendError as error:
             kernel = str(error)
         field.kernels[key] = kernel

@@ -7,10 +7,14 @@ import numpy as np
 
 
 class Nest(NamedTuple):
-    """`for` clauses, outermost first, and per array the expression that gives its entries in order."""
+    """`for` clauses, outermost first, and per array the expression that gives its entries in order.
+
+    `extents` are those of the counters, innermost first.
+    """
 
     header: str
     indices: list[str]
+    extents: list[int]
 
 
 class Loops:
@@ -26,6 +30,7 @@ class Loops:
         """One nest that walks all of these flat arrays, which are of one length."""
         rest = np.stack(arrays)
         clauses: list[str] = []
+        extents: list[int] = []
         terms: list[list[str]] = [[] for _ in arrays]
         while rest.shape[1] > 1:
             name, extent = f"{counter}{len(clauses)}", _run_length(rest)
@@ -37,9 +42,10 @@ class Loops:
                 elif run[1]:
                     parts.append(name if run[1] == 1 else f"{run[1]} * {name}")
             clauses.append(f"for (int {name} = 0; {name} < {extent}; {name}++) ")
+            extents.append(extent)
             rest = rest[:, ::extent]
         indices = [" + ".join([str(first), *parts]) for first, parts in zip(rest[:, 0], terms, strict=True)]
-        return Nest("".join(reversed(clauses)), indices)
+        return Nest("".join(reversed(clauses)), indices, extents)
 
 
 def _run_length(arrays: np.ndarray) -> int:

@@ -1,5 +1,6 @@
 """The whole text of a kernel: its constants, the headers, and the field between them."""
 
+import os
 from enum import Enum, auto
 from functools import cache
 from importlib.resources import files
@@ -8,14 +9,22 @@ import numpy as np
 import torch
 
 from odeflow.backends.native.emit import Emitter
+from odeflow.backends.native.emit_warp import WarpEmitter
 from odeflow.backends.native.lower import Lowered
+from odeflow.backends.native.program import Dense
 from odeflow.control.dormant import STEPS_AT_REST
 from odeflow.control.stiffness import CHECK_EVERY
 from odeflow.core.errors import BackendError
 from odeflow.methods.tableau import Tableau
 
-CUDA_CELLS = 512
+THREAD_CELLS = 512
 """The most values that a CUDA thread may compute. It keeps them, for each stage, in its local memory."""
+
+WARP_CELLS, WARP_WIDTH, WARP_WEIGHTS = 2560, 64, 2**17
+"""A warp's values must fit in shared memory; each thread keeps the state and a 32nd of the gradients."""
+
+_CROSSOVER = 256
+"""Values a row from which a warp is preferred to a thread. An estimate: benchmarks/crossover.py finds it."""
 
 _WORTH_REGROUPING = 48
 """For a field with fewer values, moving rows between lanes costs more than idle lanes do."""
@@ -29,15 +38,47 @@ class Passes(Enum):
     ADJOINT = auto()  # only the continuous adjoint's backward solve
 
 
-def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, cuda: bool = False) -> str:
-    """C++ for the CPU or for CUDA."""
-    emitter, is_adjoint = Emitter(field), passes is Passes.ADJOINT
-    if cuda and emitter.cells > CUDA_CELLS:
+class Holder(Enum):
+    """What holds a row."""
+
+    LANE = "lane"  # of a CPU's vector
+    THREAD = "thread"
+    WARP = "warp"
+
+
+def asked_layout() -> str:
+    return os.environ.get("ODEFLOW_CUDA_LAYOUT", "")
+
+
+def cuda_holder(field: Lowered) -> Holder:
+    """A thread for a tiny field and a warp for a larger one, unless ODEFLOW_CUDA_LAYOUT names one."""
+    cells, steps = Emitter(field).cells, field.program.steps
+    weights = sum(step.operands[0].index.size for step in steps if isinstance(step, Dense))
+    fits = {
+        Holder.THREAD: cells <= THREAD_CELLS,
+        Holder.WARP: cells <= WARP_CELLS and sum(field.widths) <= WARP_WIDTH and weights <= WARP_WEIGHTS,
+    }
+    asked = asked_layout()
+    holders = [holder for holder in fits if not asked or holder.value == asked]
+    if not holders:
+        raise BackendError(f"ODEFLOW_CUDA_LAYOUT is {asked!r}. Set it to thread or warp, or unset it")
+    if not (fitting := [holder for holder in holders if fits[holder]]):
         raise BackendError(
-            f"the field is too large for a CUDA thread: over {CUDA_CELLS} values for one sample"
+            f"the field is too large for a CUDA {holders[-1].value}: a row has {sum(field.widths)} entries, "
+            f"{cells} values and {weights} weights"
         )
+    return fitting[0 if cells < _CROSSOVER else -1]
+
+
+def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, holder: Holder = Holder.LANE) -> str:
+    """C++ for the CPU or for CUDA."""
+    emitter = WarpEmitter(field) if holder is Holder.WARP else Emitter(field)
+    is_adjoint, cuda = passes is Passes.ADJOINT, holder is not Holder.LANE
     text = emitter.source(passes is not Passes.FORWARD, is_adjoint)
     widths, norm_widths, cells = field.widths, field.norm_widths, _aligned(emitter.cells)
+    if holder is Holder.WARP:
+        text += f"constexpr int WARP_CELLS = {cells}, FIELD_WIDTH = {sum(widths)};\n{_header('warp_field')}"
+        cells = _aligned(sum(widths) + 1)
     if is_adjoint:
         widths, norm_widths = [*widths, *widths, 1], [*norm_widths, *norm_widths, 1]
         text = f"{text}constexpr int PLAIN_CELLS = {cells};\n{_header('augment')}"
@@ -65,11 +106,12 @@ def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, cuda: bool =
     parts = [
         f"typedef {'double' if field.dtype == torch.float64 else 'float'} S;",
         f"#define ROWS_IN_LANES {int(in_lanes)}",
+        f"#define WARP_PER_ROW {int(holder is Holder.WARP)}",
         f"#define REVERSIBLE {int(passes is not Passes.FORWARD)}",
         f"#define REGROUPS {int(regroups)}",
         f"#define ADJOINT {int(is_adjoint)}",
         *(f"constexpr int {name} = {value};" for name, value in integers.items()),
-        *map(_header, ["lanes", "math", "warp" if cuda else "dense"]),
+        *map(_header, ["lanes", "math", *(["cuda_dense", f"{holder.value}_dense"] if cuda else ["dense"])]),
         _table("int OFFSETS[]", np.cumsum([0, *widths])),
         _table("int NORM_WIDTHS[]", np.array(norm_widths)),
         *_method(tableau),

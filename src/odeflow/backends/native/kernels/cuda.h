@@ -1,7 +1,12 @@
-// CUDA's entry points: a thread per row, in thread blocks of one warp. Threads past the batch's end take part
-// in the warp's votes and sums, with a clock that never runs.
+// CUDA's entry points, for thread blocks of one warp.
 
-FN Long own_row() { return Long(blockIdx.x) * WARP + threadIdx.x; }
+#if WARP_PER_ROW
+// A warp takes row after row, and keeps its sums of the weights' gradients throughout.
+#define FOR_OWN_ROWS(row) for (Long row = blockIdx.x; row < job.rows; row += gridDim.x)
+#else
+// Threads past the batch's end take part in the warp's votes and sums, with a clock that never runs.
+#define FOR_OWN_ROWS(row) if (const Long row = Long(blockIdx.x) * WARP + threadIdx.x; true)
+#endif
 
 // The bytes of a row's tape, which the host cannot know.
 extern "C" __global__ void tape_bytes(Long budget, Long* bytes) { *bytes = Tape::bytes(budget); }
@@ -10,7 +15,7 @@ extern "C" __global__ void tape_bytes(Long budget, Long* bytes) { *bytes = Tape:
 extern "C" __global__ void __launch_bounds__(WARP) forward(const Job job) {
   Work w;
   prepare(w.inputs, job.tensors, job.numbers);
-  solve_block(job, w, own_row(), [] { return false; });
+  FOR_OWN_ROWS(row) solve_block(job, w, row, [] { return false; });
 }
 #endif
 
@@ -20,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(WARP) reverse(const Job job, const 
   Adjoints g;
   prepare(w.inputs, job.tensors, job.numbers);
   clear(g.sums);
-  reverse_block(job, back, w, g, own_row(), [] { return false; });
+  FOR_OWN_ROWS(row) reverse_block(job, back, w, g, row, [] { return false; });
   flush(g.sums, back.tensors);
 }
 #endif

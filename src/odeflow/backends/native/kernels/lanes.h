@@ -146,6 +146,13 @@ FN void deposit(S* gradient, S x) {
 #endif
 }
 
+// A change to a row's own memory. Where a whole warp holds the row, one of its threads makes it.
+#if WARP_PER_ROW
+#define ONCE(...) do { __syncwarp(); if (threadIdx.x == 0) { __VA_ARGS__; } __syncwarp(); } while (false)
+#else
+#define ONCE(...) __VA_ARGS__
+#endif
+
 // Fixed weights that look random, between -1 and 1.
 FN S scrambled(unsigned i) { return S(short((i + 1) * (i + 7) * 2654435761u >> 16)) / 32768; }
 

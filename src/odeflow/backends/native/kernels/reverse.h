@@ -52,7 +52,7 @@ APART void pull_output_times(const Job& job, const Pullback& back, Work& w, Adjo
           of_time += (p + 1) * term;
           of_h -= p * theta * term;
         }
-    back.times[output * job.rows + row] += of_time;
+    ONCE(back.times[output * job.rows + row] += of_time);
     LANE(g.time, l) -= S(of_time);
     LANE(g.h, l) += S(of_h);
   }
@@ -154,7 +154,7 @@ FN void store_lane(const Job& job, const Pullback& back, const Work& w, const Ad
   FOR_LEAVES(leaf)
     for (int d = 0; back.y0[leaf] && d < width_of(leaf); d++)
       back.y0[leaf][row * width_of(leaf) + d] = LANE(g.y[OFFSETS[leaf] + d], l);
-  if (back.times) back.times[row] += LANE(g.shift, l);
+  if (back.times) ONCE(back.times[row] += LANE(g.shift, l));
   back.evaluations[row] = evaluations;
   store_row(g.sums, back.tensors, l, row, job.rows);
 }
@@ -179,13 +179,13 @@ FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g
     bool stop = interrupted();
     for (; w.clocks.attempts < wanted && !stop; stop = interrupted()) {
       repeat(false);
-      tape.offer(w.clocks);
+      ONCE(tape.offer(w.clocks));
     }
     if (stop) break;
     repeat(true);
     retreat(job, back, w, g, tape.top());
-    tape.header->held--;
+    ONCE(tape.header->held--);
   }
-  tape.header->held = held;
+  ONCE(tape.header->held = held);
   for (int l = 0; l < L && first_row + l < job.rows; l++) store_lane(job, back, w, g, l, LANE(evaluations, l));
 }

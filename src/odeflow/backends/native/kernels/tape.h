@@ -56,14 +56,14 @@ struct Tape {
 template <class Interrupted> FN void solve_block(const Job& job, Work& w, Long first_row, Interrupted interrupted) {
   const bool taped = REVERSIBLE && job.tape;
   Tape tape(job, first_row / L);
-  if (taped) clear(*tape.header);
+  if (taped) ONCE(clear(*tape.header));
   load_block(job, w, first_row);
   start_clocks(job, w, first_row);
   while (any(w.clocks.running)) {
     if (interrupted()) return;
-    if (taped) tape.offer(w.clocks);
+    if (taped) ONCE(tape.offer(w.clocks));
     advance(job, w, true, false);
   }
-  if (taped) tape.header->length = w.clocks.attempts;
+  if (taped) ONCE(tape.header->length = w.clocks.attempts);
   for (int l = 0; l < L && first_row + l < job.rows; l++) finish_row(job, w, l);
 }

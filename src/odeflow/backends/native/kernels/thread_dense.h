@@ -1,7 +1,5 @@
 // dense.h for CUDA, where a thread holds one row and a warp is a block of rows.
 
-constexpr int WARP = 32;
-
 // All threads read the same weight at once, which the cache serves as one load.
 template <int N, int K, int WN, int WK, int XS, int OS, bool ADD>
 FN void product(const S* __restrict w, const S* __restrict x, S* __restrict out) {
@@ -16,21 +14,12 @@ FN void product(const S* __restrict w, const S* __restrict x, S* __restrict out)
   }
 }
 
-template <int N, int K, int WN, int WK> struct Matrix {
-  const S* w;
-  FN void prepare(const S* weights) { w = weights; }
-  template <int XS> FN void apply(const S* x, S* out) const { product<N, K, WN, WK, XS, 1, false>(w, x, out); }
-  template <int XS> FN void pull(const S* g, S* gx) const { product<K, N, WK, WN, 1, XS, true>(w, g, gx); }
-};
-
 // A thread block is one warp. The extra column keeps a transposed read free of bank conflicts.
 __shared__ S square[WARP][WARP + 1];
 
 // The warp's rows meet in shared memory, and each thread sums every 32nd line of the gradient.
-template <int N, int K> struct Outer {
-  static constexpr bool ALONG_K = K >= N;
-  static constexpr int ALONG = ALONG_K ? K : N, ACROSS = ALONG_K ? N : K, BLOCKS = (ALONG + WARP - 1) / WARP;
-  S sums[BLOCKS][ACROSS];
+template <int N, int K> struct Outer : Lines<N, K> {
+  using Lines<N, K>::ALONG_K, Lines<N, K>::ALONG, Lines<N, K>::ACROSS, Lines<N, K>::BLOCKS, Lines<N, K>::sums;
 
   template <int XS> APART void add(const S* g, const S* x, M on) {
     for (int block = 0; block < BLOCKS; block++) {
@@ -47,11 +36,5 @@ template <int N, int K> struct Outer {
         sums[block][i] += sum;
       }
     }
-  }
-
-  template <int WN, int WK> FN void flush(S* gradient) const {
-    for (int j = threadIdx.x; j < ALONG; j += WARP)
-      for (int i = 0; i < ACROSS; i++)
-        deposit(gradient + (ALONG_K ? i * WN + j * WK : j * WN + i * WK), sums[j / WARP][i]);
   }
 };
