@@ -54,7 +54,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Loads `odeflow.torchdiffeq` on first use."""
-    if name == "torchdiffeq":
-        return importlib.import_module("odeflow.torchdiffeq")
+    """Loads `odeflow.plots` and `odeflow.torchdiffeq` on first use."""
+    if name in ("plots", "torchdiffeq"):
+        return importlib.import_module(f"odeflow.{name}")
     raise AttributeError(f"module 'odeflow' has no attribute {name!r}")

@@ -1,51 +1,59 @@
 """`odeflow paper EXPERIMENT`.
 
 An experiment is a module of `odeflow.paper` with `run(out, *, data, steps, seed, device)`. It writes its
-pictures into the folder `out`, prints its table, and returns what belongs in `results.json`. One that
-also takes `full` accepts `--full`.
+pictures into the folder `out`, prints its table, and returns what belongs in `results.json`. It accepts
+those of `SWITCHES` that its `run` also takes.
 """
 
 import argparse
 import importlib
 import inspect
 import json
+import os
 from pathlib import Path
 
 from odeflow.cli.options import at_least
 from odeflow.core.errors import InputError
 
 EXPERIMENTS = {
+    "mnist": "an ODE-Net against a ResNet, and the solver's work (Table 1, Figure 3)",
     "flows": "continuous against discrete planar flows in two dimensions (Figures 4 and 5)",
     "spirals": "latent ODE against RNNs on irregularly sampled spirals (Table 2)",
+    "limits": "Euler's limit, memory against depth, the adjoint's drift, and maps that need augmenting",
 }
+SWITCHES = ("full", "resume", "overwrite")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     listing = "; ".join(f"{name}: {summary}" for name, summary in EXPERIMENTS.items())
     parser.add_argument("experiment", choices=list(EXPERIMENTS), metavar="EXPERIMENT", help=listing)
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="for results and pictures")
-    parser.add_argument("--data", type=Path, metavar="DIR", help="the data, for experiments that read any")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="MNIST's IDX files (default: download them)")
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument("--steps", type=at_least(1), metavar="N", help="training steps for each model")
-    budget.add_argument("--full", action="store_true", help="train for as long as the paper did")
+    budget.add_argument("--full", action="store_true", help="mnist, flows: the paper's own schedule")
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="(default: 0)")
     parser.add_argument("--device", default="cpu", help="a PyTorch device, such as cuda (default: cpu)")
+    again = parser.add_mutually_exclusive_group()
+    again.add_argument("--resume", action="store_true", help="mnist: go on with the networks at --out")
+    again.add_argument("--overwrite", action="store_true", help="mnist: replace them")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from odeflow.workflows.atomic import replacing
+    from odeflow.workflows.atomic import write_bytes
     from odeflow.workflows.processes import choose_device
 
     device = choose_device(arguments.device)
     experiment = importlib.import_module(f"odeflow.paper.{arguments.experiment}")
-    full = {"full": True} if arguments.full else {}
-    if full and "full" not in inspect.signature(experiment.run).parameters:
-        raise InputError(f"{arguments.experiment} has no --full budget. Set one with --steps.")
+    switches = {name: True for name in SWITCHES if getattr(arguments, name)}
+    if unknown := sorted(switches.keys() - inspect.signature(experiment.run).parameters.keys()):
+        raise InputError(
+            f"{arguments.experiment} takes no --{unknown[0]}. Leave it out; --steps sets the budget."
+        )
     arguments.out.mkdir(parents=True, exist_ok=True)
-    results = experiment.run(
-        arguments.out, data=arguments.data, steps=arguments.steps, seed=arguments.seed, device=device, **full
-    )
-    with replacing(arguments.out / "results.json") as temporary:
-        temporary.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-    print(f"Results and pictures are in {arguments.out}")
+    options = {name: getattr(arguments, name) for name in ("data", "steps", "seed")}
+    results = experiment.run(arguments.out, **options, device=device, **switches)
+    if os.environ.get("RANK", "0") == "0":
+        write_bytes(arguments.out / "results.json", f"{json.dumps(results, indent=2)}\n".encode())
+        print(f"Results and pictures are in {arguments.out}")

@@ -16,7 +16,7 @@ from odeflow.paper import flow_pictures, flow_targets
 from odeflow.paper.flow_pictures import NAMES, REACH, SIDE, histogram
 from odeflow.paper.flow_planar import PlanarFlow
 from odeflow.paper.flow_targets import CURVES, ENERGIES, LogDensity, draw, square_grid
-from odeflow.workflows.atomic import replacing
+from odeflow.workflows.atomic import write_bytes
 from odeflow.workflows.training import Minibatch, Plan, cosine, seeded, train
 
 WIDTHS, WIDEST = (2, 8, 32), 64
@@ -175,8 +175,7 @@ def run(
         ),
     }
     for name, picture in pictures.items():
-        with replacing(out / f"{name}.png") as temporary:
-            temporary.write_bytes(picture)
+        write_bytes(out / f"{name}.png", picture)
     _print_tables(matching, likelihood, budget)
     return {
         "steps": asdict(budget),

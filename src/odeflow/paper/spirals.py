@@ -11,7 +11,7 @@ from odeflow.nn.latent_batch import SeriesBatch
 from odeflow.paper import spiral_pictures
 from odeflow.paper.spiral_data import GRID, NOISE, SCALE, WINDOW, Spirals
 from odeflow.paper.spiral_models import NextPointRNN, latent_forecast, latent_ode, plan, train_latent_ode
-from odeflow.workflows.atomic import replacing
+from odeflow.workflows.atomic import write_bytes
 from odeflow.workflows.training import Minibatch, seeded, train
 
 PUBLISHED = {
@@ -38,11 +38,6 @@ def _draw(kept: int) -> tuple[Spirals, Spirals]:
     return Spirals.draw(COUNT, kept, STARTS, windows=2), Spirals.draw(COUNT, kept, STARTS)
 
 
-def _save(path: Path, picture: bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(picture)
-
-
 def demo(out: Path, steps: int | None = None, seed: int = 0) -> None:
     """Fits the hardest column of Table 2 briefly, and shows the result."""
     device = torch.device("cpu")
@@ -51,7 +46,7 @@ def demo(out: Path, steps: int | None = None, seed: int = 0) -> None:
         (training, test), model = _draw(30), latent_ode()
     train_latent_ode(model, training, plan(steps or DEMO_STEPS, seed, "fitting"), device)
     path = latent_forecast(model, test.series(device), torch.arange(2 * WINDOW))
-    _save(out, spiral_pictures.forecasts(test, {"latent ODE": path}))
+    write_bytes(out, spiral_pictures.forecasts(test, {"latent ODE": path}))
     print(
         f"Forecast RMSE on new spirals: {rmse(path[WINDOW:], test):.3f} "
         f"(the last point seen scores {rmse(test.points[-1], test):.3f} and the noise is {NOISE})"
@@ -78,8 +73,8 @@ def run(
             table[name][str(kept)] = rmse(path[-WINDOW:], test)
         if kept == 30:
             shown = {"latent ODE": paths["latent_ode"], "RNN with time gaps": paths["rnn_time_gaps"]}
-            _save(out / "spirals.png", spiral_pictures.forecasts(test, shown))
-            _save(out / "latent-space.png", spiral_pictures.latent_space(model, test, device))
+            write_bytes(out / "spirals.png", spiral_pictures.forecasts(test, shown))
+            write_bytes(out / "latent-space.png", spiral_pictures.latent_space(model, test, device))
     rate_error = _poisson_example(out / "poisson.png", steps or POISSON_STEPS, seed, device)
     print(f"{'RMSE; points kept':<24}" + "".join(f"{kept:>8}" for kept in table["rnn"]))
     for name, row in (table | {f"{name} (paper)": row for name, row in PUBLISHED.items()}).items():
@@ -118,7 +113,7 @@ def _poisson_example(path: Path, steps: int, seed: int, device: torch.device) ->
     train(model, loss, COUNT, plan(steps, seed, "Poisson rate"))
     test, grid = SeriesBatch(times[:, COUNT:], values[:, COUNT:]), torch.linspace(0, 1, 101)
     learned, true = _rates(model, test, grid), _wave(grid[:, None], phase[COUNT:])[1]
-    _save(path, spiral_pictures.rates(test, grid, learned, true))
+    write_bytes(path, spiral_pictures.rates(test, grid, learned, true))
     return ((learned - true).square().mean().sqrt() / true.mean()).item()
 
 

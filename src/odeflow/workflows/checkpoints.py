@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from odeflow.core.errors import ModelError
-from odeflow.workflows.atomic import replacing
+from odeflow.workflows.atomic import write_bytes
 
 
 @dataclass
@@ -21,12 +21,16 @@ class Progress:
         best_step: The step whose weights scored best.
         best_score: Their validation score, or `None` before the first.
         history: (step, mean training loss since the last entry, validation score or `None`).
+        observations: (step, what the caller's `observe` gave), in the main process.
+        seconds: The time that the steps took.
     """
 
     step: int = 0
     best_step: int = 0
     best_score: float | None = None
     history: list[tuple[int, float, float | None]] = field(default_factory=list)
+    observations: list[tuple[int, dict[str, float]]] = field(default_factory=list)
+    seconds: float = 0.0
 
 
 def copy_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -52,8 +56,7 @@ class TrainingState:
             if tensor is not None
         }
         notes = {"identity": self.identity, "progress": json.dumps(asdict(self.progress))}
-        with replacing(path) as temporary:
-            temporary.write_bytes(safetensors.torch.save(tensors, notes))
+        write_bytes(path, safetensors.torch.save(tensors, notes))
 
     def load(self, path: Path) -> None:
         groups: dict[str, dict[str, Tensor]] = {}

@@ -141,6 +141,7 @@ def train(
     plan: Plan,
     *,
     validate: Callable[[], float] | None = None,
+    observe: Callable[[], dict[str, float]] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Progress:
@@ -152,6 +153,7 @@ def train(
         n_rows: The number of training rows.
         plan: How to train.
         validate: Gives a score to minimise. It runs in eval mode without gradients, in the main process.
+        observe: Gives figures to keep in the `Progress`. It runs as often, on the weights being trained.
         optimizer: Adam, unless given. `plan` sets its learning rate.
         checkpoint: Written every few seconds, at the end, and on Ctrl-C.
     """
@@ -164,12 +166,16 @@ def train(
     bar = tqdm(desc=plan.label, total=plan.steps, initial=progress.step, disable=hidden, mininterval=0.5)
     with bar, seeded(plan.seed), _deferred_interrupt() as interrupted:
         while not _finished(progress, plan):
+            started = time.perf_counter()
             value, stop = _step(state, loss, Minibatch(n_rows, plan, progress.step), plan, interrupted)
+            progress.seconds += time.perf_counter() - started
             losses.append(value)
             _check_losses(losses, progress.step, plan)
             if progress.step % plan.check_every == 0 or progress.step == plan.steps:
                 bar.set_postfix_str(_review(state, validate, losses), refresh=False)
                 losses = []
+                if observe and is_main():
+                    progress.observations.append((progress.step, torch.no_grad()(observe)()))
             due = stop or _finished(progress, plan) or time.monotonic() > saved_at + _CHECKPOINT_SECONDS
             if checkpoint and due and is_main():
                 state.save(checkpoint.path)

@@ -12,7 +12,7 @@ import torch
 
 from odeflow.core.errors import InputError
 from odeflow.workflows import folders
-from odeflow.workflows.atomic import replacing
+from odeflow.workflows.atomic import write_bytes
 from odeflow.workflows.cells import fold, from_days
 from odeflow.workflows.processes import choose_device
 from odeflow.workflows.series import bands, queries
@@ -89,8 +89,7 @@ class Forecaster:
         queries.check_reach(data, subject, time)
         result = predict(self._ensemble.members, self._widths, data, subject, time)
         if plot is not None:
-            with replacing(Path(plot)) as temporary:
-                temporary.write_bytes(forecast_picture(self._ensemble, data, columns, self._widths, result))
+            write_bytes(Path(plot), forecast_picture(self._ensemble, data, columns, self._widths, result))
         return self._labelled(result, records, history if at is None else at)
 
     def sample(

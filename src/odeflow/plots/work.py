@@ -1,0 +1,101 @@
+"""The solver's work: along one solve, and over the course of training."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from odeflow.backends.eager import EagerRun
+from odeflow.core.errors import InputError
+from odeflow.core.problem import Outcome, Problem
+from odeflow.core.solution import Stats
+from odeflow.core.status import Status
+from odeflow.core.tree import Tree
+from odeflow.gradients.base import Gradient, Start
+from odeflow.methods.base import Point, Trial
+from odeflow.solve import solve
+from odeflow.stepping.state import Clocks, Plan
+from odeflow.stepping.stepper import Stepper
+
+
+class _Attempts(Gradient):
+    """Stands in for a gradient strategy, to note one clock's attempts as (time, size, accepted)."""
+
+    def __init__(self, clock: int) -> None:
+        self.clock = clock
+        self.rows: list[tuple[float, float, bool]] = []
+
+    def solve(self, problem: Problem, start: Start) -> Outcome:
+        clock, rows = self.clock, self.rows
+
+        class Noting(Stepper):
+            def _judge(
+                self, clocks: Clocks, plan: Plan, start: Point, trial: Trial
+            ) -> tuple[Clocks, np.ndarray]:
+                after, accepted = super()._judge(clocks, plan, start, trial)
+                size, stands = plan.end[clock] - plan.start[clock], after.status is clocks.status
+                if size > 0 and (after.rejected[clock] > clocks.rejected[clock] or stands & accepted[clock]):
+                    rows.append((plan.start[clock] * self.timeline.direction[clock], size, accepted[clock]))
+                return after, accepted
+
+        run = EagerRun(problem, Noting)
+        if not 0 <= clock < run.system.clocks:
+            raise InputError(
+                f"sample is {clock}, but the solve has {run.system.clocks} clock(s), counted from 0. "
+                "Pass per_sample=True to give each row its own."
+            )
+        return run.forward(None)
+
+
+def steps(
+    field: Callable[..., Tree],
+    y0: Tree,
+    t: Tensor | Sequence[Any],
+    *,
+    sample: int = 0,
+    ax: Axes | None = None,
+    **options: Any,
+) -> Axes:
+    """Solves on the eager backend, and draws the size of each attempted step against its starting time.
+
+    A solve that fails is drawn as far as it came, with its status in the title.
+
+    Args:
+        field: As for `solve`, and so are `y0` and `t`.
+        sample: The row whose steps to draw, if each has its own clock.
+        ax: Where to draw.
+        options: Passed on to `solve`.
+    """
+    attempts = _Attempts(sample)
+    solution = solve(field, y0, t, **options | {"gradient": attempts, "on_failure": "status"})
+    time, size, accepted = np.reshape(attempts.rows, (-1, 3)).T
+    kept, ax = accepted > 0, ax or pyplot.gca()
+    ax.plot(time[kept], size[kept], ".-", linewidth=0.8, label=f"accepted ({kept.sum()})")
+    ax.plot(time[~kept], size[~kept], "x", color="C3", label=f"rejected ({(~kept).sum()})")
+    ax.set(xlabel="t", ylabel="step size", yscale="log")
+    if status := int(solution.status[sample]):
+        ax.set_title(f"failed: {Status(status).name}")
+    ax.legend()
+    return ax
+
+
+def nfe(history: Sequence[Stats], *, ax: Axes | None = None) -> Axes:
+    """Draws the evaluations of the field at each step of training, forward and backward.
+
+    Args:
+        history: The `stats` of each step's solution or layer. Append them before or after `backward()`.
+        ax: Where to draw.
+    """
+    if not history or not all(isinstance(stats, Stats) for stats in history):
+        raise InputError("nfe draws a list of stats. Append solution.stats or block.stats at each step.")
+    ax = ax or pyplot.gca()
+    ax.plot([stats.nfe for stats in history], label="forward")
+    if any(stats.backward_nfe is not None for stats in history):
+        ax.plot(np.array([stats.backward_nfe for stats in history], float), label="backward")
+    ax.set(xlabel="training step", ylabel="evaluations of the field")
+    ax.set_ylim(bottom=0, auto=None)
+    ax.legend()
+    return ax
