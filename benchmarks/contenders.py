@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import odeflow
 from benchmarks import workloads
+from odeflow.paper.mnist_models import ConvolutionalField
 
 
 @dataclass
@@ -73,7 +74,7 @@ def workload(name: str, device: str, batch: int | None = None) -> Workload:
     """The workload of that name: one of `workloads.MLPS`, "conv" or "lorenz"."""
     torch.manual_seed(0)
     if name == "conv":
-        field = workloads.Convolutional()
+        field = ConvolutionalField()
         weights = {key: value.numpy() for key, value in field.state_dict().items()}
         y0, t = torch.randn(batch or 128, 64, 6, 6), torch.tensor([0.0, 1.0])
         made = Workload(field, y0, t, 1e-3, _jax_convolutional, weights, 2 * 2 * 65 * 9 * 64 * 36)
@@ -94,9 +95,9 @@ def _torch_calls(job: Workload, solve: Callable[[], Tensor]) -> Calls:
     return Calls(torch.no_grad()(solve), lambda: torch.autograd.grad(solve().square().mean(), weights))
 
 
-def ours(job: Workload, backend: str, tolerance: float, step_size: float | None = None) -> Calls:
-    """The public call with its defaults."""
-    options = {"rtol": tolerance, "atol": tolerance, "backend": backend, "step_size": step_size}
+def ours(job: Workload, backend: str, tolerance: float, **options: Any) -> Calls:
+    """The public call, with its defaults but for `options`."""
+    options |= {"rtol": tolerance, "atol": tolerance, "backend": backend}
     return _torch_calls(job, lambda: odeflow.solve(job.field, job.y0, job.t, **options).ys)
 
 

@@ -2,8 +2,8 @@
 
     python -m benchmarks.dropin [--backend auto] [--workloads small,wide] [--methods dopri5,rk4] [--cpu-time]
 
-The error is the largest over the outputs, against a tighter solve in float64. Fixed-step methods take 100 steps
-(20 where there are only two outputs).
+The error is the largest over the outputs, against a tighter solve in float64. Fixed-step methods take 100
+steps (20 where there are only two outputs).
 """
 
 import argparse

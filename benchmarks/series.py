@@ -1,6 +1,6 @@
 """Held-out forecasts on real records: `fit` with its defaults, beside simple baselines and a GRU.
 
-    python benchmarks/series.py DATA [TABLE ...]
+    python -m benchmarks.series DATA [TABLE ...]
 
 Test subjects play no part in fitting, stopping or calibration. Every subject of a small table is a test
 subject once, in three folds; PhysioNet has one 80/20 split.
@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import series_gru
 
+from benchmarks import series_gru
 from odeflow.core.errors import OdeflowWarning
 from odeflow.workflows.series import fit
 from odeflow.workflows.series.baselines import last_values, mean_curves

@@ -1,6 +1,6 @@
 """Time and peak memory of one epoch of `odeflow fit` on PhysioNet, and on ten times its rows.
 
-    python benchmarks/series_scaling.py DATA [--copies 1 10]
+    python -m benchmarks.series_scaling DATA [--copies 1 10]
 
 Each size is a fresh process that reads the CSV file, trains for one pass over its stays, scores the held-out
 ones and saves the model. A larger table repeats the stays under new ids.

@@ -5,7 +5,6 @@ python -m benchmarks.speed [WORKLOAD[:BATCH] ...] [--device cuda] [--picture FIL
 
 import argparse
 import copy
-import math
 import os
 import tempfile
 from typing import NamedTuple
@@ -17,7 +16,7 @@ import torch
 import odeflow
 from benchmarks import contenders
 from benchmarks.contenders import Calls, Workload, flat
-from benchmarks.timing import Timing, measure
+from benchmarks.timing import Call, Timing, in_turns, measure
 
 PASSES = ("forward", "gradient")
 
@@ -30,6 +29,7 @@ TARGETS = {
         ("conv", "graph"): {"torchdiffeq": 1.2},
         ("lorenz", "native"): {"diffrax": 10},
         ("small", "eager"): {"torchdiffeq": 1.5},
+        ("small", "eager backprop"): {"torchdiffeq": 1.5},
         ("single", "eager"): {"torchdiffeq": 1.5},
     },
     "cuda": {
@@ -45,18 +45,31 @@ TARGETS = {
 
 
 class Result(NamedTuple):
-    """Per pass, its timing and its error: the outputs' root mean square, and the gradient's relative norm."""
+    """Per pass: its call, its timing and its error."""
 
+    calls: list[Call]
     timings: list[Timing]
     errors: list[float]
-    worst: float
 
 
 class Ratio(NamedTuple):
+    """Per pass: how many times as fast at `equal` error and within `twice` it, and the latter's error ratio."""
+
     label: str
-    speedups: list[float]
+    share: str
+    equal: list[float]
+    twice: list[float]
     errors: list[float]
-    target: float
+
+
+Ratios = list[tuple[str, float, Ratio]]
+"""With the peer and the target."""
+
+
+def ours(job: Workload, backend: str, tolerance: float) -> Calls:
+    """`backend` may be followed by a gradient strategy."""
+    name, _, gradient = backend.partition(" ")
+    return contenders.ours(job, name, tolerance, gradient=gradient or "checkpoint")
 
 
 def reference(job: Workload) -> list[np.ndarray]:
@@ -68,55 +81,58 @@ def reference(job: Workload) -> list[np.ndarray]:
     return [flat(ys), *([flat(torch.autograd.grad(ys.square().mean(), weights))] if weights else [])]
 
 
-def evaluate(name: str, calls: Calls, truth: list[np.ndarray]) -> Result:
-    """Times a contender, and prints its row."""
-    timings = [measure(call) for call, _ in zip(calls, truth, strict=False)]
-    misses = [flat(call()) - true for call, true in zip(calls, truth, strict=False)]
-    errors = [rms(misses[0]), *(rms(miss) / rms(truth[1]) for miss in misses[1:])]
-    result = Result(timings, errors, np.abs(misses[0]).max())
-    milliseconds = " / ".join(
-        f"{1e3 * timing.median:.3g}" if timing.median < 1 else f"{1e3 * timing.median:.0f}"
-        for timing in timings
-    )
-    first = " / ".join(f"{timing.first:.1f}" for timing in timings)
-    shown = " / ".join(f"{error:.1e}" for error in errors)
-    print(f"| {name} | {milliseconds} | {first} | {shown} | {result.worst:.1e} |", flush=True)
-    return result
-
-
 def rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(values**2)))
 
 
-def matched_tolerance(job: Workload, backend: str, truth: np.ndarray, allowed: float) -> float:
-    """The loosest tolerance, in steps of √2, at which our outputs' error is within `allowed`."""
-    for tolerance in job.tolerance * 2 ** (np.arange(12, -20, -1) / 2):
-        if rms(flat(contenders.ours(job, backend, float(tolerance)).forward()) - truth) <= allowed:
-            break
-    return float(tolerance)
+def error_of(values: object, truth: list[np.ndarray], index: int) -> float:
+    """The outputs' root mean square error, or the gradient's relative one."""
+    return rms(flat(values) - truth[index]) / (rms(truth[index]) if index else 1)
+
+
+def evaluate(name: str, calls: Calls, truth: list[np.ndarray]) -> Result:
+    """Times a contender, and prints its row."""
+    passes = list(calls[: len(truth)])
+    timings = [measure(call, 1.0) for call in passes]
+    errors = [error_of(call(), truth, index) for index, call in enumerate(passes)]
+    milliseconds = " / ".join(f"{float(f'{1e3 * timing.median:.3g}'):g}" for timing in timings)
+    first = " / ".join(f"{timing.first:.1f}" for timing in timings)
+    print(f"| {name} | {milliseconds} | {first} | {' / '.join(f'{e:.1e}' for e in errors)} |", flush=True)
+    return Result(passes, timings, errors)
+
+
+def matched_tolerance(job: Workload, backend: str, truth: list[np.ndarray], limits: list[float]) -> float:
+    """The loosest tolerance, in steps of √2, that keeps each pass's error within its limit."""
+    for tolerance in map(float, job.tolerance * 2 ** (np.arange(8, -14, -1) / 2)):
+        passes = enumerate(zip(ours(job, backend, tolerance), limits, strict=False))
+        if all(error_of(call(), truth, index) <= limit for index, (call, limit) in passes):
+            return tolerance
+    raise SystemExit(f"{backend} does not reach the peer's errors of {limits}")
 
 
 def matrix_product_rate(device: str) -> float:
-    """Floating-point operations per second of a large float32 matrix product."""
-    matrix = torch.randn(1024 if device == "cpu" else 8192, device=device).diag()
-    return 2 * len(matrix) ** 3 / measure(lambda: matrix @ matrix, 0.5).median
+    """Floating-point operations per second of a large float32 product: on a CPU, PyTorch's or NumPy's."""
+    matrix = torch.randn((2048 if device == "cpu" else 8192,) * 2, device=device)
+    forms = [matrix, matrix.numpy()] if device == "cpu" else [matrix]
+    return 2 * len(matrix) ** 3 / min(measure(lambda x=x: x @ x, 0.5).median for x in forms)
 
 
 def achieved_rate(job: Workload, backend: str, tolerance: float, seconds: float) -> float:
     """The same, of the matrix products that the forward solve's steps need."""
     with torch.no_grad():
-        stats = odeflow.solve(job.field, job.y0, job.t, rtol=tolerance, atol=tolerance, backend=backend).stats
+        options = {"rtol": tolerance, "atol": tolerance, "backend": backend.split()[0]}
+        stats = odeflow.solve(job.field, job.y0, job.t, **options).stats
     return (
         job.flops * len(job.y0) * (2 + 6 * (stats.accepted + stats.rejected).double().mean().item()) / seconds
     )
 
 
-def compare(spec: str, device: str, peak: float) -> list[Ratio]:
+def compare(spec: str, device: str, peak: float) -> Ratios:
     """Runs every contender on one workload."""
     name, _, batch = spec.partition(":")
     job = contenders.workload(name, device, int(batch) if batch else None)
     truth = reference(job)
-    print(f"\n| `{spec}` | ms | first call, s | error | worst output |\n| --- | --- | --- | --- | --- |")
+    print(f"\n| `{spec}` | ms | first call, s | error |\n| --- | --- | --- | --- |")
     peers = {"torchdiffeq": [evaluate("torchdiffeq", contenders.torchdiffeq(job), truth)]}
     if name not in ("conv", "lorenz"):
         evaluate("torchode", contenders.torchode(job), truth)
@@ -128,86 +144,61 @@ def compare(spec: str, device: str, peak: float) -> list[Ratio]:
     ratios = []
     for (workload, backend), targets in TARGETS[device].items():
         if workload == (spec if any(key[0] == spec for key in TARGETS[device]) else name):
-            best = {peer: fastest(peers[peer]) for peer in targets}
-            ratios += against(spec, job, backend, truth, best, targets, peak)
+            evaluate(f"odeflow {backend}", ours(job, backend, job.tolerance), truth)
+            for peer, target in targets.items():
+                ratios.append((peer, target, against(spec, job, backend, truth, fastest(peers[peer]), peak)))
     return ratios
 
 
 def fastest(forms: list[Result]) -> Result:
     """Each pass from whichever form ran it faster."""
     picks = [min(forms, key=lambda form: form.timings[i].median) for i in range(len(forms[0].timings))]
-    return Result(
-        [p.timings[i] for i, p in enumerate(picks)],
-        [p.errors[i] for i, p in enumerate(picks)],
-        picks[0].worst,
-    )
+    return Result(*([pick[part][i] for i, pick in enumerate(picks)] for part in range(len(Result._fields))))
 
 
 def against(
-    spec: str,
-    job: Workload,
-    backend: str,
-    truth: list[np.ndarray],
-    peers: dict[str, Result],
-    targets: dict[str, float],
-    peak: float,
-) -> list[Ratio]:
-    """Times one backend at the peers' tolerance, then for each peer at no more than that peer's error."""
-    evaluate(f"odeflow {backend}, {job.tolerance:.0e}", contenders.ours(job, backend, job.tolerance), truth)
-    ratios = []
-    for peer, theirs in peers.items():
-        tolerance = matched_tolerance(job, backend, truth[0], theirs.errors[0])
-        while (
-            len(truth) > 1
-            and gradient_error(job, backend, tolerance, truth[1]) > 2 * theirs.errors[1]
-            and tolerance > 1e-7
-        ):
-            tolerance /= math.sqrt(2)
-        mine = evaluate(
-            f"odeflow {backend}, {tolerance:.1e}, as {peer}", contenders.ours(job, backend, tolerance), truth
-        )
-        speedups = [their.median / my.median for their, my in zip(theirs.timings, mine.timings, strict=True)]
-        errors = [my / their for their, my in zip(theirs.errors, mine.errors, strict=True)]
-        share = achieved_rate(job, backend, tolerance, mine.timings[0].median) / peak
-        ratios.append(
-            Ratio(
-                f"{spec} | {backend} | {peer} | {f'{share:.0%}' if job.flops else '-'}",
-                speedups,
-                errors,
-                targets[peer],
-            )
-        )
-    return ratios
+    spec: str, job: Workload, backend: str, truth: list[np.ndarray], peer: Result, peak: float
+) -> Ratio:
+    """Times one backend in turns with a peer: at no more than its error, and at no more than twice that."""
+    equal, twice, errors = [], [], []
+    for index, (theirs, allowed) in enumerate(zip(peer.calls, peer.errors, strict=True)):
+        limits = ([slack * error for error in peer.errors[: index + 1]] for slack in (1, 2))
+        tolerances = [matched_tolerance(job, backend, truth, limit) for limit in limits]
+        mine = [ours(job, backend, tolerance)[index] for tolerance in tolerances]
+        base, *seconds = in_turns([theirs, *mine])
+        equal.append(base / seconds[0])
+        twice.append(base / seconds[1])
+        errors.append(error_of(mine[1](), truth, index) / allowed)
+        if index == 0:
+            share = achieved_rate(job, backend, tolerances[0], seconds[0]) / peak
+    return Ratio(f"{spec} | {backend}", f"{share:.0%}" if job.flops else "-", equal, twice, errors)
 
 
-def gradient_error(job: Workload, backend: str, tolerance: float, truth: np.ndarray) -> float:
-    return rms(flat(contenders.ours(job, backend, tolerance).gradient()) - truth) / rms(truth)
-
-
-def summarise(ratios: list[Ratio]) -> None:
-    print("\n| Workload | Backend | Peer | Share of matmul rate | Times as fast | Error ratio | Target |")
-    print("| --- " * 7 + "|")
-    for ratio in ratios:
-        speedups, errors = (
-            " / ".join(f"{x:.3g}" for x in xs) for xs in (ratio.speedups, np.round(ratio.errors, 1))
-        )
-        verdicts = " / ".join("met" if speedup >= ratio.target else "missed" for speedup in ratio.speedups)
-        print(f"| {ratio.label} | {speedups} | {errors} | {ratio.target}: {verdicts} |")
-
-
-def draw(ratios: list[Ratio], path: str) -> None:
-    figure, axes = plt.subplots(figsize=(8, 0.5 * len(ratios) + 1.2), layout="constrained")
-    for index, name in enumerate(PASSES):
-        rows = [
-            (row, ratio.speedups[index]) for row, ratio in enumerate(ratios) if index < len(ratio.speedups)
-        ]
-        bars = axes.barh([row + 0.4 * index - 0.2 for row, _ in rows], [x for _, x in rows], 0.38, label=name)
-        axes.bar_label(bars, fmt="%.3g", padding=2, fontsize=8)
-    axes.plot([ratio.target for ratio in ratios], range(len(ratios)), "k|", markersize=22, label="target")
-    axes.set_yticks(
-        range(len(ratios)), ["{}, {} against {}".format(*ratio.label.split(" | ")) for ratio in ratios]
+def summarise(ratios: Ratios) -> None:
+    print(
+        "\n| Workload | Backend | Peer | At equal error | Within twice | Error ratio | Target | Matmul rate |"
     )
-    axes.set(xscale="log", xlabel="times as fast, at equal error", xlim=(0.3, None))
+    print("| --- " * 8 + "|")
+    for peer, target, ratio in ratios:
+        figures = (
+            " / ".join(f"{x:.3g}" for x in xs) for xs in (ratio.equal, ratio.twice, np.round(ratio.errors, 1))
+        )
+        verdicts = " / ".join(
+            "met" if max(pair) >= target else "missed" for pair in zip(ratio.equal, ratio.twice, strict=True)
+        )
+        print(f"| {' | '.join([ratio.label, peer, *figures])} | {target}: {verdicts} | {ratio.share} |")
+
+
+def draw(ratios: Ratios, path: str) -> None:
+    figure, axes = plt.subplots(figsize=(8, 0.42 * len(ratios) + 1), layout="constrained")
+    for index, name in enumerate(PASSES):
+        rows = {row: ratio.equal[index] for row, (*_, ratio) in enumerate(ratios) if index < len(ratio.equal)}
+        bars = axes.barh([row + 0.4 * index - 0.2 for row in rows], list(rows.values()), 0.38, label=name)
+        axes.bar_label(bars, fmt="%.3g", padding=2, fontsize=8)
+    labels = ["{}, {} against {}".format(*ratio.label.split(" | "), peer) for peer, _, ratio in ratios]
+    axes.set_yticks(range(len(ratios)), labels)
+    axes.set(xscale="log", xlabel="times as fast, at equal error", xlim=(0.5, None))
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.invert_yaxis()
     axes.legend(loc="lower right")

@@ -1,11 +1,13 @@
-"""One way to time a call, for every benchmark."""
+"""One way to time calls, for every benchmark."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+
+Call = Callable[[], object]
 
 
 class Timing(NamedTuple):
@@ -15,7 +17,7 @@ class Timing(NamedTuple):
     first: float
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def _seconds(call: Call) -> float:
     start = time.perf_counter()
     call()
     if torch.cuda.is_initialized():
@@ -23,11 +25,21 @@ def _seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def measure(call: Callable[[], object], budget: float = 1.5) -> Timing:
-    """Times `call` at least three times after the first, and for about `budget` seconds."""
-    first = _seconds(call)
+def _repeated(call: Call, budget: float, least: int) -> list[float]:
     time.sleep(0.2)  # Another library's worker threads spin for a while after their last job.
     times: list[float] = []
-    while len(times) < 3 or (sum(times) < budget and len(times) < 2000):
+    while len(times) < least or (sum(times) < budget and len(times) < 2000):
         times.append(_seconds(call))
-    return Timing(statistics.median(times), first)
+    return times
+
+
+def measure(call: Call, budget: float = 1.5) -> Timing:
+    """Times `call` at least three times after the first, and for about `budget` seconds."""
+    first = _seconds(call)
+    return Timing(statistics.median(_repeated(call, budget, 3)), first)
+
+
+def in_turns(calls: Sequence[Call], rounds: int = 5) -> list[float]:
+    """The median seconds of warm calls that take turns, so that a slow spell of the machine meets them all."""
+    turns = [[statistics.median(_repeated(call, 0.4, 1)) for call in calls] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]

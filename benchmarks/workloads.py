@@ -49,20 +49,6 @@ def torch_field(layers: Layers) -> Network:
     return Network(nn.Sequential(*parts[:-1]))
 
 
-class Convolutional(nn.Module):
-    """The field of the paper's MNIST network: each convolution sees t as a 65th channel."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.norms = nn.ModuleList(nn.GroupNorm(32, 64) for _ in range(3))
-        self.convs = nn.ModuleList(nn.Conv2d(65, 64, 3, padding=1) for _ in range(2))
-
-    def forward(self, t: Tensor, y: Tensor) -> Tensor:
-        for norm, conv in zip(self.norms, self.convs, strict=False):
-            y = conv(torch.cat([t.expand_as(y[:, :1]), norm(y).relu()], 1))
-        return self.norms[2](y)
-
-
 class Lorenz(nn.Module):
     """Lorenz's system at the classic parameters, a row per initial condition."""
 

@@ -1,7 +1,10 @@
 """Small helpers for the solver's tests."""
 
+from pathlib import Path
+
 import torch
 
+DATA = Path(__file__).parents[2] / "shared" / "data"
 TIGHT = {"rtol": 1e-7, "atol": 1e-9}
 
 

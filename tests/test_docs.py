@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -14,6 +15,8 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if BLOCK.search(page.read_text("utf-8"))
 ]
+PUBLIC = ["odeflow", *(f"odeflow.{name}" for name in ("nn", "plots", "torchdiffeq"))]
+PUBLIC += ["odeflow.workflows.series", "odeflow.workflows.density"]
 MODULES = [
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")
     for path in sorted(ROOT.glob("src/**/*.py"))
@@ -27,6 +30,13 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     exec(
         compile("\n".join(BLOCK.findall(page.read_text("utf-8"))), page.name, "exec"), {"__name__": "example"}
     )
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_the_api_page_lists_exactly_the_public_names(package):
+    module, page = importlib.import_module(package), (ROOT / "docs/api.md").read_text("utf-8")
+    listed = re.findall(rf"^::: {package}\.(\w+)(?:\.\1)?$", page, re.MULTILINE)
+    assert set(listed) == {name for name in module.__all__ if not inspect.ismodule(getattr(module, name))}
 
 
 @pytest.mark.parametrize("module", MODULES)

@@ -1,14 +1,14 @@
 """Published end values, from the Test Set for IVP Solvers and from Hairer, Nørsett and Wanner."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 
 import odeflow
+from tests.support import DATA
 
-REFERENCES = Path(__file__).parents[3] / "shared/data/ivp_references.json"
+REFERENCES = DATA / "ivp_references.json"
 pytestmark = pytest.mark.skipif(
     not REFERENCES.exists(), reason="../shared/data/ivp_references.json is absent"
 )

@@ -1,8 +1,8 @@
 """The graph backend: a whole Runge-Kutta step as one compiled graph, and its reverse as another.
 
 The field is traced once into a pure function of its tensors. `torch.compile` then fuses all the stages, their
-sums and the error norm; on CUDA it also captures each as a CUDA graph. The stepper is the eager one, so the
-host reads one verdict per step, and stops, jumps, events and checkpoints work as they do there.
+sums and the error norm; on CUDA it also captures each as a CUDA graph. The stepper is the eager one, so stops,
+jumps, events and checkpoints work as they do there. On CUDA the device also chooses its steps (steering.py).
 """
 
 import os
@@ -11,11 +11,13 @@ import shutil
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from odeflow.backends import steering
 from odeflow.backends.eager import EagerRun
 from odeflow.backends.native.build import compiler_name
 from odeflow.backends.native.trace import field_graph
@@ -29,6 +31,7 @@ from odeflow.core.torch_private.fusion import compile_apart
 from odeflow.core.tree import Tree, leaves_of, rebuild
 from odeflow.methods.base import Interpolant, Norm, Point, Step, Trial, Verdict
 from odeflow.methods.explicit import ExplicitRungeKutta, Terms
+from odeflow.stepping.stepper import Stepper
 from odeflow.stepping.timeline import Timeline
 
 
@@ -111,9 +114,27 @@ class CompiledRungeKutta(ExplicitRungeKutta):
         form = [(x.shape, x.stride(), x.requires_grad) if isinstance(x, Tensor) else x for x in inputs]
         key = self.tableau, recorded, norm is None, *form
         if key not in self.field.steps:
-            compiler = os.environ.get("ODEFLOW_GRAPH_COMPILER", "inductor")
-            self.field.steps[key] = compile_apart(type(self).whole_step, compiler, system.layout.device)
+            self.field.steps[key] = compile_apart(type(self).whole_step, _compiler(), system.layout.device)
         return self.field.steps[key]
+
+
+def _compiler() -> str:
+    return os.environ.get("ODEFLOW_GRAPH_COMPILER", "inductor")
+
+
+@cache
+def _compiled_steer(device: torch.device, compiler: str, *form: Any) -> Callable[..., list[Tensor]]:
+    return compile_apart(steering.steer, compiler, device)
+
+
+def _stepper(system: System, derivatives: int, sensitive: bool) -> Stepper:
+    layout = system.layout
+    if not steering.is_asynchronous(layout.device):
+        return Stepper(system, derivatives, sensitive)
+    steer = _compiled_steer(
+        layout.device, _compiler(), layout.rows, layout.width, layout.dtype, system.clocks
+    )
+    return steering.SteeredStepper(steer, system, derivatives, sensitive)
 
 
 _FIELDS: "weakref.WeakKeyDictionary[Any, PureField]" = weakref.WeakKeyDictionary()
@@ -178,7 +199,7 @@ class GraphRun:
         method.field = field = _FIELDS[graph]
         args = tuple(None if place in field.varying else x for place, x in enumerate(inputs))
         events = [_bound(event, problem.args) for event in problem.events]
-        self._run = EagerRun(replace(problem, field=field, args=args, method=method, events=events))
+        self._run = EagerRun(replace(problem, field=field, args=args, method=method, events=events), _stepper)
         if field.refusal is None:
             field.refusal = _habits(self._run.problem)
         if field.refusal:

@@ -86,7 +86,7 @@ class LatentDynamics(nn.Module):
         if series.dose_times is not None and series.doses is not None and len(series.doses):
             deltas = series.doses.repeat(1, draws)[..., None] * (_DOSE_GAIN * log_gain).exp() * self.dose
             jumps = Jumps(series.dose_times.repeat(1, draws), deltas)
-        options = self.options | {"args": (bias.contiguous(),) if self.biased else ()}
+        options: dict[str, Any] = self.options | {"args": (bias.contiguous(),) if self.biased else ()}
         solution = solve(self.field, z0, times.clamp(min=0), jumps=jumps, running_cost=cost, **options)
         z = solution.ys[1:]
         if (series.times[0] < 0).any():

@@ -87,13 +87,15 @@ def _differentiate(flow: ODEBlock, head: nn.Module, features: Tensor, labels: Te
 def _compare(
     flow: ODEBlock, model: Classifier, few: Tensor, labels: Tensor, exact: list[Tensor]
 ) -> Gradients:
+    with torch.no_grad():  # As in the paper: without the checks that a solve makes for a gradient's sake.
+        end, forward = flow(few), flow.stats
     with warnings.catch_warnings(record=True, action="always", category=DriftWarning) as caught:
-        end, cotangent, *guarded = _differentiate(flow, model.head, few, labels)
-    assert flow.stats is not None
+        _, cotangent, *guarded = _differentiate(flow, model.head, few, labels)
+    assert forward is not None and flow.stats is not None
     times = torch.tensor([0.0, 1.0])
     plain = plain_adjoint(model.field, list(flow.parameters()), end, cotangent, times, **flow.options)
     return Gradients(
-        flow.stats.nfe,
+        forward.nfe,
         _distance([end], exact[:1]),
         plain.stats.nfe,
         _distance([path[-1] for path in plain.ys[2:]], exact[2:]),

@@ -70,7 +70,8 @@ def steps(
         options: Passed on to `solve`.
     """
     attempts = _Attempts(sample)
-    solution = solve(field, y0, t, **options | {"gradient": attempts, "on_failure": "status"})
+    options.update(gradient=attempts, on_failure="status")
+    solution = solve(field, y0, t, **options)
     time, size, accepted = np.reshape(attempts.rows, (-1, 3)).T
     kept, ax = accepted > 0, ax or pyplot.gca()
     ax.plot(time[kept], size[kept], ".-", linewidth=0.8, label=f"accepted ({kept.sum()})")

@@ -68,7 +68,7 @@ def parse_numbers(texts: Sequence[str], decimal: str | None, elsewhere: set[str]
     texts = [_plain(text) for text in texts]
     decimal = decimal or _choose_decimal(texts, elsewhere)
     grammar = _GRAMMARS[decimal]
-    to_python = str.maketrans({".": None, ",": None, " ": None, "'": None} | {decimal: "."})  # type: ignore[operator]
+    to_python = str.maketrans({".": None, ",": None, " ": None, "'": None} | {decimal: "."})
     numbers = np.full(len(texts), np.nan)
     for index, text in enumerate(texts):
         if grammar.fullmatch(text):

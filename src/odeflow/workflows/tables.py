@@ -93,7 +93,7 @@ class Table:
         if types.is_datetime64_any_dtype(column):
             return cells.to_days(column), True
         if types.is_timedelta64_dtype(column):
-            return (column / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan), False
+            return (column.dt.total_seconds() / 86_400).to_numpy(float, na_value=np.nan), False
         texts = [] if types.is_numeric_dtype(column) else self._spellings(name, self._missing)[1]
         given = [text for text in texts if text]
         numeric = sum(bool(cells.looks_numeric(t) and not re.match(r"\d+\.\d+\.\d", t)) for t in given)

@@ -1,0 +1,19 @@
+"""`odeflow paper mnist` with small batches and one tolerance, also as a script for torchrun."""
+
+import sys
+from unittest import mock
+
+from odeflow.cli import main
+from odeflow.paper import mnist_tolerance, mnist_training
+
+
+def command(data, out, *flags):
+    with (
+        mock.patch.multiple(mnist_tolerance, TOLERANCES=(1e-1,), REFERENCE=1e-3, FEW=2),
+        mock.patch.multiple(mnist_training, SHORT_BATCH=4),
+    ):
+        return main(["paper", "mnist", "--data", str(data), "--out", str(out), "--steps", "3", *flags])
+
+
+if __name__ == "__main__":
+    sys.exit(command(*sys.argv[1:]))
