@@ -53,7 +53,7 @@ class Result(NamedTuple):
 
 
 class Ratio(NamedTuple):
-    """Per pass: how many times as fast at `equal` error and within `twice` it, and the latter's error ratio."""
+    """Per pass: how many times as fast at `equal` error and within `twice` it, with that error ratio."""
 
     label: str
     share: str

@@ -40,6 +40,6 @@ def measure(call: Call, budget: float = 1.5) -> Timing:
 
 
 def in_turns(calls: Sequence[Call], rounds: int = 5) -> list[float]:
-    """The median seconds of warm calls that take turns, so that a slow spell of the machine meets them all."""
+    """The median seconds of warm calls that take turns, so that a slow spell meets them all."""
     turns = [[statistics.median(_repeated(call, 0.4, 1)) for call in calls] for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]

@@ -1,8 +1,8 @@
 """The graph backend: a whole Runge-Kutta step as one compiled graph, and its reverse as another.
 
 The field is traced once into a pure function of its tensors. `torch.compile` then fuses all the stages, their
-sums and the error norm; on CUDA it also captures each as a CUDA graph. The stepper is the eager one, so stops,
-jumps, events and checkpoints work as they do there. On CUDA the device also chooses its steps (steering.py).
+sums and the error norm. The stepper is the eager one, so stops, jumps, events and checkpoints work as they do
+there. On CUDA each graph is also captured, and the device chooses its own steps (steering.py).
 """
 
 import os

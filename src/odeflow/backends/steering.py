@@ -54,7 +54,7 @@ def steer(
 
 
 class _Launch(NamedTuple):
-    """An attempt in the device's queue. `read` waits for it alone, and gives its ratios and the next course."""
+    """An attempt in the device's queue. `read` waits for just its error ratios and the next course."""
 
     trial: Trial
     course: Tensor

@@ -23,7 +23,7 @@ def table(results: Mapping[str, Any], published: Mapping[str, float]) -> bytes:
         for panel, (key, title) in zip(axes[0], titles.items(), strict=True):
             bars = panel.bar(list(NAMES.values()), [results[key][name] for name in NAMES], color=BLUE)
             panel.bar_label(bars, fmt="%.2f" if key == "test_error_percent" else "%.0f")
-            panel.set_title(title)
+            panel.set(title=title, ymargin=0.1)
         marks = [published[name] for name in NAMES]
         axes[0, 0].plot(list(NAMES.values()), marks, "_", color=ORANGE, ms=24, mew=2, label="the paper")
         axes[0, 0].legend(markerscale=0.6)
@@ -55,12 +55,13 @@ def figure_3(settings: Sequence[Setting], training: Mapping[str, Sequence[float]
         (error, duration), (backward, growth) = axes
         for own, style in _by_method(settings):
             error.loglog([s.few.nfe for s in own], [s.few.error for s in own], **style)
-            for s in own:
-                place = {"xytext": (4, 3), "textcoords": "offset points", "color": style["color"]}
-                error.annotate(f"{s.tolerance:.0e}", (s.few.nfe, s.few.error), fontsize=7, **place)
             duration.plot([s.batch_nfe for s in own], [s.seconds for s in own], **style)
             growth.plot(training["epoch"], training[own[0].method], **style | {"markersize": 2})
-        error.set(title="(a) by tolerance", xlabel="forward NFE", ylabel="relative error")
+        error.set(
+            title=f"(a) tolerances from {settings[0].tolerance:g} to {settings[-1].tolerance:g}",
+            xlabel="forward NFE",
+            ylabel="relative error",
+        )
         duration.set(title="(b)", xlabel="forward NFE", ylabel="seconds", xlim=(0, None), ylim=(0, None))
         _backward_against_forward(backward, settings)
         growth.set(title="(d)", xlabel="training epoch", ylabel="forward NFE", ylim=(0, None))
@@ -72,6 +73,7 @@ def accuracy(settings: Sequence[Setting], images: int) -> bytes:
     with panels(1, 1, (4.6, 2.7)) as (figure, axes):
         for own, style in _by_method(settings):
             axes[0, 0].semilogx([s.tolerance for s in own], [s.test_error_percent for s in own], **style)
-        axes[0, 0].set(xlabel="tolerance", ylabel=f"error on {images:,} test images, %", ylim=(0, None))
+        axes[0, 0].set(xlabel="tolerance", ylabel=f"error on {images:,} test images, %")
+        axes[0, 0].set_ylim(0, 0.1 + 1.3 * max(s.test_error_percent for s in settings))
         axes[0, 0].legend()
         return png(figure)
