@@ -212,7 +212,9 @@ def main() -> None:
     parser.add_argument("--picture", default="docs/images/speed.png")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(ODEFLOW_CACHE=cache, TORCHINDUCTOR_CACHE_DIR=cache)  # First calls include the build.
+        os.environ.update(
+            ODEFLOW_CACHE=cache, TORCHINDUCTOR_CACHE_DIR=cache
+        )  # First calls include the build.
         peak = matrix_product_rate(options.device)
         print(
             f"{torch.get_num_threads()} threads, {peak / 1e9:.0f} GFLOP/s. Pairs are forward / with gradient."

@@ -52,10 +52,13 @@ def test_a_forecast_depends_on_no_other_subject_or_query(model):
 
 
 def test_a_subject_with_no_measurement_gets_the_wide_forecast_of_its_group(model):
+    # The training animals, as they vary less than the population does, which no model of them can know.
+    herd = growth(30)
+    result = scored(model, herd.drop_duplicates("animal").assign(weight=None), herd)
+    assert 0.85 < result.weight.between(result.lower, result.upper).mean() < 0.95
     history = pd.DataFrame({"animal": ["a", "b"], "age": 0, "weight": None, "group": ["control", "fed"]})
     control, fed = model.forecast(history, at=history.assign(age=18)).itertuples()
-    assert control.lower < 170 < control.mean < fed.mean
-    assert control.upper > 240
+    assert control.mean < fed.mean
 
 
 def test_until_runs_from_the_last_observation_or_back_from_the_first(model):

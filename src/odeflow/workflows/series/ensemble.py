@@ -5,7 +5,7 @@ stopping step serves all members, so it is chosen on all subjects. Forecasts ave
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,13 +84,19 @@ def training_loss(
 
 
 def history_length(visits: np.ndarray, cut: float | np.ndarray) -> np.ndarray:
-    return np.clip(np.round(visits * cut), 1, visits - 1).astype(np.int32)
+    """At least one visit, unless the cut is 0, and never all."""
+    return np.clip(np.round(visits * cut), np.ceil(cut), visits - 1).astype(np.int32)
 
 
 def held_out_forecasts(
-    ensemble: Ensemble, data: Dataset, folds: np.ndarray, draws: int, limit: int | None = None
+    ensemble: Ensemble,
+    data: Dataset,
+    folds: np.ndarray,
+    draws: int,
+    cuts: Sequence[float] = CUTS,
+    limit: int | None = None,
 ) -> pd.DataFrame:
-    """Forecasts the rest of each held-out subject from each of `CUTS`, in model units.
+    """Forecasts the rest of each held-out subject from each of `cuts`, in model units.
 
     Returns:
         The columns observation (its index), cut, mean and deviation.
@@ -99,8 +105,8 @@ def held_out_forecasts(
     for fold, member in enumerate(ensemble.members):
         held = np.flatnonzero(folds == fold)
         held = held[:: math.ceil(len(held) / limit)] if limit else held
-        subjects, cuts = np.tile(held, len(CUTS)), np.repeat(CUTS, len(held))
-        parts += _forecast_after(member, data, subjects, cuts, draws, ensemble.device)
+        subjects, shares = np.tile(held, len(cuts)), np.repeat(cuts, len(held))
+        parts += _forecast_after(member, data, subjects, shares, draws, ensemble.device)
     return pd.DataFrame(np.concatenate(parts), columns=["observation", "cut", "mean", "deviation"]).astype(
         {"observation": int}
     )

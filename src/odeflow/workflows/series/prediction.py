@@ -20,7 +20,7 @@ def predict(
     members: Sequence[LatentODE], widths: np.ndarray, data: Dataset, subject: np.ndarray, time: np.ndarray
 ) -> pd.DataFrame:
     """Returns subject, time, variable, mean, lower and upper: every variable at each (subject, time)."""
-    features, order = len(widths), np.argsort(subject, kind="stable")
+    features, order = widths.shape[1], np.argsort(subject, kind="stable")
     clock, queries = data.clock(subject, time)[order], Ragged(subject[order], len(data))
     moments = np.empty((2, len(members), len(subject), features), np.float32)
     asked = np.flatnonzero(queries.counts)
@@ -33,9 +33,10 @@ def predict(
             times[cells] = clock[index[on]]
             moments[:, :, order[index[on]]] = _moments(members, data, asked[chunk], times)[:, :, *cells]
     means, deviations = moments.astype(float)
+    scale = np.where(data.visits[subject, None] > 0, *widths)
     # Calibration measured single members, so their usual disagreement is in the width already. It is the
     # limit only where they part ways, as they do far from the training data.
-    width = np.maximum(widths * np.sqrt((deviations**2).mean(0)), 2 * bands.NORMAL_WIDTH * means.std(0))
+    width = np.maximum(scale * np.sqrt((deviations**2).mean(0)), 2 * bands.NORMAL_WIDTH * means.std(0))
     variable = np.tile(np.arange(features), len(subject))
     floor = bands.floors(_least(data))[subject].ravel()
     result = bands.in_own_units(data.scaling.variables, variable, means.mean(0).ravel(), width.ravel(), floor)

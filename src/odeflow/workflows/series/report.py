@@ -17,14 +17,18 @@ _BASELINES = {"last_value": "the last value", "mean_curve": "the mean curve"}
 def evaluate(
     ensemble: Ensemble, data: Dataset, folds: np.ndarray, names: Sequence[str]
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    """Returns the report, a row for each variable, and the calibrated half-widths of the bands."""
+    """Returns the report, a row for each variable, and the calibrated half-widths of the bands.
+
+    The widths are `(2, V)`: for subjects with a history, and for those with no measurement yet.
+    """
     if folds.max() < 0:
-        return pd.DataFrame(columns=REPORT_COLUMNS), np.full(len(names), bands.NORMAL_WIDTH)
-    forecasts = held_out_forecasts(ensemble, data, folds, draws=2 * ensemble.members[0].latent)
+        return pd.DataFrame(columns=REPORT_COLUMNS), np.full((2, len(names)), bands.NORMAL_WIDTH)
+    draws = 2 * ensemble.members[0].latent
+    forecasts = held_out_forecasts(ensemble, data, folds, draws)
     targets = data.records.observations.assign(time=data.time).iloc[forecasts.observation]
     subject, variable = targets.subject.to_numpy(), targets.variable.to_numpy()
     centre, deviation = forecasts["mean"].to_numpy(), forecasts["deviation"].to_numpy()
-    errors = (data.value[forecasts.observation] - centre) / deviation
+    errors = _errors(data, forecasts)
     # Bands that were calibrated on the errors that they are judged by would cover 90% by construction.
     group = (
         folds[subject] if len(ensemble.members) > 1 else np.unique(subject, return_inverse=True)[1] % FOLDS
@@ -39,7 +43,16 @@ def evaluate(
     )
     scored = scored.assign(**_baselines(data, folds, targets, forecasts.cut.to_numpy()))
     rows = [[names[k], *_summary(scored[variable == k])] for k in np.unique(variable)]
-    return pd.DataFrame(rows, columns=REPORT_COLUMNS), bands.calibrate(errors, variable, len(names))
+    widths = [
+        bands.calibrate(_errors(data, part), data.variable[part.observation], len(names))
+        for part in (forecasts, held_out_forecasts(ensemble, data, folds, draws, cuts=[0]))
+    ]
+    return pd.DataFrame(rows, columns=REPORT_COLUMNS), np.stack(widths)
+
+
+def _errors(data: Dataset, forecasts: pd.DataFrame) -> np.ndarray:
+    """In predicted standard deviations."""
+    return ((data.value[forecasts.observation] - forecasts["mean"]) / forecasts["deviation"]).to_numpy()
 
 
 def _baselines(
