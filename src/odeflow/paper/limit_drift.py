@@ -75,5 +75,5 @@ def _picture(rows: dict[str, dict[float, float]], path: Tensor, rebuilt: Tensor)
         ring = {"markersize": 9, "fillstyle": "none", "color": BLUE, "label": "guarded, with a warning"}
         error.semilogy(warned, [errors["guarded"][rate] for rate in warned], "o", **ring)
         error.set(xlabel="absorption, per hour", ylabel="relative error of the gradient")
-        error.legend(loc="center right")
+        error.legend(loc="upper left")
         return png(figure)
