@@ -75,12 +75,18 @@ class NextPointRNN(nn.Module):
 
     @torch.no_grad()
     def forecast(self, series: SeriesBatch, offsets: Tensor) -> Tensor:
-        """Reads the series, then feeds its own predictions back, one for each of `offsets`."""
-        later = (offsets / WINDOW).to(series.times)[:, None].expand(-1, series.times.shape[1])
-        gaps, known = torch.cat([series.times, later]).diff(dim=0), len(series.times)
-        predicted, state = self(series.values, gaps[:known])
-        points = [predicted[-1:]]
-        for gap in gaps[known:]:
-            point, state = self(points[-1], gap[None], state)
+        """Reads one window, feeds its own predictions back, and interpolates them at `offsets`.
+
+        It steps by the mean gap of its data. Without time gaps it knows no other step, and with them it
+        follows a run of unusually short ones poorly.
+        """
+        gap = torch.full_like(series.times[:1], 1 / len(series.times))
+        steps = ((offsets / WINDOW).to(series.times)[:, None] - series.times[-1]) / gap
+        predicted, state = self(series.values, torch.cat([series.times.diff(dim=0), gap]))
+        points = [series.values[-1:], predicted[-1:]]
+        for _ in range(int(steps.max())):
+            point, state = self(points[-1], gap, state)
             points.append(point)
-        return SCALE * torch.cat(points).cpu()
+        path, before = torch.cat(points), steps.long()[..., None]
+        start, end = path.take_along_dim(before, dim=0), path.take_along_dim(before + 1, dim=0)
+        return SCALE * start.lerp(end, steps.frac()[..., None]).cpu()
