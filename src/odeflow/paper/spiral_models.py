@@ -34,7 +34,9 @@ def latent_ode(features: int = 2, poisson: bool = False) -> LatentODE:
 
 
 def plan(steps: int, seed: int, label: str) -> Plan:
-    return Plan(steps, 64, seed, learning_rate=0.03, schedule=cosine(steps), clip=1.0, label=label)
+    """A short run needs a high rate to get anywhere, and a long one ends closer with a lower one."""
+    rate = 0.03 if steps <= 1000 else 0.015
+    return Plan(steps, 64, seed, learning_rate=rate, schedule=cosine(steps), clip=1.0, label=label)
 
 
 def train_latent_ode(model: LatentODE, spirals: Spirals, plan: Plan, device: torch.device) -> None:
