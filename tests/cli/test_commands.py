@@ -42,17 +42,16 @@ def test_fit_then_forecast(folder, capsys):
     assert "--overwrite" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_then_resume_gives_the_unbroken_run_s_model(folder, capsys, monkeypatch):
     def interrupting(*arguments, loss=fitting.training_loss):
         if arguments[-1].step == 1:
             signal.raise_signal(signal.SIGINT)
         return loss(*arguments)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch:
         patch.setattr(fitting, "training_loss", interrupting)
         status = odeflow(f"{FIT} --steps 6 --out resumed")
-    signal.signal(signal.SIGINT, previous)
     assert status == 130
     assert "--resume" in capsys.readouterr().err
     assert not (folder / "resumed").exists()

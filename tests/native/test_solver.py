@@ -276,11 +276,11 @@ def test_the_reverse_pass_uses_the_values_of_the_forward_pass():
 
 
 @pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_a_long_solve(threads):
     (y0, k), before = swinging(64), torch.get_num_threads()
     options = {"args": (k.detach(),), "per_sample": True, "step_size": 1e-3, "max_steps": 2 * 10**9}
     timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         torch.set_num_threads(threads)
         expected = native(pendulum, y0.detach(), [0, 1], **options).ys
@@ -289,7 +289,6 @@ def test_ctrl_c_stops_a_long_solve(threads):
             native(pendulum, y0.detach(), [0, 1e6], **options)
     finally:
         timer.cancel()
-        signal.signal(signal.SIGINT, handler)
         torch.set_num_threads(before)
     assert caught.traceback[-1].name == "forward"
     assert torch.equal(native(pendulum, y0.detach(), [0, 1], **options).ys, expected)

@@ -56,6 +56,7 @@ def test_the_command_writes_its_table_and_pictures(finished):
     assert not results["original_data"] and len(list(finished[1].glob("*.png"))) == 3
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_an_interrupted_run_resumes_to_the_same_networks(finished, tmp_path, monkeypatch, capsys):
     def interrupted(*arguments, nfe_on=mnist_training.nfe_on):
         monkeypatch.undo()

@@ -51,6 +51,7 @@ def test_early_stopping_keeps_the_best_weights():
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "crash"])
+@pytest.mark.usefixtures("ctrl_c")
 def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, ending):
     def interrupt(step):
         if step == 24 and ending == "crash":
@@ -59,12 +60,8 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, ending):
             signal.raise_signal(signal.SIGINT)
 
     checkpoint, steps = Checkpoint(tmp_path / "state", "this run", resume=True), []
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            run(checkpoint=checkpoint, on_step=interrupt)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        run(checkpoint=checkpoint, on_step=interrupt)
     assert run(checkpoint=checkpoint, on_step=steps.append)[0] == run()[0]
     assert steps[0] in (25, 26) if ending == "ctrl-c" else steps[0] > 0
 
