@@ -16,6 +16,7 @@ from odeflow.core.errors import (
     PrecisionWarning,
     SolveError,
     TableError,
+    WriteError,
 )
 from odeflow.core.hybrid import Event, Jumps
 from odeflow.core.solution import Solution
@@ -45,6 +46,7 @@ __all__ = [
     "SolveError",
     "Status",
     "TableError",
+    "WriteError",
     "Tableau",
     "multiple_shooting",
     "nn",

@@ -15,10 +15,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     when = parser.add_mutually_exclusive_group(required=True)
     when.add_argument("--at", type=Path, metavar="TABLE", help="a table with the model's id and time columns")
     when.add_argument("--until", metavar="TIME", help="50 even times, from each last observation to TIME")
+    add("--origin", metavar="START", help="what matches the model's time origin: a column, a time or first")
     add("--out", required=True, type=Path, metavar="CSV", help="gets id,time,variable,mean,lower,upper")
     add("--plot", type=Path, metavar="PNG", help="also save a picture of the first few subjects")
+    add("--log-axis", action=argparse.BooleanOptionalAction, help="in it (default: for concentrations)")
     add("--device", default="cpu", help="a PyTorch device, such as cuda (default: cpu)")
-    add_table_options(parser)
+    add_table_options(parser, series=True)
     parser.set_defaults(run=run)
 
 
@@ -38,7 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.history,
         at=arguments.at,
         until=arguments.until,
+        origin=arguments.origin,
         plot=arguments.plot,
+        log_axis=arguments.log_axis,
         table_format=table_format(arguments),
     )
     write_csv(forecast, arguments.out)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from odeflow.core.errors import InputError
 
 if TYPE_CHECKING:
-    from odeflow.workflows.table_files import TableFormat
+    from odeflow.workflows.tables import TableFormat
 
 
 def column_list(text: str) -> list[str]:
@@ -34,21 +34,25 @@ def _separator(text: str) -> str:
     return text
 
 
-def add_table_options(parser: argparse.ArgumentParser) -> None:
+def add_table_options(parser: argparse.ArgumentParser, series: bool = False) -> None:
     add = parser.add_argument_group("reading tables (needed only when a message asks)").add_argument
     add("--separator", type=_separator, metavar="CHAR", help="between cells: a character, tab or space")
     add("--decimal", choices=".,", metavar="MARK", help="the decimal mark: . or ,")
     add("--header-row", type=at_least(1), metavar="N", help="the row that names the columns, from 1")
     add("--date-format", metavar="PATTERN", help="such as %%d/%%m/%%Y")
-    add("--encoding", default="utf-8-sig", metavar="NAME", help="such as cp1252 (default: UTF-8)")
+    add("--encoding", metavar="NAME", help="such as cp1251 (default: UTF-8, UTF-16 or Windows-1252)")
     add("--sheet", metavar="NAME", help="the worksheet of an xlsx file")
     add("--na", action="append", default=[], metavar="TEXT", help="also means missing; may be repeated")
+    if series:
+        add("--time-unit", metavar="UNIT", help="of times that are plain numbers: s, min, h, days, ...")
+        add("--lloq", metavar="LIMIT", help="what BLQ stands for: a number or a column")
+        add("--id-case", choices=["merge", "keep"], help="whether P0 and p0 are one subject or two")
 
 
 def table_format(arguments: argparse.Namespace) -> "TableFormat":
-    from odeflow.workflows.table_files import TableFormat
+    from odeflow.workflows.tables import TableFormat
 
-    return TableFormat(**{name: getattr(arguments, name) for name in TableFormat.__dataclass_fields__})
+    return TableFormat(**{name: getattr(arguments, name, None) for name in TableFormat.__dataclass_fields__})
 
 
 def add_training_options(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from odeflow.core.errors import InputError
 from odeflow.nn.latent_batch import SeriesBatch
+from odeflow.nn.latent_censoring import log_cdf, stand_ins
 from odeflow.nn.latent_dynamics import Intensity, LatentDynamics
 from odeflow.nn.latent_encoders import ODERNNEncoder, RNNEncoder
 from odeflow.nn.latent_noise import ObservationNoise
@@ -83,7 +84,7 @@ class LatentODE(nn.Module):
                 f"The series have {given[0]} variables and {given[1]} covariates, but this LatentODE was "
                 f"built with features={self.features} and covariates={self.covariates}. Make them agree."
             )
-        summary = self.encoder(series, _seen(series, context))
+        summary = self.encoder(series, _seen(series, context) & series.exact)
         mean, spread = self.posterior(summary).chunk(2, -1)
         return Normal(mean, torch.sigmoid(3 * spread) + 1e-4, validate_args=False)
 
@@ -100,7 +101,8 @@ class LatentODE(nn.Module):
 
             KL(q(u | x) ‖ N(0, I)) − E_q [ Σᵢ log p(xᵢ | z(tᵢ)) + Σᵢ log λ(z(tᵢ)) − ∫ λ(z(t)) dt ],
 
-        the terms in λ only if `poisson`, with the integral from 0 to the series' last time.
+        the terms in λ only if `poisson`, with the integral from 0 to the series' last time. For a censored
+        value, p is the probability of lying beyond its limit.
 
         Args:
             series: The data.
@@ -116,10 +118,12 @@ class LatentODE(nn.Module):
         residuals = series.values.nan_to_num() - mean
         loss = ((q.loc**2 + q.scale**2 - 1) / 2 - q.scale.log()).sum(-1)
         variance = self.noise.variance(size[0])[seen]
-        loss = loss.index_add(0, seen.nonzero()[:, 1], self._surprise(residuals[0][seen], variance))
+        loss = loss.index_add(
+            0, seen.nonzero()[:, 1], self._surprise(series, seen, residuals[0][seen], variance)
+        )
         hidden = observed & ~seen
         shift, variance = self._condition(series, residuals, size[0], seen, hidden)
-        surprise = self._surprise(residuals[0][hidden] - shift[0], variance)
+        surprise = self._surprise(series, hidden, residuals[0][hidden] - shift[0], variance)
         loss = loss.index_add(0, hidden.nonzero()[:, 1], surprise)
         if self.intensity is not None:
             counted = observed & (series.times >= 0)[..., None]
@@ -181,12 +185,28 @@ class LatentODE(nn.Module):
         self, series: SeriesBatch, residuals: Tensor, size: Tensor, seen: Tensor, wanted: Tensor
     ) -> tuple[Tensor, Tensor]:
         informative = seen if self.correlated else torch.zeros_like(seen)
-        return self.noise.condition(series.times, residuals, size, informative, wanted)
+        limited = informative & ~series.exact
+        if series.censored is None or not limited.any():
+            return self.noise.condition(series.times, residuals, size, informative, wanted)
+        with torch.no_grad():
+            belief = self.noise.condition(series.times, residuals, size, informative & ~limited, limited)
+            measured, noise = stand_ins(*belief, residuals[:, limited], series.censored[limited])
+            offset = torch.zeros_like(residuals).masked_scatter(limited, measured - residuals[:, limited])
+            doubt = torch.zeros_like(residuals[0]).masked_scatter(limited, noise)
+        return self.noise.condition(series.times, residuals + offset, size, informative, wanted, doubt)
 
-    def _surprise(self, residual: Tensor, variance: Tensor) -> Tensor:
+    def _surprise(self, series: SeriesBatch, cells: Tensor, residual: Tensor, variance: Tensor) -> Tensor:
+        """−log p of the residuals of `cells`."""
+        scale = variance.sqrt()
         if self.tails is None:
-            return -Normal(0.0, variance.sqrt(), validate_args=False).log_prob(residual)
-        return -StudentT(self.tails, 0.0, variance.sqrt(), validate_args=False).log_prob(residual)
+            log_p = Normal(0.0, scale, validate_args=False).log_prob(residual)
+        else:
+            log_p = StudentT(self.tails, 0.0, scale, validate_args=False).log_prob(residual)
+        if series.censored is not None:
+            side = series.censored[cells]
+            limited = side != 0
+            log_p = log_p.masked_scatter(limited, log_cdf((-side * residual / scale)[limited], self.tails))
+        return -log_p
 
 
 def _seen(series: SeriesBatch, context: Tensor | None) -> Tensor:

@@ -18,6 +18,8 @@ class SeriesBatch:
         covariates: `(B, C)`, what is known of each series in advance.
         dose_times: `(K, B)`, at or after time 0, padded with NaN.
         doses: `(K, B)`, the amounts, padded with 0.
+        censored: `(T, B, V)`: −1 where the true value is somewhere below the one given, 1 where it is above,
+            and 0 where it was measured.
     """
 
     times: Tensor
@@ -25,6 +27,7 @@ class SeriesBatch:
     covariates: Tensor | None = None
     dose_times: Tensor | None = None
     doses: Tensor | None = None
+    censored: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.values.ndim != 3 or self.times.shape != self.values.shape[:2] or not self.times.numel():
@@ -36,6 +39,12 @@ class SeriesBatch:
             raise InputError("times falls or is not finite. Sort each column, and pad it with its last time.")
         if self.values.isinf().any():
             raise InputError("values holds an infinity. Mark what was not observed with NaN.")
+        if self.censored is not None and not (
+            self.censored.shape == self.values.shape and (self.censored == self.censored.sign()).all()
+        ):
+            raise InputError(
+                f"censored must hold -1, 0 or 1, in the shape {tuple(self.values.shape)} of values."
+            )
         size = self.times.shape[1]
         if self.covariates is not None and not (
             self.covariates.shape[:-1] == (size,) and self.covariates.isfinite().all()
@@ -56,12 +65,22 @@ class SeriesBatch:
     def observed(self) -> Tensor:
         return ~self.values.isnan()
 
+    @property
+    def exact(self) -> Tensor:
+        """The values that were observed and are not censored."""
+        return self.observed if self.censored is None else self.observed & (self.censored == 0)
+
     def with_rows_at(self, times: Tensor) -> tuple["SeriesBatch", Tensor]:
         """Adds empty rows at `times`, `(Q, B)` in any order. Also returns where those rows went, `(Q, B)`."""
         merged, order = torch.cat([self.times, times.to(self.times)]).sort(dim=0, stable=True)
-        empty = self.values.new_full((len(times), *self.values.shape[1:]), torch.nan)
-        values = torch.cat([self.values, empty]).take_along_dim(order[..., None], dim=0)
-        return replace(self, times=merged, values=values), order.argsort(dim=0)[len(self.times) :]
+
+        def widened(cells: Tensor, fill: float) -> Tensor:
+            empty = cells.new_full((len(times), *cells.shape[1:]), fill)
+            return torch.cat([cells, empty]).take_along_dim(order[..., None], dim=0)
+
+        censored = None if self.censored is None else widened(self.censored, 0)
+        series = replace(self, times=merged, values=widened(self.values, torch.nan), censored=censored)
+        return series, order.argsort(dim=0)[len(self.times) :]
 
     def dose_so_far(self) -> Tensor:
         """The total dose given up to each row, `(T, B)`."""

@@ -50,7 +50,13 @@ class ObservationNoise(nn.Module):
         return a * other_a * (lag / -short).exp() + b * other_b * lasting
 
     def condition(
-        self, times: Tensor, residuals: Tensor, size: Tensor, seen: Tensor, wanted: Tensor
+        self,
+        times: Tensor,
+        residuals: Tensor,
+        size: Tensor,
+        seen: Tensor,
+        wanted: Tensor,
+        doubt: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Predicts the residuals of the `wanted` cells from those of the `seen` cells.
 
@@ -59,17 +65,26 @@ class ObservationNoise(nn.Module):
             residuals: `(S, T, B, V)`, for each of `S` draws of the path; finite everywhere.
             size: a and b, `(T, B, V, 2)`.
             seen: A mask, `(T, B, V)`; `wanted` likewise.
+            doubt: More white variance for each seen cell, `(T, B, V)`.
 
         Returns:
             The mean `(S, N)` and the variance `(N,)` of the `N` wanted cells, in row-major order.
         """
         device = float64_device(residuals.device)
         given = [x.to(device) for x in (times, residuals, size, seen, wanted, self.sigma)]
-        mean, variance = self._condition(*given)
+        mean, variance = self._condition(*given, doubt=None if doubt is None else doubt.to(device))
         return mean.to(residuals.device), variance.to(residuals.device)
 
     def _condition(
-        self, times: Tensor, residuals: Tensor, size: Tensor, seen: Tensor, wanted: Tensor, sigma: Tensor
+        self,
+        times: Tensor,
+        residuals: Tensor,
+        size: Tensor,
+        seen: Tensor,
+        wanted: Tensor,
+        sigma: Tensor,
+        *,
+        doubt: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         features, cells = seen.shape[-1], wanted.flatten().nonzero()[:, 0]
         times, size = times.flatten().double(), size.flatten(0, 2)
@@ -84,8 +99,10 @@ class ObservationNoise(nn.Module):
         among = self.drift(
             variable[..., None], at[:, :, None], scale[:, :, None], at[:, None], scale[:, None]
         )
-        white = torch.diag_embed(_take(sigma, variable).double().square().expand_as(at))
-        precision = torch.linalg.inv_ex(among + white).inverse
+        white = _take(sigma, variable).double().square().expand_as(at)
+        if doubt is not None:
+            white = white + _take(doubt.flatten(), near)
+        precision = torch.linalg.inv_ex(among + torch.diag_embed(white)).inverse
         target = times[cells // features, None], own[:, None]
         toward = self.drift(cells[:, None] % features, *target, at[window], _take(scale, window))
         weights = (_take(precision, window) * toward[:, None, :]).sum(-1)

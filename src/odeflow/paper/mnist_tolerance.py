@@ -1,6 +1,7 @@
 """Figure 3 (a) to (c), and accuracy against tolerance: one trained ODE-Net under other solvers."""
 
 import copy
+import itertools
 import statistics
 import time
 import warnings
@@ -9,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from odeflow.core.devices import float64_device, in_float64
 from odeflow.core.errors import DriftWarning
@@ -19,6 +19,7 @@ from odeflow.paper.mnist_data import Digits
 from odeflow.paper.mnist_models import METHODS, Classifier, block
 from odeflow.paper.mnist_training import BATCH
 from odeflow.paper.plain_adjoint import plain_adjoint
+from odeflow.workflows.progress import progress_bar
 
 TOLERANCES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 REFERENCE, IMAGES, FEW = 1e-7, 16 * BATCH, 16
@@ -67,7 +68,8 @@ def sweep(model: Classifier, test: Digits, device: torch.device) -> list[Setting
     few, labels = batches[0][:FEW], test.labels[:FEW].to(device)
     exact = _reference(model, few, labels)
     settings = []
-    for method, tolerance in tqdm([(m, t) for m in METHODS for t in TOLERANCES], desc="tolerances"):
+    bar = progress_bar("tolerances", len(METHODS) * len(TOLERANCES))
+    for method, tolerance in itertools.product(METHODS, TOLERANCES):
         flow = block(model.field, method, tolerance, Adjoint(seminorm=True))
         guesses, nfe, seconds = zip(*(_classify(flow, model.head, batch) for batch in batches), strict=True)
         wrong = 100 * (torch.cat(guesses) != test.labels[:IMAGES]).double().mean().item()
@@ -75,6 +77,8 @@ def sweep(model: Classifier, test: Digits, device: torch.device) -> list[Setting
         settings.append(
             Setting(method, tolerance, *medians, wrong, _compare(flow, model, few, labels, exact))
         )
+        bar.update()
+    bar.close()
     return settings
 
 

@@ -1,16 +1,34 @@
 """Writes that either finish or leave the old file as it was."""
 
+import glob
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from odeflow.core.errors import WriteError
+
+_NAME_LENGTH, _TAG_LENGTH = 80, 8
+
 
 def scratch_beside(path: Path) -> Path:
     """Returns an unused hidden name on `path`'s file system, from which a rename is atomic."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name[:80]}.{uuid.uuid4().hex[:8]}.partial")
+    return path.with_name(f".{path.name[:_NAME_LENGTH]}.{uuid.uuid4().hex[:_TAG_LENGTH]}.partial")
+
+
+def abandoned_beside(path: Path) -> list[Path]:
+    """Returns what writers of `path` left behind when they were killed."""
+    pattern = f".{glob.escape(path.name[:_NAME_LENGTH])}.{'[0-9a-f]' * _TAG_LENGTH}.partial"
+    return list(path.parent.glob(pattern))
+
+
+def remove_abandoned(path: Path) -> None:
+    """Deletes the files among `abandoned_beside(path)`."""
+    for leftover in abandoned_beside(path):
+        if leftover.is_file():
+            leftover.unlink(missing_ok=True)
 
 
 def flush(path: Path) -> None:
@@ -20,19 +38,37 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Gives a failure in the block the name of the file that the user asked for, not a scratch name."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        failure = WriteError(
+            f"cannot write {path}: {error.strerror or error}. Check the folder's free space and permissions, "
+            "or choose another path."
+        )
+        failure.errno = error.errno
+        raise failure from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` if the block succeeds."""
-    if path.exists() and not path.is_file():
-        yield path  # a pipe or a device is written to, never replaced
-        return
-    path = path.resolve()
-    temporary = scratch_beside(path)
-    try:
-        yield temporary
-        flush(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with writing(path):
+        if path.exists() and not path.is_file():
+            yield path  # a pipe or a device is written to, never replaced
+            return
+        target = path.resolve()
+        temporary = scratch_beside(target)
+        try:
+            yield temporary
+            flush(temporary)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+        remove_abandoned(target)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

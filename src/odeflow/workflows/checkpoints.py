@@ -1,5 +1,6 @@
 """Everything that a training run has learned so far, and its form as one safetensors file."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,6 +11,16 @@ from torch import Tensor, nn
 
 from odeflow.core.errors import ModelError
 from odeflow.workflows.atomic import write_bytes
+
+_DAMAGE = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+    safetensors.SafetensorError,
+)
 
 
 @dataclass
@@ -56,16 +67,19 @@ class TrainingState:
             if tensor is not None
         }
         notes = {"identity": self.identity, "progress": json.dumps(asdict(self.progress))}
-        write_bytes(path, safetensors.torch.save(tensors, notes))
+        write_bytes(path, safetensors.torch.save(tensors, notes | {"sha256": _digest(tensors, notes)}))
 
     def load(self, path: Path) -> None:
         groups: dict[str, dict[str, Tensor]] = {}
         try:
             with safetensors.safe_open(path, "pt") as file:
                 notes = file.metadata()
-                for key in file.keys():  # noqa: SIM118 (the file is not iterable)
-                    group, _, name = key.partition("/")
-                    groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
+                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
+            if notes.pop("sha256", None) != _digest(tensors, notes):
+                raise ValueError("it has changed since it was saved")
+            for key, tensor in tensors.items():
+                group, _, name = key.partition("/")
+                groups.setdefault(group, {})[name] = tensor
             if notes["identity"] != self.identity:
                 raise ModelError(
                     f"{path} comes from a run with other data or options. Repeat that run's command with "
@@ -78,5 +92,21 @@ class TrainingState:
             moments = {int(group.removeprefix("optimizer")): state for group, state in groups.items()}
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
             self.progress = Progress(**json.loads(notes["progress"]))
-        except (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError) as e:
-            raise ModelError(f"the checkpoint {path} is damaged: {e}. Delete it to start again.") from e
+        except _DAMAGE as error:
+            raise ModelError(
+                f"the checkpoint {path} is damaged: {error}. Delete it to start again."
+            ) from error
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Says whether a file is, or was before some damage, one that `TrainingState.save` wrote."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(2**20)
+    return b'{"__metadata__":' in head[:32] and b'"identity":' in head
+
+
+def _digest(tensors: dict[str, Tensor], notes: dict[str, str]) -> str:
+    content = json.dumps(notes, sort_keys=True).encode() + safetensors.torch.save(tensors)
+    return hashlib.sha256(content).hexdigest()

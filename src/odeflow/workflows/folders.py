@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,24 +13,37 @@ import safetensors.torch
 from torch import Tensor
 
 from odeflow.core.errors import ModelError
-from odeflow.workflows.atomic import flush, scratch_beside
+from odeflow.workflows.atomic import abandoned_beside, flush, remove_abandoned, scratch_beside, writing
+from odeflow.workflows.checkpoints import is_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER, _WEIGHTS = "model.json", "weights.safetensors"
+_HEADER_START = re.compile(rb'\s*{\s*"format_version":\s*\d+,\s*"kind":\s*"\w+",\s*"sha256":')
 Model = TypeVar("Model")
 
 
 def check_destination(path: str | os.PathLike[str], overwrite: bool) -> None:
     """Raises unless a model may be saved at `path`. Call it before training, so that no work is lost."""
     path = Path(path).resolve()
-    if path.is_dir() and any((path / name).exists() for name in (_HEADER, _WEIGHTS)):
+    if _holds_model(path):
         if not overwrite:
             raise ModelError(f"{path} already holds a model. Choose another --out, or pass --overwrite.")
-    elif path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ModelError(f"{path} already exists and is not a model folder. Choose another --out.")
+    elif path.exists() and (not path.is_dir() or any(p.suffix != ".partial" for p in path.iterdir())):
+        raise ModelError(
+            f"{path} already exists and is not a model folder of odeflow's. Choose another --out."
+        )
     parent = next(folder for folder in path.parents if folder.exists())
-    if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise ModelError(f"cannot write a model inside {parent}. Choose another --out.")
+    for folder in (parent, path) if path.exists() else (parent,):
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise ModelError(f"cannot write a model inside {folder}. Choose another --out.")
+
+
+def _holds_model(path: Path) -> bool:
+    """Other programs write a model.json too. Ours is known by how it starts, even if the rest is damaged."""
+    if not (path / _HEADER).is_file():
+        return False
+    with (path / _HEADER).open("rb") as file:
+        return _HEADER_START.match(file.read(1000)) is not None
 
 
 def checkpoint_path(path: str | os.PathLike[str]) -> Path:
@@ -38,13 +52,26 @@ def checkpoint_path(path: str | os.PathLike[str]) -> Path:
     return path.with_name(f"{path.name}.checkpoint")
 
 
-def check_checkpoint(path: str | os.PathLike[str], resume: bool, overwrite: bool) -> None:
-    """Raises if training towards `path` would discard an unfinished run unasked."""
-    if checkpoint_path(path).exists() and not (resume or overwrite):
+def check_run(path: str | os.PathLike[str], resume: bool, overwrite: bool) -> None:
+    """Raises if training towards `path` could not be saved, or would discard a file unasked."""
+    check_destination(path, overwrite)
+    checkpoint = checkpoint_path(path)
+    if checkpoint.exists() and not is_checkpoint(checkpoint):
         raise ModelError(
-            f"{checkpoint_path(path)} holds an unfinished run. Pass --resume to go on with it, "
+            f"{checkpoint} is damaged, or is not odeflow's checkpoint, and training would replace it. "
+            "Delete or move it, or choose another --out."
+        )
+    if checkpoint.exists() and not (resume or overwrite):
+        raise ModelError(
+            f"{checkpoint} holds an unfinished run. Pass --resume to go on with it, "
             "or --overwrite to start again."
         )
+
+
+def finish_run(path: str | os.PathLike[str]) -> None:
+    """Deletes the checkpoint of a model that is saved, and any half-written one."""
+    checkpoint_path(path).unlink(missing_ok=True)
+    remove_abandoned(checkpoint_path(path))
 
 
 def save_model(
@@ -67,28 +94,43 @@ def save_model(
         overwrite: Replace a model that is there. Other files in its folder are kept.
     """
     check_destination(path, overwrite)
-    path = Path(path).resolve()
     tensors = safetensors.torch.save({k: w.detach().cpu().contiguous().clone() for k, w in weights.items()})
     config = json.loads(json.dumps(config, allow_nan=False))
     header = {"format_version": FORMAT_VERSION, "kind": kind, "sha256": _digest(config, tensors)}
-    contents = {_HEADER: json.dumps(header | {"config": config}, indent=1).encode(), _WEIGHTS: tensors}
-    fresh, old = scratch_beside(path), scratch_beside(path)
+    contents = {_WEIGHTS: tensors, _HEADER: json.dumps(header | {"config": config}, indent=1).encode()}
+    contents = dict(files or {}) | contents
+    folder = Path(path).resolve()
+    with writing(Path(path)):
+        (_replace_files if folder.exists() else _create_folder)(folder, contents)
+        for leftover in abandoned_beside(folder):
+            if leftover.is_dir() and {file.name for file in leftover.iterdir()} <= contents.keys():
+                shutil.rmtree(leftover)
+
+
+def _create_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
+    fresh = scratch_beside(folder)
     try:
-        if path.exists():
-            shutil.copytree(path, fresh, symlinks=True)
-        fresh.mkdir(exist_ok=True)
-        for name, data in (contents | dict(files or {})).items():
-            (fresh / name).unlink(missing_ok=True)  # never write through a link
+        fresh.mkdir()
+        for name, data in contents.items():
             (fresh / name).write_bytes(data)
             flush(fresh / name)
-        if path.exists():
-            path.rename(old)
-        fresh.rename(path)
+        fresh.rename(folder)
     finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        for leftover in (fresh, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(fresh, ignore_errors=True)
+
+
+def _replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """The folder itself stays, since a shell may be inside it. No file is replaced until all are written."""
+    fresh = {name: scratch_beside(folder / name) for name in contents}
+    try:
+        for name, data in contents.items():
+            fresh[name].write_bytes(data)
+            flush(fresh[name])
+        for name in contents:
+            fresh[name].replace(folder / name)
+    finally:
+        for name in contents:
+            remove_abandoned(folder / name)
 
 
 def load_model(
@@ -116,7 +158,7 @@ def load_model(
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
         reason = f"{_HEADER} lacks {error}" if isinstance(error, KeyError) else error
         raise ModelError(
-            f"the model {path} is damaged: {reason}. Restore a copy, or fit it again."
+            f"the model {path} is damaged, or is not odeflow's: {reason}. Restore a copy, or fit it again."
         ) from error
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogFormatter, LogLocator, NullFormatter
 
 BLUE, ORANGE, GREY = "#1f6fb4", "#d95f02", "#8a8a8a"
 
@@ -37,6 +37,8 @@ def png(figure: Figure) -> bytes:
         if isinstance(axis.get_major_formatter(), LogFormatter):  # Its labels are TeX, which is turned off.
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axis.set_minor_formatter(NullFormatter())
+            if np.ptp(np.log10(axis.get_view_interval())) < 2.5:  # Powers of ten alone would be too few.
+                axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

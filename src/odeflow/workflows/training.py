@@ -18,11 +18,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from odeflow.core.errors import InputError, ModelError
 from odeflow.workflows.checkpoints import Progress, TrainingState, copy_weights
 from odeflow.workflows.processes import is_main, rank_and_size, sum_over_processes
+from odeflow.workflows.progress import progress_bar
 
 _CHECKPOINT_SECONDS = 3.0
 _MAX_BAD_STEPS = 10
@@ -163,8 +163,7 @@ def train(
     if checkpoint and checkpoint.resume and checkpoint.path.exists():
         state.load(checkpoint.path)
     progress, losses, saved_at = state.progress, [], -math.inf
-    hidden = plan.label is None or not is_main()
-    bar = tqdm(desc=plan.label, total=plan.steps, initial=progress.step, disable=hidden, mininterval=0.5)
+    bar = progress_bar(plan.label if is_main() else None, plan.steps, progress.step)
     with bar, seeded(plan.seed), _deferred_interrupt() as interrupted:
         while not _finished(progress, plan):
             started = time.perf_counter()

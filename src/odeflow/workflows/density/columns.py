@@ -5,9 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from odeflow.core.errors import OdeflowWarning, TableError
-from odeflow.workflows.cells import fold
-from odeflow.workflows.tables import Table
+from odeflow.core.errors import InputError, OdeflowWarning, TableError
+from odeflow.workflows.tables import Table, TableFormat, TableSource, read_table
+from odeflow.workflows.tables.codes import code_reason, find_codes
+from odeflow.workflows.tables.left_out import warn_of_surprises
+from odeflow.workflows.tables.names import fold, rejoin, some
+from odeflow.workflows.tables.summaries import without_summaries
 
 FEWEST_ROWS = 20
 MOST_COLUMNS = 200
@@ -19,7 +22,28 @@ def _warn(message: str) -> None:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+    return some(names, 12)
+
+
+def open_table(source: TableSource, wanted: Sequence[str], form: TableFormat | None) -> Table:
+    """Reads a table, without any rows of totals or means at its end."""
+    if len(wanted) > MOST_COLUMNS:
+        raise InputError(
+            f"--columns names {len(wanted):,}, and a density takes at most {MOST_COLUMNS}. Choose fewer."
+        )
+    table = read_table(source, wanted, form)
+    if table.columns.count(table.columns[0]) == 1:
+        table = without_summaries(table, table.columns[0], at_end=True)
+    warn_of_surprises(table.source, table.left_out)
+    return table
+
+
+def _without_codes(table: Table, names: Sequence[str], values: np.ndarray) -> np.ndarray:
+    for name, column in zip(names, values.T, strict=True):
+        for code in [] if "" in table.form.na else find_codes(column):
+            _warn(f"{code_reason(name, code)}.")
+            column[column == code] = np.nan
+    return values
 
 
 def read_columns(table: Table, names: Sequence[str]) -> np.ndarray:
@@ -64,7 +88,7 @@ def _objection(table: Table, name: str, asked_for: bool) -> str | None:
 
 def training_values(table: Table, wanted: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """The names of the columns to model, which are `wanted` or else all that can be, and their full rows."""
-    names = list(dict.fromkeys(map(table.name, wanted))) if wanted else table.columns
+    names = list(dict.fromkeys(map(table.name, rejoin(wanted, table.__contains__)))) or table.columns
     unnamed = [name for name in names if not name]
     objections = {name: _objection(table, name, bool(wanted)) for name in names if name}
     if unnamed:
@@ -77,7 +101,7 @@ def training_values(table: Table, wanted: Sequence[str]) -> tuple[list[str], np.
             f"{table.source} has {len(names)} usable columns of numbers, and a density needs 1 to "
             f"{MOST_COLUMNS}. Choose them with --columns; if its numbers were read as text, see --separator."
         )
-    values = read_columns(table, names)
+    values = _without_codes(table, names, read_columns(table, names))
     values = values[
         complete_rows(values, names, "They were left out; --columns can leave out a column instead.")
     ]

@@ -10,15 +10,14 @@ from torch import Tensor
 from odeflow.core.errors import InputError
 from odeflow.nn.flow_losses import flow_matching_loss
 from odeflow.workflows import folders
-from odeflow.workflows.density.columns import shuffled_groups, split_rows, training_values
+from odeflow.workflows.density.columns import open_table, shuffled_groups, split_rows, training_values
 from odeflow.workflows.density.mixture import fit_mixture, standard_normal
 from odeflow.workflows.density.model import Density, build_flow
 from odeflow.workflows.density.normalizer import Normalizer
 from odeflow.workflows.density.pictures import data_against_samples
 from odeflow.workflows.density.rounding import dequantize, find_grid
 from odeflow.workflows.processes import choose_device, is_main, process_group
-from odeflow.workflows.table_files import TableFormat
-from odeflow.workflows.tables import TableSource, read_table
+from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.training import Checkpoint, Minibatch, Plan, cosine, fingerprint, seeded, train
 
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 2000
@@ -62,9 +61,8 @@ def fit(
         raise InputError(f'base is {base!r}. Choose "mixture" or "normal".')
     device, wanted = choose_device(device), [columns] if isinstance(columns, str) else list(columns)
     if out is not None:
-        folders.check_destination(out, overwrite)
-        folders.check_checkpoint(out, resume, overwrite)
-    names, values = training_values(read_table(table, wanted, table_format), wanted)
+        folders.check_run(out, resume, overwrite)
+    names, values = training_values(open_table(table, wanted, table_format), wanted)
     plan, checkpoint = _plan(len(values), steps, batch_size, seed, progress), None
     if out is not None:
         identity = fingerprint(values, names, seed, plan.steps, plan.batch_size)
@@ -73,7 +71,7 @@ def fit(
         model = _fit(names, values, base, plan, device, checkpoint)
         if out is not None and is_main():
             model.save(out, overwrite=overwrite)
-            folders.checkpoint_path(out).unlink(missing_ok=True)
+            folders.finish_run(out)
     return model
 
 
@@ -153,5 +151,5 @@ def _fit(
         "best_step": progress.best_step,
         "nll": scores | {"model": validate()},
     }
-    model.picture = data_against_samples(model, once, plan.seed)
+    model.picture = data_against_samples(model, rows, plan.seed)
     return model

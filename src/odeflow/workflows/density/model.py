@@ -14,13 +14,12 @@ from odeflow.core.errors import InputError, TableError
 from odeflow.nn.cnf import CNF
 from odeflow.nn.flow_fields import MLPField
 from odeflow.workflows import folders
-from odeflow.workflows.density.columns import complete_rows, read_columns
+from odeflow.workflows.density.columns import complete_rows, open_table, read_columns
 from odeflow.workflows.density.mixture import Mixture
 from odeflow.workflows.density.normalizer import Normalizer
 from odeflow.workflows.density.rounding import Grid
 from odeflow.workflows.processes import choose_device
-from odeflow.workflows.table_files import TableFormat
-from odeflow.workflows.tables import TableSource, read_table
+from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.training import seeded
 
 KIND = "density"
@@ -85,7 +84,7 @@ class Density:
 
     def score(self, table: TableSource, table_format: TableFormat | None = None) -> pd.DataFrame:
         """The table as it was written, with one more column, `log_prob`."""
-        cells = read_table(table, self.columns, table_format)
+        cells = open_table(table, self.columns, table_format)
         if "log_prob" in cells.columns:
             raise TableError(f"{cells.source} already has a column 'log_prob'. Rename or remove it.")
         values = read_columns(cells, self.columns)

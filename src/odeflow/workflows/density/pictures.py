@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from odeflow.workflows.density.model import Density
+from odeflow.workflows.density.rounding import Grid
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _POINTS = 3000
 _MOST_COLUMNS = 6
+_BINS = 40
 
 
 def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
@@ -18,9 +20,10 @@ def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
     from odeflow.workflows.plots import BLUE, ORANGE, panels, png  # Scoring need not load matplotlib.
 
     size, data = min(len(model.columns), _MOST_COLUMNS), rows[:_POINTS]
-    samples = model.sample(_POINTS, seed, raw=True).to_numpy()
+    samples = model.sample(_POINTS, seed).to_numpy(float)
     low, high = np.quantile(data, [0.002, 0.998], axis=0)
-    limits = np.stack([low - 0.08 * (high - low) - 1e-12, high + 0.08 * (high - low) + 1e-12], 1)
+    margin = np.maximum(0.08 * (high - low), [grid.step / 2 for grid in model.grids]) + 1e-12
+    limits = np.stack([low - margin, high + margin], 1)
     side = float(np.clip(9 / size, 1.9, 4.2))
     with panels(size, size, (side, 0.85 * side)) as (figure, axes):
         for (i, j), panel in np.ndenumerate(axes):
@@ -28,7 +31,7 @@ def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
             across, up = min(i, j), max(i, j)
             panel.set(xlim=limits[across], xlabel=model.columns[across][:28])
             if i == j:
-                edges = np.linspace(limits[i, 0], limits[i, 1], 41)
+                edges = _edges(*limits[i], model.grids[i])
                 _histograms(panel, data[:, i], samples[:, i], edges, (BLUE, ORANGE))
                 continue
             points, colour = (data, BLUE) if i > j else (samples[: max(len(data), 500)], ORANGE)
@@ -44,6 +47,15 @@ def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
         shown = f", first {size} of {len(model.columns)} columns" if size < len(model.columns) else ""
         figure.suptitle(f"Data (blue) and samples (orange){shown}")
         return png(figure)
+
+
+def _edges(low: float, high: float, grid: Grid) -> np.ndarray:
+    """Each bin holds a whole number of a rounded column's values, or the histogram would be a comb."""
+    if grid.origin is None:
+        return np.linspace(low, high, _BINS + 1)
+    width = grid.step * max(round((high - low) / _BINS / grid.step), 1)
+    start = grid.origin + (np.floor((low - grid.origin) / grid.step) - 0.5) * grid.step
+    return np.arange(start, high + width, width)
 
 
 def _histograms(

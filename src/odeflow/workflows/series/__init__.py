@@ -2,6 +2,6 @@
 
 from odeflow.workflows.series.fitting import fit
 from odeflow.workflows.series.forecaster import Forecaster
-from odeflow.workflows.table_files import TableFormat
+from odeflow.workflows.tables import TableFormat
 
 __all__ = ["Forecaster", "TableFormat", "fit"]

@@ -3,15 +3,20 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from odeflow.core.errors import TableError
 from odeflow.nn.latent_batch import SeriesBatch
-from odeflow.workflows.series.records import Columns, Records, some, warn
+from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.series.records import Records, warn
 from odeflow.workflows.series.scaling import Scaling
+from odeflow.workflows.series.timing import show_time
+from odeflow.workflows.tables.names import some
 
 _CHUNK_CELLS = 250_000
+_MOMENT = 1e-6  # how long before a dose its trough is, in model units
 
 
 class Ragged:
@@ -33,7 +38,7 @@ class Dataset:
     """Scaled records.
 
     Attributes:
-        time: Each observation's time; `value` likewise.
+        time: Each observation's time; `value` and `censored` likewise.
         row: Each observation's row in its series. A time takes several rows if a variable repeats at it.
         visit: Which of its subject's distinct times each observation is at.
         rows: How many rows each subject has; `visits` likewise.
@@ -44,11 +49,11 @@ class Dataset:
         size, frame = len(records.ids), records.observations
         subject, self.variable = frame.subject.to_numpy(), frame.variable.to_numpy()
         self.observations, self.doses = Ragged(subject, size), Ragged(records.doses.subject.to_numpy(), size)
-        self.time = self.clock(subject, frame.time.to_numpy())
+        self.time = self.clock(subject, frame.time.to_numpy(), frame.before.to_numpy())
+        self.censored = frame.censored.to_numpy()
+        self._any_censored = bool(self.censored.any())
         self.value = _scaled_values(records, columns, scaling)
-        self.row, self.visit = _rows_and_visits(
-            subject, frame.time.to_numpy(), self.variable, self.observations
-        )
+        self.row, self.visit = _rows_and_visits(frame, self.observations)
         self.rows, self.visits = np.zeros(size, np.int32), np.zeros(size, np.int32)
         np.maximum.at(self.rows, subject, self.row + 1)
         np.maximum.at(self.visits, subject, self.visit + 1)
@@ -56,18 +61,24 @@ class Dataset:
         self.dose = records.doses.amount.to_numpy() / scaling.dose
         self.covariates = scaling.covariates(records)
         if (self.dose_time < 0).any():
-            early = records.ids[records.doses.subject.iloc[int(self.dose_time.argmin())]]
+            early = records.doses.subject.iloc[int(self.dose_time.argmin())]
             raise TableError(
-                f"{early!r} has a dose before time {scaling.origin:g}, where the training records began. "
-                "Measure its times from the same starting point as theirs."
+                f"{records.ids[early]!r} has a dose before {show_time(self.origins[early], columns)}, where the "
+                "training records began. Measure its times from the same starting point, or give its --origin."
             )
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def clock(self, subject: np.ndarray, time: np.ndarray) -> np.ndarray:
-        """Converts times to model units. They are rounded only after a large offset has been taken off."""
-        return ((time - self.origins[subject]) / self.scaling.span).astype(np.float32)
+    def clock(self, subject: np.ndarray, time: np.ndarray, before: np.ndarray | None = None) -> np.ndarray:
+        """Converts times to model units. They are rounded only after a large offset has been taken off.
+
+        Those marked `before` move a moment back, since a solve's output at a dose's time includes the dose.
+        """
+        clock = ((time - self.origins[subject]) / self.scaling.span).astype(np.float32)
+        if before is not None:
+            clock[before] -= _MOMENT * np.maximum(np.abs(clock[before]), 1)
+        return clock
 
     def batch(self, subjects: np.ndarray, device: torch.device) -> tuple[SeriesBatch, Tensor]:
         """Returns these subjects' series, and the visit of each row, `(T, B)`."""
@@ -77,16 +88,22 @@ class Dataset:
         values = np.full((*shape, len(self.scaling.variables)), np.nan, np.float32)
         times[0], times[row, column], visit[row, column] = 0, self.time[index], self.visit[index]
         values[row, column, self.variable[index]] = self.value[index]
-        arrays = [np.maximum.accumulate(times), values, self.covariates[subjects]]
+        arrays = {
+            "times": np.maximum.accumulate(times),
+            "values": values,
+            "covariates": self.covariates[subjects],
+        }
+        if self._any_censored:
+            arrays["censored"] = np.zeros_like(values)
+            arrays["censored"][row, column, self.variable[index]] = self.censored[index]
         index, rank, column = self.doses.take(subjects)
         if len(index):
             dose_times = np.full((rank.max() + 1, len(subjects)), np.nan, np.float32)
             doses = np.zeros_like(dose_times)
             dose_times[rank, column], doses[rank, column] = self.dose_time[index], self.dose[index]
-            arrays += [dose_times, doses]
-        return SeriesBatch(*(torch.from_numpy(a).to(device) for a in arrays)), torch.from_numpy(visit).to(
-            device
-        )
+            arrays |= {"dose_times": dose_times, "doses": doses}
+        series = SeriesBatch(**{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
+        return series, torch.from_numpy(visit).to(device)
 
     def chunks(self, subjects: np.ndarray, extra_rows: np.ndarray | int = 0) -> Iterator[np.ndarray]:
         """Splits `subjects` into batches of like length and bounded size. Yields positions in `subjects`."""
@@ -106,7 +123,7 @@ def _scaled_values(records: Records, columns: Columns, scaling: Scaling) -> np.n
         transform = scaling.variables[variable]  # type: ignore[call-overload]
         x = transform.forward(y[index])
         scaled[index] = clipped = np.clip(x, transform.low, transform.high)
-        far.append(index[clipped != x])
+        far.append(index[(clipped != x) & (records.observations.censored.to_numpy()[index] == 0)])
     if far and len(outliers := np.concatenate(far)):
         frame = records.observations.iloc[outliers]
         names = some([columns.variables[k] for k in frame.variable.unique()])
@@ -117,12 +134,13 @@ def _scaled_values(records: Records, columns: Columns, scaling: Scaling) -> np.n
     return scaled
 
 
-def _rows_and_visits(
-    subject: np.ndarray, time: np.ndarray, variable: np.ndarray, ragged: Ragged
-) -> tuple[np.ndarray, np.ndarray]:
-    if not len(subject):
+def _rows_and_visits(observations: pd.DataFrame, ragged: Ragged) -> tuple[np.ndarray, np.ndarray]:
+    if observations.empty:
         return np.zeros(0, np.int32), np.zeros(0, np.int32)
-    new_visit = np.append(True, (np.diff(subject) != 0) | (np.diff(time) != 0))
+    subject, time, before, variable = (
+        observations[k].to_numpy() for k in ("subject", "time", "before", "variable")
+    )
+    new_visit = np.append(True, (np.diff(subject) != 0) | (np.diff(time) != 0) | np.diff(before))
     new_cell = new_visit | np.append(True, np.diff(variable) != 0)
     position = np.arange(len(subject), dtype=np.int32)
     repeat = position - np.maximum.accumulate(position * new_cell)

@@ -136,7 +136,13 @@ def held_out_score(ensemble: Ensemble, data: Dataset, folds: np.ndarray) -> floa
     forecasts = held_out_forecasts(ensemble, data, folds, draws=1, limit=_MAX_WATCHED)
     deviation = torch.tensor(forecasts["deviation"].to_numpy())
     z = torch.tensor(data.value[forecasts.observation] - forecasts["mean"].to_numpy()) / deviation
-    score = z * torch.erf(z / math.sqrt(2)) + (2 * torch.exp(-z * z / 2) - math.sqrt(2)) / math.sqrt(
-        2 * math.pi
-    )
+    side = torch.tensor(data.censored[forecasts.observation])
+    # The score is the sum of an integral below the value and one above it. A limit leaves only one known.
+    score = _integral_of_squared_cdf(z) * (side >= 0) + _integral_of_squared_cdf(-z) * (side <= 0)
     return (deviation * score).mean().item()
+
+
+def _integral_of_squared_cdf(z: Tensor) -> Tensor:
+    """∫ Φ(x)² dx from −∞ to z."""
+    cdf, density = torch.special.ndtr(z), torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    return z * cdf**2 + 2 * density * cdf - torch.special.ndtr(math.sqrt(2) * z) / math.sqrt(math.pi)

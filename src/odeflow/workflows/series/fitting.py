@@ -1,26 +1,27 @@
 """From a table to a fitted `Forecaster`."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from odeflow.core.errors import TableError
 from odeflow.workflows import folders
 from odeflow.workflows.processes import choose_device, is_main, process_group
+from odeflow.workflows.series.account import account
+from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.ensemble import Ensemble, assign_folds, held_out_score, training_loss
 from odeflow.workflows.series.forecaster import Forecaster
 from odeflow.workflows.series.pictures import held_out_picture
-from odeflow.workflows.series.records import Columns, Records, read_records, resolve, some, warn
+from odeflow.workflows.series.reading import read_training_table
 from odeflow.workflows.series.report import evaluate
 from odeflow.workflows.series.scaling import Scaling
-from odeflow.workflows.table_files import TableFormat
-from odeflow.workflows.tables import TableSource, read_table
+from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.training import Checkpoint, Plan, fingerprint, seeded, train
 
 _BATCH_CELLS = 4_000_000
@@ -29,13 +30,14 @@ _BATCH_CELLS = 4_000_000
 def fit(
     table: TableSource,
     *,
-    id: str,
-    time: str,
+    id: str | Sequence[str] = (),
+    time: str | Sequence[str],
     values: str | Sequence[str],
     names: str | None = None,
     variables: str | Sequence[str] = (),
     covariates: str | Sequence[str] = (),
     dose: str | None = None,
+    origin: object = None,
     encoder: str = "rnn",
     poisson: bool = False,
     steps: int | None = None,
@@ -47,18 +49,21 @@ def fit(
     overwrite: bool = False,
     progress: bool = True,
     table_format: TableFormat | None = None,
+    on_read: Callable[[str], object] | None = None,
 ) -> Forecaster:
     """Fits latent ODEs to irregular records, and measures them on held-out subjects.
 
     Args:
         table: A DataFrame, or the path of a CSV, Parquet or xlsx file.
-        id: The column that tells subjects apart.
-        time: The column of times, numbers or dates.
+        id: The column, or columns, that tell subjects apart. Without any, the table is one series.
+        time: The column of times: numbers, clock times, durations or dates. Or a date and a time of day.
         values: A column for each variable; or, with `names`, the one column of values.
         names: The column that names each row's variable.
         variables: With `names`, the variables to model; by default all.
         covariates: What is fixed for each subject, numbers or text.
         dose: The column of amounts given at a row's time.
+        origin: Where clocks start: a column with each subject's time 0, one time for all, or `"first"` for
+            each subject's first row. By default it is chosen from the records.
         encoder: `"rnn"` or `"ode-rnn"`.
         poisson: Also model when observations are made.
         steps: Train for this many steps and keep the best. By default it stops once it no longer improves.
@@ -68,65 +73,43 @@ def fit(
         out: A folder to save the model in. Training is then checkpointed beside it.
         resume: Go on from that checkpoint.
         overwrite: Replace a model, or an unfinished run, at `out`.
-        progress: Show a progress bar.
+        progress: Show what was read, and a progress bar, on standard error.
         table_format: What a file does not say about itself.
+        on_read: Is given the account of what was read, before training, in place of showing it.
     """
     device = choose_device(device)
     if out is not None:
-        folders.check_destination(out, overwrite)
-        folders.check_checkpoint(out, resume, overwrite)
-    columns = Columns(id, time, _listed(values), names, _listed(covariates), dose, _listed(variables))
-    records, columns = read_training_table(table, columns, table_format)
-    data = Dataset(records, columns, Scaling.fit(records, columns))
+        folders.check_run(out, resume, overwrite)
+    roles = Columns(id, time, values, names, covariates, dose, variables)
+    data, columns, brief, whole = _read(table, roles, table_format, origin)
     plan = _plan(data, steps, batch_size, seed, progress)
     settings = _settings(data) | {"encoder": encoder, "poisson": poisson}
     checkpoint = None
     if out is not None:
         arrays = (data.rows, data.time, data.variable, data.value, data.dose_time, data.dose, data.covariates)
-        identity = fingerprint(*arrays, asdict(columns), settings, seed, plan.batch_size)
+        identity = fingerprint(*arrays, data.censored, asdict(columns), settings, seed, plan.batch_size)
         checkpoint = Checkpoint(folders.checkpoint_path(out), identity, resume)
     with process_group(device):
+        if is_main() and (on_read or progress):
+            (on_read or partial(print, file=sys.stderr))(brief)
         forecaster = _train(data, columns, settings, plan, device, checkpoint)
+        forecaster.reading = whole
         if out is not None and is_main():
             forecaster.save(out, overwrite=overwrite)
-            folders.checkpoint_path(out).unlink(missing_ok=True)
+            folders.finish_run(out)
     return forecaster
 
 
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def read_training_table(
-    source: TableSource, columns: Columns, form: TableFormat | None = None
-) -> tuple[Records, Columns]:
-    """Reads a table, and refuses one from which no forecast can be learned."""
-    table = read_table(source, columns.required(), form)
-    columns = resolve(table, columns)
-    records = read_records(table, columns)
-    observations = records.observations
-    present = np.bincount(observations.variable, minlength=len(columns.variables)) > 0
-    if not present.all():
-        empty = [name for name, found in zip(columns.variables, present, strict=True) if not found]
-        if not (columns.names and present.any()):
-            raise TableError(f"{table.source} has no values for {some(empty)}. Check --values.")
-        kept = [name for name in columns.variables if name not in empty]
-        columns = replace(columns, variables=kept, ignored=[*columns.ignored, *empty])
-        observations["variable"] = (np.cumsum(present, dtype=np.int16) - 1)[observations.variable]
-    if not ((np.diff(observations.subject) == 0) & (np.diff(observations.time) > 0)).any():
-        raise TableError(
-            f"no subject in {table.source} has values at two different times, so there is no change to "
-            f"learn. Check that --id {columns.id} names subjects and --time {columns.time} their times."
-        )
-    if columns.dose and records.doses.empty:
-        raise TableError(f"the column {columns.dose!r} holds no dose above 0. Leave out --dose.")
-    doses = records.doses
-    if len(doses) == len(table) and (doses.groupby("subject").amount.nunique() == 1).all():
-        warn(
-            f"every row repeats its subject's {columns.dose!r}, and each counts as a new dose. "
-            "If it was given only once, move it from --dose to --covariates."
-        )
-    return records, columns
+def _read(
+    source: TableSource, roles: Columns, form: TableFormat | None, origin: object
+) -> tuple[Dataset, Columns, str, str]:
+    """Returns the data, its columns, and a brief and a whole account of it. The table's cells are let go."""
+    reading = read_training_table(source, roles, form, origin)
+    records, columns = reading.records, reading.columns
+    scaling = Scaling.fit(records, columns, origin)
+    brief, whole = (account(reading, scaling, whole) for whole in (False, True))
+    del reading
+    return Dataset(records, columns, scaling), columns, brief, whole
 
 
 def _settings(data: Dataset) -> dict[str, Any]:

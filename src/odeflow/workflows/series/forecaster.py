@@ -13,18 +13,19 @@ import torch
 from odeflow.core.errors import InputError
 from odeflow.workflows import folders
 from odeflow.workflows.atomic import write_bytes
-from odeflow.workflows.cells import fold, from_days
 from odeflow.workflows.processes import choose_device
-from odeflow.workflows.series import bands, queries
+from odeflow.workflows.series import bands, queries, reach
+from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.ensemble import Ensemble
+from odeflow.workflows.series.migrations import migrated
 from odeflow.workflows.series.pictures import forecast_picture
 from odeflow.workflows.series.prediction import draw_series, predict
-from odeflow.workflows.series.records import Columns, Records, read_records, some, warn
+from odeflow.workflows.series.reading import read_history
+from odeflow.workflows.series.records import warn
 from odeflow.workflows.series.report import REPORT_COLUMNS, describe
 from odeflow.workflows.series.scaling import Scaling
-from odeflow.workflows.table_files import TableFormat
-from odeflow.workflows.tables import Table, TableSource, read_table
+from odeflow.workflows.tables import TableFormat, TableSource
 
 KIND = "series"
 
@@ -35,6 +36,7 @@ class Forecaster:
     Attributes:
         report: For each variable, the held-out RMSE beside two baselines', and the bands' coverage.
         training: The run's seed, steps and backend.
+        reading: What `fit` found in the table, and every row that it left out. `load` leaves it empty.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Forecaster:
     ):
         self._ensemble, self._columns, self._scaling, self._widths = ensemble, columns, scaling, widths
         self.report, self.training, self._picture = report, training, picture
+        self.reading = ""
 
     def __str__(self) -> str:
         return describe(self.report)
@@ -59,7 +62,9 @@ class Forecaster:
         *,
         at: TableSource | None = None,
         until: object = None,
+        origin: object = None,
         plot: str | os.PathLike[str] | None = None,
+        log_axis: bool | None = None,
         table_format: TableFormat | None = None,
     ) -> pd.DataFrame:
         """Forecasts every variable, with 90% bands that include observation noise.
@@ -68,7 +73,10 @@ class Forecaster:
             history: What is known of the subjects, laid out like the training table. It may plan later doses.
             at: A table with the id and time columns; its times may be before, among or after the history's.
             until: In place of `at`: 50 even times, from each subject's last observation to this one.
+            origin: What matches the training table's time origin: a column, one time for all subjects, or
+                `"first"` for each subject's first row. By default it is as in training.
             plot: Where to save a picture of the first few subjects.
+            log_axis: Whether its values are on a logarithmic axis. By default, those of concentrations are.
             table_format: What the files do not say about themselves.
 
         Returns:
@@ -76,21 +84,21 @@ class Forecaster:
         """
         if (at is None) == (until is None):
             raise InputError("Give exactly one of `at`, a table of ids and times, and `until`, a time.")
-        columns = self._columns
-        table = read_table(history, columns.required(), table_format)
-        records = read_records(table, columns)
-        self._check_history(table, records)
+        reading = read_history(history, self._columns, table_format, origin)
         if at is None:
-            subject, time = queries.until_time(until, table, records, columns)
+            asked = queries.until_time(until, reading, isinstance(history, pd.DataFrame))
         else:
-            asked = read_table(at, [columns.id, columns.time], table_format)
-            records, subject, time = queries.at_table(asked, records, columns)
-        data = Dataset(records, columns, self._scaling)
-        queries.check_reach(data, subject, time)
-        result = predict(self._ensemble.members, self._widths, data, subject, time)
+            asked = queries.at_table(at, table_format, reading, origin)
+        ensemble, widths, columns = self._ensemble, self._widths, reading.columns
+        data = Dataset(asked.records, columns, self._scaling)
+        reach.check_origins(ensemble, widths, data, columns, self.training["subjects"])
+        reach.check_reach(data, columns, asked.subject, asked.time)
+        result = predict(ensemble.members, widths, data, asked.subject, asked.time, asked.before)
         if plot is not None:
-            write_bytes(Path(plot), forecast_picture(self._ensemble, data, columns, self._widths, result))
-        return self._labelled(result, records, history if at is None else at)
+            write_bytes(Path(plot), forecast_picture(ensemble, data, columns, widths, result, log_axis))
+        labels = asked.labels.iloc[np.repeat(np.arange(len(asked.time)), len(columns.variables))]
+        names = np.array(columns.variables, object)[result.variable]
+        return labels.reset_index(drop=True).assign(variable=names).join(result[["mean", "lower", "upper"]])
 
     def sample(
         self, n: int, times: Sequence[float] | None = None, *, like: TableSource | None = None, seed: int = 0
@@ -99,14 +107,14 @@ class Forecaster:
 
         Args:
             n: How many.
-            times: When; by default 50 even times over the training range. Where subjects have no common
-                starting point, as with dates, these are times since the start (for dates, in days).
+            times: When; by default 50 even times over the training range. With dates, or where each subject
+                has its own origin, these are times since the origin (for dates, in days).
             like: A table like the training one, whose subjects lend their covariates and doses in turn.
                 Without it the covariates are average and no dose is given.
             seed: The same seed gives the same series.
         """
         scaling, columns = self._scaling, self._columns
-        origin = scaling.origin or 0.0
+        origin = scaling.lead + (0.0 if columns.dates else scaling.origin or 0.0)
         grid = np.linspace(origin, origin + scaling.horizon * scaling.span, queries.GRID)
         grid = grid if times is None else np.sort(np.asarray(times, float).ravel())
         if n < 1 or not 0 < len(grid) <= 2000 or not np.isfinite(grid).all():
@@ -115,7 +123,7 @@ class Forecaster:
             warn("these series receive no dose. Pass `like`, a table with the doses to give.")
         data = None
         if like is not None:
-            data = Dataset(read_records(read_table(like, columns.required()), columns), columns, scaling)
+            data = Dataset(read_history(like, columns).records, columns, scaling)
         x = draw_series(self._ensemble.members, data, n, (grid - origin) / scaling.span, seed)
         y = [
             np.maximum(t.inverse(x[..., k]), bands.floors(np.array(t.least)))
@@ -138,6 +146,8 @@ class Forecaster:
             "training": self.training,
         }
         files = {"report.txt": f"{self}\n".encode()}
+        if self.reading:
+            files["reading.txt"] = f"{self.reading}\n".encode()
         if self._picture:
             files["forecasts.png"] = self._picture()
         folders.save_model(path, KIND, config, self._ensemble.state_dict(), files=files, overwrite=overwrite)
@@ -148,12 +158,13 @@ class Forecaster:
         device = choose_device(device)
 
         def build(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> "Forecaster":
+            config = migrated(config)
             with torch.random.fork_rng(devices=[]):
                 ensemble = Ensemble(config["members"], config["network"])
             ensemble.load_state_dict(weights)
             return cls(
                 ensemble.to(device).eval(),
-                Columns(**config["columns"]),
+                Columns.from_config(config["columns"]),
                 Scaling.from_config(config["scaling"]),
                 np.array(config["widths"]),
                 pd.DataFrame(config["report"], columns=REPORT_COLUMNS),
@@ -161,35 +172,3 @@ class Forecaster:
             )
 
         return folders.load_model(path, KIND, build)
-
-    def _check_history(self, table: Table, records: Records) -> None:
-        columns = self._columns
-        if not records.ids:
-            raise InputError(f"no row of {table.source} has both an id and a time. Fill them in.")
-        if not columns.names:
-            return
-        names = {fold(name): name for name in table.text(columns.names, keep_na=True).categories}
-        known = {*map(fold, [*columns.variables, *columns.covariates, *columns.ignored])}
-        if unknown := [name for key, name in names.items() if key not in known]:
-            warn(f"the model does not know {some(unknown)} and skips them. It has {some(columns.variables)}.")
-        if absent := [c for c in columns.covariates if c not in table and fold(c) not in names]:
-            warn(f"{table.source} lacks the covariates {some(absent)}, which therefore count as missing.")
-
-    def _labelled(self, result: pd.DataFrame, records: Records, source: TableSource) -> pd.DataFrame:
-        """Restores ids, names and dates. Ids from a DataFrame keep their type, so that the two join."""
-        ids, time = pd.Index(records.ids), result.time.to_numpy()
-        times = from_days(time) if self._columns.dates else pd.Index(time)
-        if isinstance(source, pd.DataFrame):
-            table = read_table(source)
-            own = table.column(self._columns.id).set_axis(
-                np.asarray(table.text(self._columns.id, keep_na=True))
-            )
-            own = own[~own.index.duplicated()]
-            labels = own.array[own.index.get_indexer(ids)[result.subject]]
-            zone = getattr(table.column(self._columns.time).dtype, "tz", None)
-            times = from_days(time).tz_localize("UTC").tz_convert(zone) if zone else times
-        else:
-            labels = ids.array[result.subject.to_numpy()]
-        names = np.array(self._columns.variables, object)[result.variable]
-        keys = pd.DataFrame({"id": labels, "time": times, "variable": names})
-        return keys.join(result[["mean", "lower", "upper"]])

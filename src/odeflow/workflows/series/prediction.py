@@ -17,11 +17,32 @@ _COVARIANCE_CELLS = 2_000_000
 
 
 def predict(
-    members: Sequence[LatentODE], widths: np.ndarray, data: Dataset, subject: np.ndarray, time: np.ndarray
+    members: Sequence[LatentODE],
+    widths: np.ndarray,
+    data: Dataset,
+    subject: np.ndarray,
+    time: np.ndarray,
+    before: np.ndarray | None = None,
 ) -> pd.DataFrame:
-    """Returns subject, time, variable, mean, lower and upper: every variable at each (subject, time)."""
+    """Returns subject, time, variable, mean, lower and upper: every variable at each (subject, time).
+
+    `before` marks the times that precede a dose at the same time.
+    """
+    centre, width = predict_bands(members, widths, data, subject, data.clock(subject, time, before))
+    features = widths.shape[1]
+    variable = np.tile(np.arange(features), len(subject))
+    floor = bands.floors(_least(data))[subject].ravel()
+    result = bands.in_own_units(data.scaling.variables, variable, centre.ravel(), width.ravel(), floor)
+    keys = {"subject": np.repeat(subject, features), "time": np.repeat(time, features), "variable": variable}
+    return pd.DataFrame(keys).join(result)
+
+
+def predict_bands(
+    members: Sequence[LatentODE], widths: np.ndarray, data: Dataset, subject: np.ndarray, clock: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the centre and the half-width of each band, `(N, V)`. All is in model units."""
     features, order = widths.shape[1], np.argsort(subject, kind="stable")
-    clock, queries = data.clock(subject, time)[order], Ragged(subject[order], len(data))
+    clock, queries = clock[order], Ragged(subject[order], len(data))
     moments = np.empty((2, len(members), len(subject), features), np.float32)
     asked = np.flatnonzero(queries.counts)
     for chunk in data.chunks(asked, queries.counts[asked]):
@@ -37,11 +58,7 @@ def predict(
     # Calibration measured single members, so their usual disagreement is in the width already. It is the
     # limit only where they part ways, as they do far from the training data.
     width = np.maximum(scale * np.sqrt((deviations**2).mean(0)), 2 * bands.NORMAL_WIDTH * means.std(0))
-    variable = np.tile(np.arange(features), len(subject))
-    floor = bands.floors(_least(data))[subject].ravel()
-    result = bands.in_own_units(data.scaling.variables, variable, means.mean(0).ravel(), width.ravel(), floor)
-    keys = {"subject": np.repeat(subject, features), "time": np.repeat(time, features), "variable": variable}
-    return pd.DataFrame(keys).join(result)
+    return means.mean(0), width
 
 
 @torch.no_grad()
@@ -78,6 +95,8 @@ def draw_series(
         if like is None:
             series = SeriesBatch(times, values, times.new_zeros(len(rows), first.covariates))
         else:
-            series = replace(like.batch(rows % len(like), device)[0], times=times, values=values)
+            series = replace(
+                like.batch(rows % len(like), device)[0], times=times, values=values, censored=None
+            )
         drawn[rows] = members[k % len(members)].sample(series, generator).transpose(0, 1).cpu().numpy()
     return drawn

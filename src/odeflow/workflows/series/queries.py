@@ -1,72 +1,85 @@
 """Works out which subjects and times a forecast is for."""
 
-import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from pandas.api import types
 
 from odeflow.core.errors import InputError, TableError
-from odeflow.workflows.series.dataset import Dataset
-from odeflow.workflows.series.records import Columns, Records, read_doses, read_keys, some, warn
-from odeflow.workflows.table_files import TableFormat
-from odeflow.workflows.tables import Table
+from odeflow.workflows.series import dosing, origins
+from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.series.covariates import read_covariates, read_origins
+from odeflow.workflows.series.reading import Reading
+from odeflow.workflows.series.records import Records, warn
+from odeflow.workflows.series.rows import Rows, open_table, read_rows, tidied
+from odeflow.workflows.series.subjects import one_spelling
+from odeflow.workflows.series.timing import one_time, show_time
+from odeflow.workflows.tables import TableFormat, TableSource
+from odeflow.workflows.tables.dates import from_days
+from odeflow.workflows.tables.durations import SECONDS
+from odeflow.workflows.tables.left_out import warn_of_surprises
+from odeflow.workflows.tables.names import some
+from odeflow.workflows.tables.times import Times
 
 GRID = 50
-MAX_SPANS = 100
 
 
-def at_table(table: Table, records: Records, columns: Columns) -> tuple[Records, np.ndarray, np.ndarray]:
-    """Returns the records with the table's new subjects and planned doses, then subjects and times.
+@dataclass(frozen=True, eq=False)
+class Queries:
+    """What to forecast.
 
-    Repeated rows are forecast once, and the table's values are never read.
+    Attributes:
+        records: The history, with any further subjects and planned doses.
+        subject: Each query's index into the records' ids; `time` is in the model's unit.
+        before: Whether it precedes a dose at the same time.
+        labels: Its id and time as the user's table has them, so that the forecast joins with that table.
     """
-    ids, times = read_keys(table, columns, np.ones(len(table), bool))
-    unknown = list(ids.categories.difference(records.ids))
-    if len(unknown) == len(ids.categories):
-        raise TableError(
-            f"no id in {table.source} is in the history: it has {some(unknown)}, and the history has "
-            f"{some(records.ids)}. Spell them alike, or give a new subject a row with an empty value there."
-        )
-    subject = pd.Index(records.ids + unknown).get_indexer(ids.categories)[ids.codes]
-    if unknown:
-        warn(f"the history has no rows for {some(unknown)}, so they get the forecast of an average subject.")
-        first = pd.Series(times).groupby(subject).min().loc[len(records.ids) :].to_numpy()
-        records = replace(
-            records,
-            ids=records.ids + unknown,
-            first=np.append(records.first, first),
-            covariates=records.covariates.reindex(range(len(records.ids) + len(unknown))),
-        )
-    queries = pd.DataFrame({"subject": subject, "time": times, "amount": read_doses(table, columns)})
-    planned = queries[queries.amount > 0]
-    if len(planned):
-        keys = ["subject", "time"]
-        repeated = pd.MultiIndex.from_frame(planned[keys]).isin(pd.MultiIndex.from_frame(records.doses[keys]))
-        doses = pd.concat([records.doses, planned[~repeated]]).sort_values(keys, ignore_index=True)
-        first = records.first.copy()
-        np.minimum.at(first, doses.subject.to_numpy(), doses.time.to_numpy())
-        records = replace(records, doses=doses, first=first)
-    queries = queries.drop_duplicates(["subject", "time"])
-    return records, queries.subject.to_numpy(), queries.time.to_numpy()
+
+    records: Records
+    subject: np.ndarray
+    time: np.ndarray
+    before: np.ndarray
+    labels: pd.DataFrame
 
 
-def until_time(
-    until: object, history: Table, records: Records, columns: Columns
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns `GRID` even times for each subject, from its last observation on to `until`.
+def at_table(source: TableSource, form: TableFormat | None, history: Reading, origin: object) -> Queries:
+    """Each distinct id and time of a table, whose values are never read."""
+    columns, records = history.columns, history.records
+    if history.rows.written.pattern:
+        columns = columns.settle(date_pattern=history.rows.written.pattern)
+    rows, _ = read_rows(*tidied(open_table(source, columns, form), columns))
+    rows.require_keys(columns, np.ones(len(rows.table), bool))
+    records, known = _with_new_subjects(records, rows, columns, origin)
+    asked = pd.DataFrame(
+        {"subject": known[rows.subject], "time": rows.time, "row": np.arange(len(rows.time))}
+    )
+    planned = rows.doses(columns).assign(subject=lambda doses: known[doses.subject])
+    dosed = rows.events.amount > 0
+    dosing.read_compartments(rows.table, columns, np.flatnonzero(dosed), asked[:0])
+    records = _with_planned_doses(records, planned, rows, columns, origin)
+    warn_of_surprises(rows.table.source, rows.table.left_out)
+    # A row of its own decides, by its place, whether a time comes before or after the table's dose there.
+    dose_row = dosing.coinciding(asked, planned[planned.row < len(asked)]).row.to_numpy()
+    ordered = ~dosed & ~np.isnan(dose_row)
+    asked["before"] = np.where(ordered, asked.row < dose_row, _before_by_custom(asked, records, columns))
+    asked["before"] = (
+        asked.iloc[np.argsort(dosed, kind="stable")].groupby(["subject", "time"]).before.transform("first")
+    )
+    asked = asked.drop_duplicates(["subject", "time"])
+    written = rows.written._replace(values=rows.written.values[asked.row])
+    labels = _labels(rows, columns, rows.subject[asked.row], written, isinstance(source, pd.DataFrame))
+    return Queries(records, asked.subject.to_numpy(), asked.time.to_numpy(), asked.before.to_numpy(), labels)
+
+
+def until_time(until: object, history: Reading, from_frame: bool) -> Queries:
+    """`GRID` even times for each subject, from its last observation on to `until`.
 
     If `until` is before every subject's first row, they run back to it instead.
     """
-    is_iso = re.match(r"\d{4}-\d\d-\d\d", str(until))
-    form = TableFormat(date_format=None if is_iso else history.form.date_format)
-    try:
-        (end,), dates = Table(pd.DataFrame({"until": [until]}), "", form).times("until")
-    except TableError:
-        end, dates = np.nan, False
-    if np.isnan(end) or dates != columns.dates:
-        kind = "a date such as 2024-01-31" if columns.dates else "a number such as 24.5"
-        raise InputError(f"--until {until} cannot be used. Like this model's times, it must be {kind}.")
+    records, columns, rows = history.records, history.columns, history.rows
+    pattern = rows.written.pattern or columns.conventions.date_pattern
+    end = one_time("--until", until, rows.table, columns.settle(date_pattern=pattern), rows.written.unit)
     start = records.first.copy()
     backward = bool((end < start).all())
     if not backward:
@@ -78,19 +91,93 @@ def until_time(
         )
     if done := [records.ids[k] for k in np.setdiff1d(np.arange(len(start)), subjects)]:
         warn(f"the history of {some(done)} already reaches --until {until}, so they get no forecast.")
-    times = np.linspace(start[subjects], end, GRID + 1, axis=1)[:, 1:]
-    return np.repeat(subjects, GRID), np.sort(times).ravel()
-
-
-def check_reach(data: Dataset, subject: np.ndarray, time: np.ndarray) -> None:
-    """Warns of times well outside what training covered, and refuses absurd ones."""
-    clock = np.append((time - data.origins[subject]) / data.scaling.span, data.time)
-    reach = float(np.max(np.abs(clock - data.scaling.horizon / 2)) / data.scaling.horizon) - 0.5
-    length = data.scaling.horizon * data.scaling.span
-    message = (
-        f"some times lie {reach * length:.4g} outside the training records, which cover only {length:.4g}"
+    times = np.sort(np.linspace(start[subjects], end, GRID + 1, axis=1)[:, 1:]).ravel()
+    asked = pd.DataFrame({"subject": np.repeat(subjects, GRID), "time": times})
+    in_model_unit = Times(times, "numbers", columns.conventions.time_unit)
+    written = rows.written._replace(values=in_model_unit.to(rows.written.unit))
+    labels = _labels(rows, columns, asked.subject.to_numpy(), written, from_frame)
+    return Queries(
+        records, asked.subject.to_numpy(), times, _before_by_custom(asked, records, columns), labels
     )
-    if reach > MAX_SPANS:
-        raise InputError(f"{message}. Check their units and starting point.")
-    if reach > 0.25:
-        warn(f"{message}. Neither the forecast nor its band has been checked there.")
+
+
+def _before_by_custom(asked: pd.DataFrame, records: Records, columns: Columns) -> np.ndarray:
+    """At the time of a dose, a forecast is for the kind of sample that the training table had at such times."""
+    return columns.conventions.troughs & dosing.coinciding(asked, records.doses).row.notna().to_numpy()
+
+
+def _with_new_subjects(
+    records: Records, rows: Rows, columns: Columns, origin: object
+) -> tuple[Records, np.ndarray]:
+    """Adds the subjects that only `rows` has. Also returns each of its subjects' place in the records."""
+    table = rows.table
+    ids = one_spelling(records.ids + rows.ids, f"{table.source}, beside the history,", table.form.id_case)
+    known = pd.Index(records.ids).get_indexer(pd.Index(ids[len(records.ids) :]))
+    new = known < 0
+    if not new.any():
+        return records, known
+    unknown = [name for name, absent in zip(rows.ids, new, strict=True) if absent]
+    if new.all():
+        raise TableError(
+            f"no id in {table.source} is in the history: it has {some(unknown)}, and the history has "
+            f"{some(records.ids)}. Spell them alike, or give a new subject a row with an empty value there."
+        )
+    warn(f"the history has no rows for {some(unknown)}, so their forecast rests on no measurement.")
+    known[new] = len(records.ids) + np.arange(len(unknown))
+    covariates = pd.concat([records.covariates, read_covariates(rows, columns, with_values=False)[new]])
+    records = replace(
+        records,
+        ids=records.ids + unknown,
+        first=np.append(records.first, rows.first[new]),
+        covariates=covariates.set_axis(range(len(records.ids) + len(unknown))),
+    )
+    if records.origins is None:
+        return records, known
+    theirs = read_origins(rows, columns, new) if columns.origin else origins.stated(origin, rows, columns)
+    return replace(records, origins=np.append(records.origins, theirs[new])), known
+
+
+def _with_planned_doses(
+    records: Records, planned: pd.DataFrame, rows: Rows, columns: Columns, origin: object
+) -> Records:
+    """A dose that both tables list is given once. If they disagree on it, neither is believed."""
+    if planned.empty:
+        return records
+    in_history = dosing.coinciding(planned, records.doses).amount.to_numpy()
+    in_table = dosing.coinciding(planned, planned).amount.to_numpy()
+    if len(clashes := np.flatnonzero(~np.isnan(in_history) & ~np.isclose(in_history, in_table, atol=0))):
+        k = clashes[0]
+        raise TableError(
+            f"{rows.table.source} gives {records.ids[planned.subject.iloc[k]]!r} a dose of {in_table[k]:g} at "
+            f"{show_time(planned.time.iloc[k], columns)}, where the history gives {in_history[k]:g}. Correct "
+            "one of them; if both were given, list both in one table."
+        )
+    doses = pd.concat([records.doses, planned[np.isnan(in_history)]])
+    doses = doses.sort_values(["subject", "time", "amount"], ignore_index=True)
+    first = records.first.copy()
+    np.minimum.at(first, doses.subject.to_numpy(), doses.time.to_numpy())
+    own = origin == origins.FIRST and not columns.origin
+    return replace(records, doses=doses, first=first, origins=first if own else records.origins)
+
+
+def _labels(
+    rows: Rows, columns: Columns, subject: np.ndarray, times: Times, from_frame: bool
+) -> pd.DataFrame:
+    """Ids and times to show. Those of a DataFrame keep their types."""
+    table = rows.table
+    ids = pd.Index(rows.ids).array[subject]
+    if from_frame and len(columns.id) == 1:
+        subjects, first_rows = np.unique(rows.subject, return_index=True)
+        ids = table.column(columns.id[0]).array[first_rows[subjects >= 0][subject]]
+    dtype = next(table.column(name).dtype for name in columns.time if name in table)
+    shown: pd.Index = pd.Index(times.values)
+    if columns.dates:
+        zone = getattr(dtype, "tz", None) if from_frame else None
+        shown = (
+            from_days(times.values).tz_localize("UTC").tz_convert(zone) if zone else from_days(times.values)
+        )
+    elif from_frame and types.is_timedelta64_dtype(dtype) and len(columns.time) == 1:
+        shown = pd.to_timedelta(np.round(times.values * SECONDS[times.unit or "h"] * 1e6), "us")
+    elif times.notation != "numbers":
+        shown = pd.Index(times.to(columns.conventions.time_unit))
+    return pd.DataFrame({"id": ids, "time": shown})

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+import torch
 
 from odeflow.workflows.series import bands
 from odeflow.workflows.series.baselines import last_values, mean_curves
@@ -39,7 +40,10 @@ def evaluate(
     transforms = data.scaling.variables
     floor = bands.floors(np.array([transform.least for transform in transforms]))[variable]
     scored = bands.in_own_units(transforms, variable, centre, width * deviation, floor).assign(
-        subject=subject, variable=variable, value=targets.value.to_numpy()
+        subject=subject,
+        variable=variable,
+        value=targets.value.to_numpy(),
+        censored=targets.censored.to_numpy(),
     )
     scored = scored.assign(**_baselines(data, folds, targets, forecasts.cut.to_numpy()))
     rows = [[names[k], *_summary(scored[variable == k])] for k in np.unique(variable)]
@@ -51,8 +55,19 @@ def evaluate(
 
 
 def _errors(data: Dataset, forecasts: pd.DataFrame) -> np.ndarray:
-    """In predicted standard deviations."""
-    return ((data.value[forecasts.observation] - forecasts["mean"]) / forecasts["deviation"]).to_numpy()
+    """In predicted standard deviations. A censored value's is drawn from the part beyond its limit."""
+    errors = ((data.value[forecasts.observation] - forecasts["mean"]) / forecasts["deviation"]).to_numpy(
+        copy=True
+    )
+    side = data.censored[forecasts.observation]
+    limited = side != 0
+    inside = torch.tensor(-side[limited] * errors[limited])
+    share = torch.tensor(1 - np.random.default_rng(0).random(len(inside)))
+    drawn = (
+        torch.special.ndtri(share * torch.special.ndtr(inside)).nan_to_num(neginf=torch.inf).minimum(inside)
+    )
+    errors[limited] = -side[limited] * drawn.numpy()
+    return errors
 
 
 def _baselines(
@@ -73,12 +88,15 @@ def _baselines(
 
 
 def _summary(part: pd.DataFrame) -> list[float]:
-    errors = [float(np.sqrt(((part[name] - part.value) ** 2).mean())) for name in ("mean", *_BASELINES)]
+    """A censored value stands for all that lies beyond its limit, so a forecast out there has no error."""
+    low, high = part.value.mask(part.censored < 0, -np.inf), part.value.mask(part.censored > 0, np.inf)
+    misses = [part[name] - part[name].clip(low, high) for name in ("mean", *_BASELINES)]
+    errors = [float(np.sqrt((miss**2).mean())) for miss in misses]
     return [
         part.subject.nunique(),
         len(part),
         *errors,
-        float(part.value.between(part.lower, part.upper).mean()),
+        float(((part.lower <= high) & (part.upper >= low)).mean()),
     ]
 
 

@@ -1,6 +1,7 @@
 """Maps a table's units to the model's, where times and values are of order 1, and back."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,10 @@ import pandas as pd
 
 from odeflow.core.errors import TableError
 from odeflow.workflows.series.baselines import mean_curve
-from odeflow.workflows.series.records import Columns, Records, some, warn
+from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.series.origins import FIRST, entry_matters, own_clocks_fit
+from odeflow.workflows.series.records import Records, warn
+from odeflow.workflows.tables.names import fold, some
 
 MAX_LEVELS = 100
 _KNEES = (1.0, 0.3, 0.1, 0.03)  # in medians
@@ -50,10 +54,10 @@ class Transform:
         return self.knee * (np.sinh(np.clip(g, 0, bend)) + np.minimum(g, 0)) + above
 
     @classmethod
-    def fit(cls, y: np.ndarray, times: np.ndarray, subjects: int) -> "Transform":
+    def fit(cls, y: np.ndarray, times: np.ndarray, subjects: int, straight: bool = False) -> "Transform":
         bottom, top = map(float, np.quantile(y, [0.005, 0.995]))
         thin = slice(None, None, 1 + len(y) // _SAMPLE)
-        knee = _best_knee(np.clip(y[thin], bottom, top), times[thin], subjects, top)
+        knee = None if straight else _best_knee(np.clip(y[thin], bottom, top), times[thin], subjects, top)
         g = cls(knee, top).forward(y)
         bottom_g, top_g = np.quantile(g, [0.005, 0.995]) if top > bottom else (g.min(), g.max())
         margin = 1.5 * (top_g - bottom_g) or 1e3 * (abs(top_g) or 1)
@@ -83,7 +87,8 @@ class Scaling:
     """Everything that is learned from the training table before the model is.
 
     Attributes:
-        origin: The time that becomes 0. `None` starts each subject's clock at its own first row.
+        origin: The time from which all subjects' clocks count. `None` if each has its own.
+        lead: How long after its origin a clock reads 0: the earliest such time in training.
         span: The length of time that becomes 1.
         horizon: The latest training time, in model units.
         fastest: The fastest rate that the sampling can show, in model units.
@@ -91,10 +96,11 @@ class Scaling:
         variables: A transform for each variable.
         numbers: A transform for each numeric covariate.
         levels: The known values of each text covariate.
-        entry: With no common origin, the transform of a subject's first time, which becomes a covariate.
+        entry: The transform of a subject's own origin, if the values depend on it. It becomes a covariate.
     """
 
     origin: float | None
+    lead: float
     span: float
     horizon: float
     fastest: float
@@ -105,15 +111,17 @@ class Scaling:
     entry: Transform | None
 
     @classmethod
-    def fit(cls, records: Records, columns: Columns) -> "Scaling":
+    def fit(cls, records: Records, columns: Columns, origin: object = None) -> "Scaling":
+        """`origin` is what the user stated, if the records have `origins`."""
         observations, first = records.observations, records.first
         subject, time = observations.subject.to_numpy(), observations.time.to_numpy()
-        last = observations.groupby("subject").time.max()
-        lengths = last.to_numpy() - first[last.index]
-        staggered = np.quantile(first, 0.9) - first.min() > np.median(lengths[lengths > 0])
-        origin = None if columns.dates or staggered else float(first.min())
-        time = time - (first[subject] if origin is None else origin)
-        ends = last.to_numpy() - (first[last.index] if origin is None else origin)
+        own = own_clocks_fit(records) if origin is None else bool(columns.origin) or origin == FIRST
+        origins = records.origins
+        if origins is None:
+            origins = first if own else np.full(len(first), first.min())
+        lead = float((first - origins).min())
+        time = time - (origins + lead)[subject]
+        ends = pd.Series(time).groupby(subject).max().to_numpy()
         span = float(np.quantile(ends[ends > 0], 0.9))
         gaps = np.diff(time)[np.diff(subject) == 0]
         fastest = float(np.clip(0.5 * span / np.quantile(gaps[gaps > 0], 0.1), 4, 30))
@@ -121,9 +129,13 @@ class Scaling:
         value = observations.value.to_numpy()
         variables = [Transform.fit(value[k], time[k], len(np.unique(subject[k]))) for k in groups]
         dose = float(records.doses.groupby("subject").amount.max().median()) if len(records.doses) else 1.0
-        entry = _static(first) if origin is None and not columns.dates else None
+        entry = None
+        if own and origin is None and entry_matters(records):
+            # A logarithm would tell dates from the same days in numbers.
+            entry = Transform.fit(first, np.zeros(len(first)), len(first), straight=True)
         numbers, levels = _fit_covariates(records.covariates, columns)
-        return cls(origin, span, float(ends.max() / span), fastest, dose, variables, numbers, levels, entry)
+        common, horizon = None if own else float(origins[0]), float(ends.max() / span)
+        return cls(common, lead, span, horizon, fastest, dose, variables, numbers, levels, entry)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Scaling":
@@ -140,14 +152,17 @@ class Scaling:
         return len(self.numbers) + sum(map(len, self.levels.values())) + (self.entry is not None)
 
     def origins(self, records: Records) -> np.ndarray:
-        return records.first if self.origin is None else np.full(len(records.ids), self.origin)
+        """The time at which each subject's clock reads 0."""
+        if records.origins is not None:
+            return records.origins + self.lead
+        return records.first if self.origin is None else np.full(len(records.ids), self.origin + self.lead)
 
     def covariates(self, records: Records) -> np.ndarray:
         """Returns `(subjects, width)`. A missing number counts as average, and missing text as no level."""
         parts = [np.zeros((len(records.ids), 0))]
         numeric = [(name, t, records.covariates[name].to_numpy(float)) for name, t in self.numbers.items()]
         for name, transform, y in numeric + (
-            [("first time", self.entry, records.first)] if self.entry else []
+            [("first time", self.entry, self.origins(records))] if self.entry else []
         ):
             x = np.nan_to_num(transform.forward(y))
             if len(far := np.flatnonzero((x < transform.low) | (x > transform.high))):
@@ -157,15 +172,21 @@ class Scaling:
                 )
             parts.append(np.clip(x, transform.low, transform.high)[:, None])
         for name, levels in self.levels.items():
-            given = records.covariates[name]
+            given = records.covariates[name].map(partial(level_of, levels=levels), na_action="ignore")
             if unknown := sorted(set(given.dropna()) - set(levels)):
                 warn(f"{name} = {some(unknown)} counts as missing, since training saw only {some(levels)}.")
             parts.append(given.to_numpy(object)[:, None] == np.array(levels, object))
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
 
-def _static(y: np.ndarray) -> Transform:
-    return Transform.fit(y, np.zeros(len(y)), len(y))
+def level_of(text: str, levels: list[str]) -> str:
+    return text if text in levels else fold(text)
+
+
+def _levels(given: pd.Series) -> list[str]:
+    """Levels are compared without case, unless case is all that they differ in, as AA, Aa and aa do."""
+    folded = {*map(fold, given)}
+    return sorted(folded if len(folded) > 1 or given.nunique() == 1 else set(given))
 
 
 def _fit_covariates(
@@ -177,12 +198,12 @@ def _fit_covariates(
         if given.empty:
             raise TableError(f"the covariate {name!r} has no values. Leave it out of --covariates.")
         if name not in columns.text:
-            numbers[name] = _static(given.to_numpy(float))
-        elif given.nunique() > MAX_LEVELS:
+            numbers[name] = Transform.fit(given.to_numpy(float), np.zeros(len(given)), len(given))
+        elif len(found := _levels(given)) > MAX_LEVELS:
             raise TableError(
-                f"the covariate {name!r} has {given.nunique()} different texts, over the limit of "
+                f"the covariate {name!r} has {len(found)} different texts, over the limit of "
                 f"{MAX_LEVELS}. Group them, or leave it out of --covariates."
             )
         else:
-            levels[name] = sorted(set(given))
+            levels[name] = found
     return numbers, levels

@@ -1,0 +1,115 @@
+"""What `fit` found in a table and what it left out, in words, so that a misreading is seen before training."""
+
+import numpy as np
+import pandas as pd
+
+from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.series.reading import Reading
+from odeflow.workflows.series.records import Records
+from odeflow.workflows.series.scaling import Scaling, level_of
+from odeflow.workflows.series.timing import show_length, show_time
+from odeflow.workflows.tables.names import some
+from odeflow.workflows.tables.numbers import ABOVE, BELOW
+
+_MOST_LINES = 12
+_MOST_RUNS = 30
+
+
+def account(reading: Reading, scaling: Scaling, whole: bool) -> str:
+    """Unless it is `whole`, long lists are cut short."""
+    records, columns, table = reading.records, reading.columns, reading.rows.table
+    left_out = [entry.describe(None if whole else _MOST_RUNS) for entry in table.left_out]
+    sections = {
+        "Subjects": _subjects(reading),
+        "Values": _values(records, columns),
+        "Doses": _doses(reading),
+        "Times": [_times(reading)],
+        "Time origin": [_origin(records, columns, scaling)],
+        "Covariates": [_covariate(name, records, columns, scaling) for name in columns.covariates],
+        "Other columns": [some(columns.unused(table), 10_000 if whole else 12)]
+        if columns.unused(table)
+        else [],
+        "Left out": left_out or ["nothing"],
+    }
+    encoding = "" if (table.encoding or "ascii").lower().startswith(("ascii", "utf-8")) else f", as {table.encoding}"
+    lines = [f"Read {table.source}{encoding}:"]
+    for title, entries in sections.items():
+        if not whole and len(entries) > _MOST_LINES:
+            entries = [*entries[:_MOST_LINES], f"and {len(entries) - _MOST_LINES} more"]
+        lines += [f"  {title * (k == 0):<14}{entry}" for k, entry in enumerate(entries)]
+    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+
+
+def _subjects(reading: Reading) -> list[str]:
+    ids, names = reading.records.ids, reading.columns.id
+    lines = [
+        f"{len(ids):,} by {' and '.join(names)}: {some(ids)}" if names else "1 series, since no id was named"
+    ]
+    if reading.repeats:
+        split = ",".join([*names, reading.repeats])
+        lines.append(
+            f"values that differ in {reading.repeats} count as repeats; --id {split} would part them"
+        )
+    return lines
+
+
+def _span(numbers: pd.Series, unit: str | None) -> str:
+    low, high = numbers.min(), numbers.max()
+    return (f"{low:.6g}" if low == high else f"{low:.6g} to {high:.6g}") + (f" {unit}" if unit else "")
+
+
+def _values(records: Records, columns: Columns) -> list[str]:
+    lines, conventions = [], columns.conventions
+    for name, (_, frame) in zip(columns.variables, records.observations.groupby("variable"), strict=True):
+        line = f"{len(frame):,} values of {name}, {_span(frame.value, conventions.units.get(name))}"
+        for side, word in ((BELOW, "below"), (ABOVE, "above")):
+            if len(limits := frame.value[frame.censored == side]):
+                line += f"; {len(limits):,} of them censored {word} {_span(limits, None)}"
+        if conventions.placeholders.get(name):
+            line += "; the 0 on every dose's row is no measurement"
+        lines.append(line)
+    return lines
+
+
+def _doses(reading: Reading) -> list[str]:
+    doses, columns = reading.records.doses, reading.columns
+    if not columns.dose:
+        return ["none"]
+    amounts = _span(doses.amount, columns.conventions.units.get(columns.dose))
+    line = f"{len(doses):,} doses from {columns.dose}, of {amounts}"
+    if implied := len(doses) - np.count_nonzero(reading.rows.events.amount):
+        line += f"; {implied:,} of them by ADDL"
+    if before := int(reading.records.observations.before.sum()):
+        line += f"; {before:,} values come just before a dose"
+    if compartment := columns.conventions.compartments.get("dose"):
+        line += f"; all into compartment {compartment}"
+    return [line]
+
+
+def _times(reading: Reading) -> str:
+    columns, time = reading.columns, reading.rows.time[reading.rows.subject >= 0]
+    unit = "" if columns.dates else f" {columns.conventions.time_unit or ''}".rstrip()
+    return f"{show_time(time.min(), columns)} to {show_time(time.max(), columns)}{unit}, from {' and '.join(columns.time)}"
+
+
+def _origin(records: Records, columns: Columns, scaling: Scaling) -> str:
+    if columns.origin:
+        text = f"each subject's {columns.origin}"
+    elif scaling.origin is None:
+        text = "each subject's own first row" + (", whose time is a covariate" if scaling.entry else "")
+    else:
+        text = f"{show_time(scaling.origin, columns)} for all subjects"
+    length = show_length(scaling.lead + scaling.horizon * scaling.span, columns)
+    advice = " (--origin changes this)" if records.origins is None and np.ptp(records.first) else ""
+    return f"{text}; the records reach {length} past it{advice}"
+
+
+def _covariate(name: str, records: Records, columns: Columns, scaling: Scaling) -> str:
+    given = records.covariates[name].dropna()
+    if name in scaling.levels:
+        levels = given.groupby([level_of(text, scaling.levels[name]) for text in given])
+        found = ", ".join(f"{texts.iloc[0]!r} ({len(texts):,})" for _, texts in levels)
+    else:
+        found = _span(given, columns.conventions.units.get(name))
+    missing = len(records.ids) - len(given)
+    return f"{name}: {found}" + (f"; missing for {missing:,} of the subjects" if missing else "")

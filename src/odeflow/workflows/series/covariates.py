@@ -1,0 +1,62 @@
+"""What is fixed for each subject: covariates, and a column of origins."""
+
+import numpy as np
+import pandas as pd
+
+from odeflow.core.errors import TableError
+from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.series.records import warn
+from odeflow.workflows.series.rows import Rows
+from odeflow.workflows.series.timing import column_of_times
+from odeflow.workflows.series.values import code_mask, variable_of_rows
+from odeflow.workflows.tables.names import fold, some
+
+
+def read_covariates(rows: Rows, columns: Columns, with_values: bool = True) -> pd.DataFrame:
+    """Returns a row for each subject. Without values, a covariate among the `names` counts as missing."""
+    table, found = rows.table, {}
+    for name in columns.covariates:
+        if name in table:
+            values = pd.Series(table.text(name) if name in columns.text else table.numbers(name))
+        elif with_values and columns.names:
+            own = variable_of_rows(table, columns.names, [name]) == 0
+            values = pd.Series(table.rows(own).numbers(columns.values[0]), np.flatnonzero(own))
+        else:
+            values = pd.Series([], dtype=float)
+        if name not in columns.text:
+            values = values[~code_mask(table, columns, name, values.to_numpy(), values.index.to_numpy())]
+        found[name] = _earliest(rows, name, values.dropna(), text=name in columns.text)
+    return pd.DataFrame(found, index=range(len(rows.ids)))
+
+
+def _earliest(rows: Rows, name: str, values: pd.Series, text: bool) -> pd.Series:
+    """Each subject's earliest value. `values` is indexed by the position of its rows."""
+    where = values.index.to_numpy(int)
+    frame = pd.DataFrame({"subject": rows.subject[where], "time": rows.time[where], "value": values.array})
+    frame = frame[frame.subject >= 0].sort_values("time", kind="stable")
+    frame = frame.drop_duplicates(["subject", "value"]).astype({"value": object})
+    distinct = (
+        frame.assign(value=frame.value.map(fold)).drop_duplicates(["subject", "value"]) if text else frame
+    )
+    changing = distinct.subject[distinct.subject.duplicated()].unique()
+    if len(changing):
+        warn(
+            f"the covariate {name!r} changes within {some([rows.ids[k] for k in changing])}; "
+            "the earliest value is used. To model its changes, make it a variable."
+        )
+    earliest = frame.sort_values(["time", "value"]).drop_duplicates("subject").set_index("subject").value
+    return earliest if text else earliest.astype(float)
+
+
+def read_origins(rows: Rows, columns: Columns, needed: np.ndarray) -> np.ndarray:
+    """Each subject's entry in the column of origins. The subjects that `needed` marks must have one."""
+    table, name = rows.table, columns.origin or ""
+    times = column_of_times(table, name, columns)
+    origins = pd.Series(times).groupby(rows.subject).first().reindex(range(len(rows.ids))).to_numpy()
+    differing = (rows.subject >= 0) & ~np.isnan(times) & (times != origins[rows.subject])
+    table.refuse(name, differing, "is not the origin of the subject's earlier rows. Give each subject one.")
+    if len(lacking := np.flatnonzero(needed & np.isnan(origins))):
+        raise TableError(
+            f"{table.source} has no {name!r} for {some([rows.ids[k] for k in lacking])}. Fill it in."
+        )
+    return origins

@@ -1,0 +1,59 @@
+"""NONMEM's data items: columns whose names say what they mean, such as EVID, and its marks for comments."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.tables import Table
+from odeflow.workflows.tables.names import short_names
+
+_ZERO = r"[-+]?(0+[.,]?0*|[.,]0+)([eE][-+]?\d+)?"
+
+
+class Items:
+    """Finds the columns with a reserved name. One to which the user gave a role is not among them."""
+
+    def __init__(self, table: Table, columns: Columns):
+        self.table = table
+        self.found = {short: name for name in columns.unused(table) for short in short_names(name)}
+        roles = {short for name in columns.all() for short in short_names(name)}
+        self.is_nonmem = bool({"evid", "mdv"} & self.found.keys() or {"dv"} & roles)
+
+    def name(self, *items: str) -> str | None:
+        return next((self.found[item] for item in items if item in self.found), None)
+
+    def numbers(self, item: str) -> np.ndarray:
+        """A column's numbers; NaN where it is empty or absent."""
+        name = self.name(item)
+        return self.table.numbers(name) if name else np.broadcast_to(np.nan, len(self.table))
+
+
+def without_comments(table: Table, columns: Columns) -> Table:
+    """Leaves out the rows that a C marks, in a column of that name or before a numbered id."""
+    items, first = Items(table, columns), table.columns[0]
+    if name := items.name("c"):
+        marks = table.text(name)
+        comment = matching(marks, r"[Cc].*" if name == first else "[Cc]")
+        # A column C may also hold the treatments A, B and C.
+        if not (comment | matching(marks, "0") | marks.isna()).all():
+            return table
+    elif items.is_nonmem and columns.id and first == table.name(columns.id[0]):
+        marks = table.text(first, keep_na=True)
+        comment = matching(marks, r"[Cc@] ?\d*|[Cc@;] .*")
+        if comment.all() or not (comment | matching(marks, r"[\d.]+") | marks.isna()).all():
+            return table
+    else:
+        return table
+    table.leave_out(comment, "a comment, marked C")
+    return table.rows(~comment)
+
+
+def matching(texts: pd.Categorical, pattern: str) -> np.ndarray:
+    return np.array([*(bool(re.fullmatch(pattern, text)) for text in texts.categories), False])[texts.codes]
+
+
+def is_zero(table: Table, name: str) -> np.ndarray:
+    """Marks the zeros of a column, whatever else it holds."""
+    return matching(table.text(name), _ZERO)

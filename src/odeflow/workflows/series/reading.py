@@ -1,0 +1,187 @@
+"""Reads the training table, or a history, into `Records`."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from odeflow.core.errors import InputError, TableError
+from odeflow.workflows.series import dosing, origins, values
+from odeflow.workflows.series.columns import Columns, require, with_variables
+from odeflow.workflows.series.covariates import read_covariates, read_origins
+from odeflow.workflows.series.records import Records, warn
+from odeflow.workflows.series.rows import Rows, open_table, read_rows, read_units, tidied
+from odeflow.workflows.series.subjects import dividing_column
+from odeflow.workflows.tables import Table, TableFormat, TableSource
+from odeflow.workflows.tables.left_out import warn_of_surprises
+from odeflow.workflows.tables.names import fold, some
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """What a table held.
+
+    Attributes:
+        columns: With the conventions that the table follows.
+        repeats: An unused column that tells apart values of one subject and time.
+    """
+
+    records: Records
+    columns: Columns
+    rows: Rows
+    repeats: str | None
+
+
+def read_training_table(
+    source: TableSource, columns: Columns, form: TableFormat | None = None, origin: object = None
+) -> Reading:
+    """Reads a table, and refuses one from which no forecast can be learned."""
+    columns.check_counts()
+    table = open_table(source, columns, form)
+    table, columns = tidied(table, origins.with_origin_column(table, columns, origin))
+    require(table, columns)
+    reading = _read(table, with_variables(table, dosing.with_dose(table, columns)), origin)
+    reading = _without_empty_variables(reading)
+    _check_it_teaches(reading)
+    warn_of_surprises(table.source, table.left_out)
+    columns = reading.columns.settle(
+        units=read_units(table, reading.columns),
+        na=list(table.form.na),
+        id_case=table.form.id_case,
+        ranges=_ranges(reading.records, reading.columns),
+    )
+    return replace(reading, columns=replace(columns, trained=True))
+
+
+def read_history(
+    source: TableSource, columns: Columns, form: TableFormat | None = None, origin: object = None
+) -> Reading:
+    """Reads what is known of the subjects to forecast, by a fitted model's columns."""
+    table = open_table(source, columns, form)
+    table, columns = tidied(table, origins.with_origin_column(table, columns, origin))
+    require(table, columns)
+    reading = _read(table, columns, origin)
+    if not reading.records.ids:
+        raise InputError(f"no row of {table.source} has both an id and a time. Fill them in.")
+    _check_names(table, columns)
+    warn_of_surprises(table.source, table.left_out)
+    return replace(reading, columns=columns)
+
+
+def _read(table: Table, columns: Columns, origin: object) -> Reading:
+    rows, columns = read_rows(table, columns)
+    dosed, measured = rows.events.amount > 0, np.ones(len(table), bool)
+    for unmeasured in rows.events.unmeasured.values():
+        measured &= ~unmeasured
+    cells = values.read_cells(table, columns, measured)
+    filled = _marked(cells.row, len(table))
+    rows.require_keys(columns, _marked(cells.row[cells.variable != values.NAMELESS], len(table)))
+    cells, placeholders = values.without_placeholders(table, columns, cells, dosed)
+    _note_unused_rows(rows, columns, used=dosed | _marked(cells.row, len(table)), filled=filled)
+    cells, limits = values.with_limits(table, columns, values.without_codes(table, columns, cells))
+    cells = cells.assign(subject=rows.subject[cells.row], time=rows.time[cells.row])
+    doses = rows.doses(columns)
+    compartments = dosing.read_compartments(table, columns, np.flatnonzero(dosed), cells)
+    repeats = dividing_column(table, columns, cells)
+    before, troughs = _before_doses(cells, doses, dosed)
+    records = Records(rows.ids, _sorted(cells, before), doses, read_covariates(rows, columns), rows.first)
+    if columns.origin:
+        records = replace(records, origins=read_origins(rows, columns, np.ones(len(rows.ids), bool)))
+    elif origin is not None:
+        records = replace(records, origins=origins.stated(origin, rows, columns))
+    columns = columns.settle(
+        placeholders=placeholders, limits=limits, compartments=compartments, troughs=troughs
+    )
+    return Reading(records, columns, rows, repeats)
+
+
+def _marked(positions: pd.Series, size: int) -> np.ndarray:
+    mask = np.zeros(size, bool)
+    mask[positions] = True
+    return mask
+
+
+def _before_doses(cells: pd.DataFrame, doses: pd.DataFrame, dosed: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Which samples precede a dose at their own time, and whether most of those at such times do."""
+    if doses.empty:
+        return np.zeros(len(cells), bool), False
+    dose_row = dosing.coinciding(cells, doses).row.to_numpy()
+    before = dosed[cells.row] | (cells.row.to_numpy() < dose_row)
+    return before, bool(2 * before.sum() > np.isfinite(dose_row).sum())
+
+
+def _sorted(cells: pd.DataFrame, before: np.ndarray) -> pd.DataFrame:
+    """The observations in an order that keeps no trace of the table's."""
+    arrays = {name: cells[name].to_numpy() for name in ("subject", "time", "variable", "value", "censored")}
+    ties = [arrays["censored"], arrays["value"], arrays["variable"], ~before]
+    order = np.lexsort([*ties, arrays["time"], arrays["subject"]])
+    return pd.DataFrame(
+        {name: array[order] for name, array in (arrays | {"before": before}).items()}, copy=False
+    )
+
+
+def _note_unused_rows(rows: Rows, columns: Columns, used: np.ndarray, filled: np.ndarray) -> None:
+    """Gives each row that holds neither a dose nor a measurement its reason."""
+    table, reasons = rows.table, dict(rows.events.unmeasured)
+    if columns.names:
+        variable = values.variable_of_rows(table, columns.names, [*columns.variables, *columns.covariates])
+        used = used | (variable >= len(columns.variables))
+        reasons["its variable was not chosen"] = variable == values.NOT_WANTED
+    reasons |= {"a zero with no variable": filled, "no value": ~used}
+    # In a wide table, one row has become several.
+    if table.sheet.lengthened:
+        used = table.frame.index.isin(table.frame.index[used])
+    for reason, mask in reasons.items():
+        table.leave_out(mask & ~used, reason)
+        used = used | mask
+
+
+def _without_empty_variables(reading: Reading) -> Reading:
+    columns, observations = reading.columns, reading.records.observations
+    present = np.bincount(observations.variable, minlength=len(columns.variables)) > 0
+    if present.all():
+        return reading
+    empty = [name for name, found in zip(columns.variables, present, strict=True) if not found]
+    if not (columns.names and present.any()):
+        raise TableError(f"{reading.rows.table.source} has no values for {some(empty)}. Check --values.")
+    observations["variable"] = (np.cumsum(present, dtype=np.int16) - 1)[observations.variable]
+    kept = [name for name in columns.variables if name not in empty]
+    return replace(reading, columns=replace(columns, variables=kept, ignored=[*columns.ignored, *empty]))
+
+
+def _check_it_teaches(reading: Reading) -> None:
+    columns, table = reading.columns, reading.rows.table
+    observations, doses = reading.records.observations, reading.records.doses
+    if not ((np.diff(observations.subject) == 0) & (np.diff(observations.time) > 0)).any():
+        subjects = f"--id {','.join(columns.id)} names subjects and " if columns.id else ""
+        raise TableError(
+            f"no subject in {table.source} has values at two different times, so there is no change to "
+            f"learn. Check that {subjects}--time {','.join(columns.time)} names their times."
+        )
+    if columns.dose and doses.empty:
+        raise TableError(f"the column {columns.dose!r} holds no dose above 0. Leave out --dose.")
+    if (reading.rows.events.amount > 0).all() and (doses.groupby("subject").amount.nunique() == 1).all():
+        warn(
+            f"every row repeats its subject's {columns.dose!r}, and each counts as a new dose. "
+            "If it was given only once, move it from --dose to --covariates."
+        )
+
+
+def _ranges(records: Records, columns: Columns) -> dict[str, list[float]]:
+    extremes = records.observations.groupby("variable").value.agg(["min", "max"])
+    ranges = dict(zip(columns.variables, extremes.to_numpy().tolist(), strict=True))
+    for name in columns.covariates:
+        if name not in columns.text and (given := records.covariates[name].dropna()).size:
+            ranges[name] = [float(given.min()), float(given.max())]
+    return ranges
+
+
+def _check_names(table: Table, columns: Columns) -> None:
+    if not columns.names:
+        return
+    names = {fold(name): name for name in table.text(columns.names, keep_na=True).categories}
+    known = {*map(fold, [*columns.variables, *columns.covariates, *columns.ignored])}
+    if unknown := [name for key, name in names.items() if key not in known]:
+        warn(f"the model does not know {some(unknown)} and skips them. It has {some(columns.variables)}.")
+    if absent := [c for c in columns.covariates if c not in table and fold(c) not in names]:
+        warn(f"{table.source} lacks the covariates {some(absent)}, which therefore count as missing.")

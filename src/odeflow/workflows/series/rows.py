@@ -1,0 +1,128 @@
+"""Opens any of the three tables, for training, history or queries, and finds what all of them have.
+
+That is a subject and a time for each row, and the doses.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from odeflow.core.errors import TableError
+from odeflow.workflows.series import dosing, timing
+from odeflow.workflows.series.columns import Columns, rejoined
+from odeflow.workflows.series.items import without_comments
+from odeflow.workflows.series.subjects import read_ids
+from odeflow.workflows.series.wide import lengthened
+from odeflow.workflows.tables import Table, TableFormat, TableSource, read_table
+from odeflow.workflows.tables.durations import time_unit
+from odeflow.workflows.tables.names import fold
+from odeflow.workflows.tables.summaries import without_summaries
+from odeflow.workflows.tables.times import Times
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A table with a row for each subject and time.
+
+    Attributes:
+        ids: The subjects, sorted.
+        subject: Each row's index into `ids`; −1 if it lacks an id or a time.
+        time: In the model's unit.
+        written: The times as the table has them.
+        first: Each subject's earliest time.
+    """
+
+    table: Table
+    ids: list[str]
+    subject: np.ndarray
+    time: np.ndarray
+    written: Times
+    first: np.ndarray
+    events: dosing.Events
+
+    def require_keys(self, columns: Columns, needed: np.ndarray) -> None:
+        """Raises if one of the `needed` rows lacks an id or a time."""
+        if not (lacking := needed & (self.subject < 0)).any():
+            return
+        position = int(lacking.argmax())
+        row = self.table.rows(np.arange(len(needed)) == position)
+        empty = [name for name in columns.id if row.text(name, keep_na=True).isna()[0]]
+        times = [name for name in columns.time if name in row]
+        name = times[0] if np.isnan(self.time[position]) else empty[0]
+        raise self.table.error(
+            name, position, "is missing, and the row needs it. Fill it in or drop the row."
+        )
+
+    def doses(self, columns: Columns) -> pd.DataFrame:
+        """The doses, as `Records` has them."""
+        dosed = self.events.amount > 0
+        self.require_keys(columns, dosed)
+        dosing.check_resets(self.table, columns, self.subject, self.time)
+        given = {
+            "subject": self.subject[dosed],
+            "time": self.time[dosed],
+            "amount": self.events.amount[dosed],
+        }
+        return dosing.read_doses(self.table, columns, pd.DataFrame(given | {"row": np.flatnonzero(dosed)}))
+
+
+def open_table(source: TableSource, columns: Columns, form: TableFormat | None) -> Table:
+    """Reads the file, with the answers that the training table was given."""
+    form, conventions = form or TableFormat(), columns.conventions
+    form = replace(form, na=[*conventions.na, *form.na], id_case=form.id_case or conventions.id_case)
+    return read_table(source, columns.all(), form)
+
+
+def tidied(table: Table, columns: Columns) -> tuple[Table, Columns]:
+    """Returns the table with a row for each subject and time, and no comments or summaries."""
+    columns = columns if columns.trained else rejoined(columns, table)
+    for name in columns.id:
+        table.name(name)
+    table = without_comments(table, columns)
+    for name in [*columns.id, *columns.time]:
+        if name in table and len(table):
+            table = without_summaries(table, name, lone_mean=not columns.trained)
+    if not len(table):
+        raise TableError(f"{table.source} has only comments. Export it again with its rows.")
+    table = lengthened(table, columns)
+    _check_units(table, columns)
+    return table, columns
+
+
+def read_rows(table: Table, columns: Columns) -> tuple[Rows, Columns]:
+    """Also returns the columns, with what the training table shows of its times."""
+    ids = read_ids(table, columns)
+    written, names = timing.read_row_times(table, columns, ids)
+    if not columns.trained:
+        dates, stated = written.notation == "dates", time_unit(table.form.time_unit)
+        columns = replace(columns, time=names, dates=dates).settle(
+            time_unit="days" if dates else stated or written.unit,
+            date_pattern=written.pattern,
+            times_of_day=timing.is_time_of_day(written) and not stated,
+        )
+    time = timing.in_model_unit(table, names[0], written, columns)
+    ids[np.isnan(time)] = np.nan
+    ids = ids.remove_unused_categories()
+    subject = ids.codes.astype(np.int32)
+    first = pd.Series(time).groupby(subject).min().drop(-1, errors="ignore").to_numpy()
+    events = dosing.read_events(table, columns)
+    return Rows(table, list(ids.categories), subject, time, written, first, events), columns
+
+
+def read_units(table: Table, columns: Columns) -> dict[str, str]:
+    names = [*columns.values, *columns.covariates, *filter(None, [columns.dose])]
+    return {name: unit for name in names if name in table and (unit := table.unit(name))}
+
+
+def _check_units(table: Table, columns: Columns) -> None:
+    def spelling(unit: str) -> str:
+        return fold(unit).replace("μ", "u").replace(" ", "")
+
+    for name, unit in read_units(table, columns).items():
+        trained = columns.conventions.units.get(name, unit)
+        if spelling(unit) != spelling(trained):
+            raise TableError(
+                f"{table.source} gives {name!r} in {unit!r}, and the model was fitted in {trained!r}. "
+                "Convert the column, or spell the unit alike if the two are the same."
+            )

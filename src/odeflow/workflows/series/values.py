@@ -1,0 +1,161 @@
+"""The measurements in a table's cells, whatever its layout: exact, censored, or mere placeholders."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from odeflow.core.errors import InputError
+from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.series.items import Items, is_zero
+from odeflow.workflows.tables import Table
+from odeflow.workflows.tables.codes import code_reason, find_codes
+from odeflow.workflows.tables.names import fold
+from odeflow.workflows.tables.numbers import ABOVE, BELOW
+
+NAMELESS, NOT_WANTED = -2, -1
+_YES = ("1", "1.0", "true", "t", "y", "yes", "blq", "bql")
+_NO = ("0", "0.0", "false", "f", "n", "no", "-")
+
+
+def variable_of_rows(table: Table, names: str, wanted: Sequence[str]) -> np.ndarray:
+    """Each row's index into `wanted`, by its entry in the column `names`."""
+    entries = table.text(names, keep_na=True)
+    index = {fold(name): k for k, name in enumerate(wanted)}
+    return np.array([*(index.get(fold(n), NOT_WANTED) for n in entries.categories), NAMELESS], np.int16)[
+        entries.codes
+    ]
+
+
+def read_cells(table: Table, columns: Columns, measured: np.ndarray) -> pd.DataFrame:
+    """Returns the row, variable, value and side of censoring of each cell that is not empty.
+
+    Only the rows that `measured` marks are read. `BLQ` has the value NaN, and a row with no name `NAMELESS`.
+    """
+    variable = None
+    if columns.names:
+        variable = variable_of_rows(table, columns.names, columns.variables)
+        measured = measured & (variable != NOT_WANTED)
+    rows, read = np.flatnonzero(measured).astype(np.int32), table.rows(measured)
+    flagged, parts = _flagged(read, columns), []
+    for k, name in enumerate(columns.values):
+        value, side = read.measurements(name)
+        if flagged.any():
+            # Such a row may hold its limit, or else a zero or the assay's raw reading.
+            stated = _stated_limits(read, columns)
+            value[(flagged == BELOW) & (side == 0) & ((value <= 0) | ~np.isnan(stated))] = np.nan
+            side = np.where(side, side, flagged)
+        filled = (~np.isnan(value) | (side != 0)) & ~read.continued(name)
+        own = np.full(filled.sum(), k, np.int16) if variable is None else variable[rows[filled]]
+        parts.append({"row": rows[filled], "variable": own, "value": value[filled], "censored": side[filled]})
+    return pd.DataFrame({key: np.concatenate([part[key] for part in parts]) for key in parts[0]}, copy=False)
+
+
+def _flagged(table: Table, columns: Columns) -> np.ndarray:
+    """The side of censoring that a column CENS or BLQ gives each row."""
+    items, side = Items(table, columns), np.zeros(len(table), np.int8)
+    # In a table of survival times, CENS is about the subject.
+    cens = items.name("cens") if items.is_nonmem or columns.dose else None
+    for name in filter(None, (cens, items.name("blq", "bql"))):
+        flags = table.text(name)
+        sides = dict.fromkeys(_NO, 0) | dict.fromkeys(_YES, BELOW) | {"-1": ABOVE}
+        meaning = np.array([*(sides.get(flag.casefold(), 2) for flag in flags.categories), 0], np.int8)[
+            flags.codes
+        ]
+        table.refuse(name, meaning == 2, "should be 1 for a value below the limit, or 0. Correct it.")
+        if len(columns.values) > 1:
+            table.refuse(
+                name, meaning != 0, "does not say which value it censors. Write BLQ in that value's cell."
+            )
+        side = np.where(meaning, meaning, side)
+    return side
+
+
+def without_placeholders(
+    table: Table, columns: Columns, cells: pd.DataFrame, dosed: np.ndarray
+) -> tuple[pd.DataFrame, dict[str, bool]]:
+    """Drops the zeros that only fill the rows of doses. Also returns `Conventions.placeholders`."""
+    rows, variable, zero = cells.row.to_numpy(), cells.variable.to_numpy(), cells.value.to_numpy() == 0
+    dropped = variable == NAMELESS
+    if (unexplained := dropped & ~zero).any():
+        problem = "leaves the row's value without a variable. Name it, or drop the row."
+        raise table.error(columns.names or "", int(rows[unexplained][0]), problem)
+    placeholders, own = {}, np.flatnonzero(dosed[rows] & ~dropped)
+    for k in np.unique(variable[own]):
+        name = columns.variables[k]
+        everywhere = bool(is_zero(table.rows(dosed), columns.values[0] if columns.names else name).all())
+        placeholders[name] = columns.conventions.placeholders.get(name, everywhere)
+        dropped[own[(variable[own] == k) & zero[own]]] = placeholders[name]
+    return cells[~dropped] if dropped.any() else cells, placeholders
+
+
+def code_mask(table: Table, columns: Columns, name: str, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Marks the values of a variable or covariate that are codes for "unknown", and notes their rows."""
+    codes = [] if "" in table.form.na else find_codes(values, columns.conventions.ranges.get(name))
+    for code in codes:
+        table.leave_out(rows[values == code], code_reason(name, code), surprising=True)
+    return np.isin(values, codes)
+
+
+def without_codes(table: Table, columns: Columns, cells: pd.DataFrame) -> pd.DataFrame:
+    coded = np.zeros(len(cells), bool)
+    values, rows = cells.value.to_numpy(), cells.row.to_numpy()
+    for name, index in _by_variable(columns, cells):
+        exact = index[cells.censored.to_numpy()[index] == 0]
+        coded[exact] = code_mask(table, columns, name, values[exact], rows[exact])
+    return cells[~coded] if coded.any() else cells
+
+
+def with_limits(
+    table: Table, columns: Columns, cells: pd.DataFrame
+) -> tuple[pd.DataFrame, dict[str, list[float | None]]]:
+    """Gives `BLQ` and `ALQ` a number. Also returns `Conventions.limits`.
+
+    A limit that nobody states is the most extreme value that was measured, since the true one lies beyond it.
+    """
+    stated, limits = _stated_limits(table, columns), {}
+    rows, side, values = cells.row.to_numpy(), cells.censored.to_numpy(), cells.value.to_numpy(copy=True)
+    for name, index in _by_variable(columns, cells):
+        own = stated[rows[index]]
+        limits[name] = _limits(values[index], side[index], own, columns.conventions.limits.get(name))
+        low, high = (np.nan if limit is None else limit for limit in limits[name])
+        wordy = np.isnan(values[index])
+        lower = np.where(np.isnan(own[wordy]), low, own[wordy])
+        values[index[wordy]] = np.where(side[index[wordy]] == BELOW, lower, high)
+        if len(lacking := index[np.isnan(values[index])]):
+            column = columns.values[0] if columns.names else name
+            raise table.error(column, int(rows[lacking[0]]), "has no limit to go by. Give it, as in <0.5.")
+    return cells.assign(value=values), limits
+
+
+def _by_variable(columns: Columns, cells: pd.DataFrame) -> list[tuple[str, np.ndarray]]:
+    groups: dict[Any, Any] = cells.groupby("variable").indices
+    return [(columns.variables[k], index) for k, index in groups.items()]
+
+
+def _limits(
+    values: np.ndarray, side: np.ndarray, stated: np.ndarray, known: list[float | None] | None
+) -> list[float | None]:
+    """One variable's lower and upper limit: the widest that is written, or else the extremes."""
+    below = pd.Series(np.append(values[side == BELOW], stated[~np.isnan(stated)]))
+    above, exact = pd.Series(values[side == ABOVE]), pd.Series(values[side == 0])
+    known_low, known_high = known or (None, None)
+    low = below.max() if below.count() else pd.Series([known_low, exact[exact > 0].min()], dtype=float).min()
+    high = above.min() if above.count() else pd.Series([known_high, exact.max()], dtype=float).max()
+    return [None if np.isnan(limit) else float(limit) for limit in (low, high)]
+
+
+def _stated_limits(table: Table, columns: Columns) -> np.ndarray:
+    """Each row's lower limit, from --lloq or from a column of that name; NaN where there is none."""
+    lloq = table.form.lloq
+    if lloq is None:
+        name = Items(table, columns).name("lloq", "loq") if len(columns.values) == 1 else None
+        return table.numbers(name) if name else np.broadcast_to(np.nan, len(table))
+    number = pd.to_numeric(str(lloq).replace(",", "."), errors="coerce")
+    is_number = np.isfinite(number)
+    if len(columns.variables if is_number else columns.values) > 1:
+        raise InputError(
+            f"--lloq {lloq} cannot suit every variable. Write each limit in its cell, as in <0.5."
+        )
+    return np.full(len(table), float(number)) if is_number else table.numbers(str(lloq))
