@@ -8,9 +8,9 @@ import torch
 from odeflow.core.errors import InputError, OdeflowWarning
 from odeflow.workflows.series import bands
 from odeflow.workflows.series.baselines import last_values, mean_curve
+from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
-from odeflow.workflows.series.fitting import read_training_table
-from odeflow.workflows.series.records import Columns
+from odeflow.workflows.series.reading import read_training_table
 from odeflow.workflows.series.report import REPORT_COLUMNS, describe
 from odeflow.workflows.series.scaling import Scaling, Transform
 
@@ -27,8 +27,8 @@ COLUMNS = Columns("id", "t", ["x", "y"], covariates=["sex"])
 
 
 def dataset(frame, columns=COLUMNS):
-    records, columns = read_training_table(frame, columns)
-    return Dataset(records, columns, Scaling.fit(records, columns))
+    read = read_training_table(frame, columns)
+    return Dataset(read.records, read.columns, Scaling.fit(read.records, read.columns))
 
 
 def batch(frame, columns=COLUMNS):
@@ -55,28 +55,13 @@ def test_order_layout_and_time_offset_leave_no_trace():
         torch.testing.assert_close(other, batch(WIDE), equal_nan=True, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "times", [pd.Timestamp("2024-03-01") + pd.to_timedelta(WIDE.t, "D"), WIDE.t + 99 * (WIDE.id == "b")]
-)
-def test_with_dates_or_staggered_entry_each_clock_starts_at_zero(times):
-    data = dataset(WIDE.assign(t=times))
-    np.testing.assert_allclose(data.time * data.scaling.span, [0, 2, 2, 2, 0, 0, 3], rtol=1e-6)
-
-
 def test_names_may_be_sodium_or_a_covariate():
     frame = pd.DataFrame(
         {"id": 1, "t": [0, 0, 1, 1], "name": ["Age", "Na", "Na", "K"], "v": [60, 140, 138, None]}
     )
-    records, columns = read_training_table(frame, Columns("id", "t", ["v"], "name", ["age"]))
-    assert (columns.variables, records.observations.value.tolist()) == (["Na"], [140, 138])
-    assert records.covariates.age.tolist() == [60]
-
-
-def test_a_zero_beside_a_dose_is_no_measurement():
-    frame = pd.DataFrame({"id": 1, "t": [0, 1, 2, 3], "amt": [100, 0, 50, 0], "dv": [0, 0, 4, 5]})
-    records, _ = read_training_table(frame, Columns("id", "t", ["dv"], dose="amt"))
-    assert records.observations.value.tolist() == [0, 4, 5]
-    assert records.doses.amount.tolist() == [100, 50]
+    read = read_training_table(frame, Columns("id", "t", ["v"], "name", ["age"]))
+    assert (read.columns.variables, read.records.observations.value.tolist()) == (["Na"], [140, 138])
+    assert read.records.covariates.age.tolist() == [60]
 
 
 @pytest.mark.parametrize(

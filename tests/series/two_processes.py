@@ -12,16 +12,16 @@ from odeflow.cli import main
 from odeflow.workflows.processes import process_group, rank_and_size
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.ensemble import Ensemble, training_loss
-from odeflow.workflows.series.fitting import read_training_table
-from odeflow.workflows.series.records import Columns
+from odeflow.workflows.series.reading import read_training_table
+from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.scaling import Scaling
 from odeflow.workflows.training import Minibatch, Plan, accumulate_gradients, seeded
 
 
 def gradient(table):
     """Returns the gradient of one minibatch of 7 series, and the steps that this process's solver took."""
-    records, columns = read_training_table(table, Columns("id", "time", ["conc"], dose="dose"))
-    data = Dataset(records, columns, Scaling.fit(records, columns))
+    read = read_training_table(table, Columns("id", "time", ["conc"], dose="dose"))
+    data = Dataset(read.records, read.columns, Scaling.fit(read.records, read.columns))
     with seeded(0):
         ensemble = Ensemble(1, {"features": 1, "correlated": True, "fastest": 20.0})
     steps = []

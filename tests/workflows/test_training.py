@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from odeflow.core.errors import ModelError
+from odeflow.workflows import progress
 from odeflow.workflows.training import Checkpoint, Minibatch, Plan, cosine, seeded, train
 
 X = torch.linspace(-1, 1, 20)[:, None]
@@ -73,6 +74,27 @@ def test_a_foreign_or_damaged_checkpoint_is_refused(tmp_path):
     (tmp_path / "state").write_bytes(b"broken")
     with pytest.raises(ModelError, match="damaged"):
         run(checkpoint=Checkpoint(tmp_path / "state", "one run", resume=True))
+
+
+@pytest.mark.parametrize("part", ["weights", "progress"])
+def test_one_changed_byte_in_a_checkpoint_is_noticed(tmp_path, part):
+    checkpoint = Checkpoint(tmp_path / "state", "one run", resume=True)
+    run(checkpoint=checkpoint)
+    data = bytearray(checkpoint.path.read_bytes())
+    data[-2 if part == "weights" else data.index(b": 40") + 2] ^= 1
+    checkpoint.path.write_bytes(data)
+    with pytest.raises(ModelError, match="damaged"):
+        run(checkpoint=checkpoint)
+
+
+def test_a_log_gets_occasional_lines_and_no_bar(capsys, monkeypatch):
+    run(replace(PLAN, label="fitting"))
+    log = capsys.readouterr().err
+    assert "\r" not in log
+    assert [line.split(" after")[0] for line in log.splitlines()] == ["fitting: 0 of 40", "fitting: 40 of 40"]
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    run(replace(PLAN, label="fitting"))
+    assert "fitting: 20 of 40" in capsys.readouterr().err
 
 
 def test_divergence_is_an_error():

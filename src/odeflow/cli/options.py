@@ -52,7 +52,8 @@ def add_table_options(parser: argparse.ArgumentParser, series: bool = False) -> 
 def table_format(arguments: argparse.Namespace) -> "TableFormat":
     from odeflow.workflows.tables import TableFormat
 
-    return TableFormat(**{name: getattr(arguments, name, None) for name in TableFormat.__dataclass_fields__})
+    given = vars(arguments)
+    return TableFormat(**{name: given[name] for name in TableFormat.__dataclass_fields__ if name in given})
 
 
 def add_training_options(parser: argparse.ArgumentParser) -> None:

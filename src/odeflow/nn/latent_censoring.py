@@ -1,4 +1,4 @@
-"""Values that are known only to lie beyond a limit, such as a concentration below what an assay can measure."""
+"""Values that are known only to lie beyond a limit, such as a concentration too low to measure."""
 
 import math
 

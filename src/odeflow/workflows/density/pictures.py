@@ -31,7 +31,7 @@ def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
             across, up = min(i, j), max(i, j)
             panel.set(xlim=limits[across], xlabel=model.columns[across][:28])
             if i == j:
-                edges = _edges(*limits[i], model.grids[i])
+                edges = _edges(limits[i, 0], limits[i, 1], model.grids[i])
                 _histograms(panel, data[:, i], samples[:, i], edges, (BLUE, ORANGE))
                 continue
             points, colour = (data, BLUE) if i > j else (samples[: max(len(data), 500)], ORANGE)

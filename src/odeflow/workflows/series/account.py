@@ -1,13 +1,14 @@
-"""What `fit` found in a table and what it left out, in words, so that a misreading is seen before training."""
+"""What `fit` found in a table and what it left out, so that a misreading is seen before training."""
 
 import numpy as np
 import pandas as pd
 
 from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.series.items import Items
 from odeflow.workflows.series.reading import Reading
 from odeflow.workflows.series.records import Records
 from odeflow.workflows.series.scaling import Scaling, level_of
-from odeflow.workflows.series.timing import show_length, show_time
+from odeflow.workflows.series.timing import show_time
 from odeflow.workflows.tables.names import some
 from odeflow.workflows.tables.numbers import ABOVE, BELOW
 
@@ -19,6 +20,7 @@ def account(reading: Reading, scaling: Scaling, whole: bool) -> str:
     """Unless it is `whole`, long lists are cut short."""
     records, columns, table = reading.records, reading.columns, reading.rows.table
     left_out = [entry.describe(None if whole else _MOST_RUNS) for entry in table.left_out]
+    unused = Items(table, columns).others()
     sections = {
         "Subjects": _subjects(reading),
         "Values": _values(records, columns),
@@ -26,12 +28,12 @@ def account(reading: Reading, scaling: Scaling, whole: bool) -> str:
         "Times": [_times(reading)],
         "Time origin": [_origin(records, columns, scaling)],
         "Covariates": [_covariate(name, records, columns, scaling) for name in columns.covariates],
-        "Other columns": [some(columns.unused(table), 10_000 if whole else 12)]
-        if columns.unused(table)
-        else [],
+        "Not used": [some(unused, len(unused) if whole else _MOST_LINES)] if unused else [],
         "Left out": left_out or ["nothing"],
     }
-    encoding = "" if (table.encoding or "ascii").lower().startswith(("ascii", "utf-8")) else f", as {table.encoding}"
+    encoding = (
+        "" if (table.encoding or "ascii").lower().startswith(("ascii", "utf-8")) else f", as {table.encoding}"
+    )
     lines = [f"Read {table.source}{encoding}:"]
     for title, entries in sections.items():
         if not whole and len(entries) > _MOST_LINES:
@@ -80,7 +82,7 @@ def _doses(reading: Reading) -> list[str]:
     if implied := len(doses) - np.count_nonzero(reading.rows.events.amount):
         line += f"; {implied:,} of them by ADDL"
     if before := int(reading.records.observations.before.sum()):
-        line += f"; {before:,} values come just before a dose"
+        line += f"; {before:,} of the values just before a dose"
     if compartment := columns.conventions.compartments.get("dose"):
         line += f"; all into compartment {compartment}"
     return [line]
@@ -89,7 +91,8 @@ def _doses(reading: Reading) -> list[str]:
 def _times(reading: Reading) -> str:
     columns, time = reading.columns, reading.rows.time[reading.rows.subject >= 0]
     unit = "" if columns.dates else f" {columns.conventions.time_unit or ''}".rstrip()
-    return f"{show_time(time.min(), columns)} to {show_time(time.max(), columns)}{unit}, from {' and '.join(columns.time)}"
+    first, last = (show_time(end, columns) for end in (time.min(), time.max()))
+    return f"{first} to {last}{unit}, from {' and '.join(columns.time)}"
 
 
 def _origin(records: Records, columns: Columns, scaling: Scaling) -> str:
@@ -99,9 +102,8 @@ def _origin(records: Records, columns: Columns, scaling: Scaling) -> str:
         text = "each subject's own first row" + (", whose time is a covariate" if scaling.entry else "")
     else:
         text = f"{show_time(scaling.origin, columns)} for all subjects"
-    length = show_length(scaling.lead + scaling.horizon * scaling.span, columns)
     advice = " (--origin changes this)" if records.origins is None and np.ptp(records.first) else ""
-    return f"{text}; the records reach {length} past it{advice}"
+    return text + advice
 
 
 def _covariate(name: str, records: Records, columns: Columns, scaling: Scaling) -> str:

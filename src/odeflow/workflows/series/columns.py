@@ -80,7 +80,7 @@ class Columns:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Columns":
-        return cls(**(config | {"conventions": Conventions(**config["conventions"])}))
+        return replace(cls(**config), conventions=Conventions(**config["conventions"]))
 
     def settle(self, **conventions: Any) -> "Columns":
         return replace(self, conventions=replace(self.conventions, **conventions))

@@ -62,9 +62,10 @@ class Dataset:
         self.covariates = scaling.covariates(records)
         if (self.dose_time < 0).any():
             early = records.doses.subject.iloc[int(self.dose_time.argmin())]
+            start = show_time(self.origins[early], columns)
             raise TableError(
-                f"{records.ids[early]!r} has a dose before {show_time(self.origins[early], columns)}, where the "
-                "training records began. Measure its times from the same starting point, or give its --origin."
+                f"{records.ids[early]!r} has a dose before {start}, where the training records began. "
+                "Measure its times from the same starting point, or give its own with --origin."
             )
 
     def __len__(self) -> int:

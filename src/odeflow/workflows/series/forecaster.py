@@ -25,6 +25,7 @@ from odeflow.workflows.series.reading import read_history
 from odeflow.workflows.series.records import warn
 from odeflow.workflows.series.report import REPORT_COLUMNS, describe
 from odeflow.workflows.series.scaling import Scaling
+from odeflow.workflows.series.stages import Stages
 from odeflow.workflows.tables import TableFormat, TableSource
 
 KIND = "series"
@@ -91,7 +92,7 @@ class Forecaster:
             asked = queries.at_table(at, table_format, reading, origin)
         ensemble, widths, columns = self._ensemble, self._widths, reading.columns
         data = Dataset(asked.records, columns, self._scaling)
-        reach.check_origins(ensemble, widths, data, columns, self.training["subjects"])
+        reach.check_origins(Stages(ensemble, widths, data, columns, self.training["subjects"]))
         reach.check_reach(data, columns, asked.subject, asked.time)
         result = predict(ensemble.members, widths, data, asked.subject, asked.time, asked.before)
         if plot is not None:

@@ -17,12 +17,24 @@ class Items:
 
     def __init__(self, table: Table, columns: Columns):
         self.table = table
-        self.found = {short: name for name in columns.unused(table) for short in short_names(name)}
+        self._unused = columns.unused(table)
+        self.found = {short: name for name in self._unused for short in short_names(name)}
         roles = {short for name in columns.all() for short in short_names(name)}
-        self.is_nonmem = bool({"evid", "mdv"} & self.found.keys() or {"dv"} & roles)
+        self.is_nonmem = bool({"evid", "mdv"} & self.found.keys() or "dv" in roles)
+        self.has_dosing = self.is_nonmem or bool(columns.dose)
 
     def name(self, *items: str) -> str | None:
         return next((self.found[item] for item in items if item in self.found), None)
+
+    def others(self) -> list[str]:
+        """The columns that have neither a role nor a meaning of their own in this table."""
+        meant = {"evid", "mdv", "blq", "bql", "lloq", "loq"}
+        meant |= (
+            {"c", "cens", "cmt", "adm", "addl", "ii", "rate", "dur", "tinf", "ss"}
+            if self.has_dosing
+            else set()
+        )
+        return [name for name in self._unused if not short_names(name) & meant]
 
     def numbers(self, item: str) -> np.ndarray:
         """A column's numbers; NaN where it is empty or absent."""

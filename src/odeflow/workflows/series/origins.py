@@ -51,8 +51,10 @@ def own_clocks_fit(records: Records) -> bool:
     if np.ptp(first) == 0 or len(last) < 3:
         return False
     common, own = (_misfit(observations, start) for start in (np.full(len(first), first.min()), first))
-    gain = common - own
-    return bool(own.sum() < 0.8 * common.sum() and gain.mean() > _PLAIN * gain.sem())
+    gain = (common - own).to_numpy()
+    return bool(
+        own.sum() < 0.8 * common.sum() and gain.mean() > _PLAIN * gain.std(ddof=1) / np.sqrt(len(gain))
+    )
 
 
 def entry_matters(records: Records) -> bool:
@@ -66,7 +68,7 @@ def entry_matters(records: Records) -> bool:
         ranks, n = levels[entry.index].rank(), len(levels)
         if n < 5 or ranks.nunique() < 2 or entry.nunique() < 2:
             continue
-        trend = ranks.corr(entry.rank())
+        trend = np.corrcoef(ranks, entry.rank())[0, 1]
         likeness = np.corrcoef(ranks[1:], ranks[:-1])[0, 1] if ranks.nunique() > 2 else 0  # sees a hump too
         if trend**2 * (n - 2) > _PLAIN**2 * (1 - trend**2) or likeness * np.sqrt(n) > _PLAIN:
             return True

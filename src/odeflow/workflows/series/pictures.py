@@ -127,7 +127,7 @@ def _suits_log_axis(variable: str, columns: Columns) -> bool:
 
 
 def _use_log_axis(axes: "Axes", frames: list[pd.DataFrame]) -> None:
-    """A band may reach down to 0, so the measurements and the forecast set the lower edge. Zeros sit on it."""
+    """A band may reach down to 0, so the values and the forecast set the lower edge. Zeros sit on it."""
     curve, known, later = frames
     shown = np.concatenate([curve["mean"], known.value, later.value])
     if not (shown > 0).any():

@@ -55,17 +55,10 @@ def at_table(source: TableSource, form: TableFormat | None, history: Reading, or
         {"subject": known[rows.subject], "time": rows.time, "row": np.arange(len(rows.time))}
     )
     planned = rows.doses(columns).assign(subject=lambda doses: known[doses.subject])
-    dosed = rows.events.amount > 0
-    dosing.read_compartments(rows.table, columns, np.flatnonzero(dosed), asked[:0])
     records = _with_planned_doses(records, planned, rows, columns, origin)
     warn_of_surprises(rows.table.source, rows.table.left_out)
-    # A row of its own decides, by its place, whether a time comes before or after the table's dose there.
-    dose_row = dosing.coinciding(asked, planned[planned.row < len(asked)]).row.to_numpy()
-    ordered = ~dosed & ~np.isnan(dose_row)
-    asked["before"] = np.where(ordered, asked.row < dose_row, _before_by_custom(asked, records, columns))
-    asked["before"] = (
-        asked.iloc[np.argsort(dosed, kind="stable")].groupby(["subject", "time"]).before.transform("first")
-    )
+    by_order = _before_by_order(asked, planned, rows.events.amount > 0)
+    asked["before"] = np.where(np.isnan(by_order), _before_by_custom(asked, records, columns), by_order == 1)
     asked = asked.drop_duplicates(["subject", "time"])
     written = rows.written._replace(values=rows.written.values[asked.row])
     labels = _labels(rows, columns, rows.subject[asked.row], written, isinstance(source, pd.DataFrame))
@@ -101,8 +94,15 @@ def until_time(until: object, history: Reading, from_frame: bool) -> Queries:
     )
 
 
+def _before_by_order(asked: pd.DataFrame, planned: pd.DataFrame, dosed: np.ndarray) -> np.ndarray:
+    """Where a time has both a dose's row and a row without one: 1 if the latter is first, else 0. Or NaN."""
+    dose_row = dosing.coinciding(asked, planned[planned.row < len(asked)]).row
+    before = (asked.row < dose_row).astype(float).mask(dosed | dose_row.isna())
+    return before.groupby([asked.subject, asked.time]).transform("first").to_numpy()
+
+
 def _before_by_custom(asked: pd.DataFrame, records: Records, columns: Columns) -> np.ndarray:
-    """At the time of a dose, a forecast is for the kind of sample that the training table had at such times."""
+    """At a dose's time, a forecast is for the kind of sample that the training table had at such times."""
     return columns.conventions.troughs & dosing.coinciding(asked, records.doses).row.notna().to_numpy()
 
 
@@ -146,9 +146,9 @@ def _with_planned_doses(
     in_history = dosing.coinciding(planned, records.doses).amount.to_numpy()
     in_table = dosing.coinciding(planned, planned).amount.to_numpy()
     if len(clashes := np.flatnonzero(~np.isnan(in_history) & ~np.isclose(in_history, in_table, atol=0))):
-        k = clashes[0]
+        k, source = clashes[0], rows.table.source
         raise TableError(
-            f"{rows.table.source} gives {records.ids[planned.subject.iloc[k]]!r} a dose of {in_table[k]:g} at "
+            f"{source} gives {records.ids[planned.subject.iloc[k]]!r} a dose of {in_table[k]:g} at "
             f"{show_time(planned.time.iloc[k], columns)}, where the history gives {in_history[k]:g}. Correct "
             "one of them; if both were given, list both in one table."
         )

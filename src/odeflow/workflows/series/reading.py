@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from odeflow.core.errors import InputError, TableError
-from odeflow.workflows.series import dosing, origins, values
+from odeflow.workflows.series import dosing, origins, unmodelled, values
 from odeflow.workflows.series.columns import Columns, require, with_variables
 from odeflow.workflows.series.covariates import read_covariates, read_origins
+from odeflow.workflows.series.events import with_dose
 from odeflow.workflows.series.records import Records, warn
 from odeflow.workflows.series.rows import Rows, open_table, read_rows, read_units, tidied
 from odeflow.workflows.series.subjects import dividing_column
@@ -40,7 +41,7 @@ def read_training_table(
     table = open_table(source, columns, form)
     table, columns = tidied(table, origins.with_origin_column(table, columns, origin))
     require(table, columns)
-    reading = _read(table, with_variables(table, dosing.with_dose(table, columns)), origin)
+    reading = _read(table, with_variables(table, with_dose(table, columns)), origin)
     reading = _without_empty_variables(reading)
     _check_it_teaches(reading)
     warn_of_surprises(table.source, table.left_out)
@@ -65,34 +66,41 @@ def read_history(
         raise InputError(f"no row of {table.source} has both an id and a time. Fill them in.")
     _check_names(table, columns)
     warn_of_surprises(table.source, table.left_out)
-    return replace(reading, columns=columns)
+    return replace(reading, columns=columns)  # the model's conventions, not the history's
 
 
 def _read(table: Table, columns: Columns, origin: object) -> Reading:
     rows, columns = read_rows(table, columns)
-    dosed, measured = rows.events.amount > 0, np.ones(len(table), bool)
-    for unmeasured in rows.events.unmeasured.values():
-        measured &= ~unmeasured
-    cells = values.read_cells(table, columns, measured)
-    filled = _marked(cells.row, len(table))
-    rows.require_keys(columns, _marked(cells.row[cells.variable != values.NAMELESS], len(table)))
-    cells, placeholders = values.without_placeholders(table, columns, cells, dosed)
-    _note_unused_rows(rows, columns, used=dosed | _marked(cells.row, len(table)), filled=filled)
-    cells, limits = values.with_limits(table, columns, values.without_codes(table, columns, cells))
-    cells = cells.assign(subject=rows.subject[cells.row], time=rows.time[cells.row])
+    cells, columns = _measurements(rows, columns)
     doses = rows.doses(columns)
-    compartments = dosing.read_compartments(table, columns, np.flatnonzero(dosed), cells)
+    sampled = unmodelled.check_samples(table, columns, cells.row.to_numpy())
+    compartments = {"dose": rows.events.compartment, "sample": sampled}
     repeats = dividing_column(table, columns, cells)
-    before, troughs = _before_doses(cells, doses, dosed)
+    before, troughs = _before_doses(cells, doses, rows.events.amount > 0)
     records = Records(rows.ids, _sorted(cells, before), doses, read_covariates(rows, columns), rows.first)
     if columns.origin:
         records = replace(records, origins=read_origins(rows, columns, np.ones(len(rows.ids), bool)))
     elif origin is not None:
         records = replace(records, origins=origins.stated(origin, rows, columns))
-    columns = columns.settle(
-        placeholders=placeholders, limits=limits, compartments=compartments, troughs=troughs
-    )
+    columns = columns.settle(troughs=troughs, compartments={k: c for k, c in compartments.items() if c})
     return Reading(records, columns, rows, repeats)
+
+
+def _measurements(rows: Rows, columns: Columns) -> tuple[pd.DataFrame, Columns]:
+    """Returns the row, subject, time, variable, value and censoring of each measurement."""
+    table, dosed = rows.table, rows.events.amount > 0
+    measured = np.ones(len(table), bool)
+    for unmeasured in rows.events.unmeasured.values():
+        measured &= ~unmeasured
+    cells = values.read_cells(table, columns, measured)
+    filled = _marked(cells.row, len(table))
+    cells, placeholders = values.without_placeholders(table, columns, cells, dosed)
+    kept = _marked(cells.row, len(table))
+    rows.require_keys(columns, kept)
+    _note_unused_rows(rows, columns, used=dosed | kept, filled=filled)
+    cells, limits = values.with_limits(table, columns, values.without_codes(table, columns, cells))
+    cells = cells.assign(subject=rows.subject[cells.row], time=rows.time[cells.row])
+    return cells, columns.settle(placeholders=placeholders, limits=limits)
 
 
 def _marked(positions: pd.Series, size: int) -> np.ndarray:

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from odeflow.core.errors import TableError
-from odeflow.workflows.series import dosing, timing
+from odeflow.workflows.series import dosing, timing, unmodelled
 from odeflow.workflows.series.columns import Columns, rejoined
+from odeflow.workflows.series.events import Events, read_events
 from odeflow.workflows.series.items import without_comments
 from odeflow.workflows.series.subjects import read_ids
 from odeflow.workflows.series.wide import lengthened
@@ -39,7 +40,7 @@ class Rows:
     time: np.ndarray
     written: Times
     first: np.ndarray
-    events: dosing.Events
+    events: Events
 
     def require_keys(self, columns: Columns, needed: np.ndarray) -> None:
         """Raises if one of the `needed` rows lacks an id or a time."""
@@ -58,13 +59,12 @@ class Rows:
         """The doses, as `Records` has them."""
         dosed = self.events.amount > 0
         self.require_keys(columns, dosed)
-        dosing.check_resets(self.table, columns, self.subject, self.time)
-        given = {
-            "subject": self.subject[dosed],
-            "time": self.time[dosed],
-            "amount": self.events.amount[dosed],
-        }
-        return dosing.read_doses(self.table, columns, pd.DataFrame(given | {"row": np.flatnonzero(dosed)}))
+        unmodelled.check_resets(self.table, columns, self.subject, self.time)
+        rows = np.flatnonzero(dosed)
+        written = pd.DataFrame({"subject": self.subject[rows], "time": self.time[rows]})
+        written = written.assign(amount=self.events.amount[rows], row=rows)
+        doses = pd.concat([written, dosing.implied_doses(self.table, columns, written)])
+        return doses.sort_values(["subject", "time", "amount"], ignore_index=True)
 
 
 def open_table(source: TableSource, columns: Columns, form: TableFormat | None) -> Table:
@@ -106,7 +106,7 @@ def read_rows(table: Table, columns: Columns) -> tuple[Rows, Columns]:
     ids = ids.remove_unused_categories()
     subject = ids.codes.astype(np.int32)
     first = pd.Series(time).groupby(subject).min().drop(-1, errors="ignore").to_numpy()
-    events = dosing.read_events(table, columns)
+    events = read_events(table, columns)
     return Rows(table, list(ids.categories), subject, time, written, first, events), columns
 
 

@@ -22,7 +22,7 @@ _MOST_CANDIDATES = 50
 def read_ids(table: Table, columns: Columns) -> pd.Categorical:
     """Returns each row's id, with sorted categories. An id of several columns reads "P0/2"."""
     if not columns.id:
-        return pd.Categorical.from_codes(np.zeros(len(table), np.int8), pd.Index([ONLY_SERIES]))
+        return pd.Categorical(np.array([ONLY_SERIES], object))[np.zeros(len(table), np.int8)]
     parts = [table.text(name, keep_na=True) for name in columns.id]
     if any(part.isna().any() for part in parts):
         parts = _filled_down(parts)
@@ -100,8 +100,8 @@ def dividing_column(table: Table, columns: Columns, cells: pd.DataFrame) -> str 
         if named or not columns.id:
             who = f"one {columns.id[0]!r}" if columns.id else "what would be a single series"
             raise TableError(
-                f"{table.source}: the column {name!r} splits {who} into series that overlap in time. Fit with "
-                f"--id {','.join([*columns.id, name])}, or remove that column if its rows are repeats."
+                f"{table.source}: the column {name!r} splits {who} into series that overlap in time. Fit "
+                f"with --id {','.join([*columns.id, name])}, or remove that column if its rows are repeats."
             )
         doubtful = doubtful or name
     return doubtful

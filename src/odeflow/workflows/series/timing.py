@@ -99,7 +99,7 @@ def _elapsed(table: Table, columns: Columns) -> bool:
 
 
 def _partner(table: Table, columns: Columns, name: str, times: Times, ids: pd.Categorical) -> str | None:
-    """The other half of a date or a time of day, where the table has one without which rows would be confused."""
+    """The date that goes with a time of day, or the reverse, if the rows would be confused without it."""
     unused = [other for other in columns.unused(table)[:_MOST_CANDIDATES] if other]
     if is_time_of_day(times) and not _elapsed(table, columns):
         found = [other for other in unused if _is_changing_date(table, other, columns, ids)]
@@ -110,14 +110,14 @@ def _partner(table: Table, columns: Columns, name: str, times: Times, ids: pd.Ca
         return None
     if len(found) > 1:
         raise TableError(
-            f"{table.source}: both {found[0]!r} and {found[1]!r} could go with {name!r}. Name the date and the "
-            "time of day, as in --time DATE,TIME."
+            f"{table.source}: both {found[0]!r} and {found[1]!r} could go with {name!r}. Name the date and "
+            "the time of day, as in --time DATE,TIME."
         )
     return next(iter(found), None)
 
 
 def _changes(values: np.ndarray, groups: list[np.ndarray]) -> bool:
-    return bool((pd.Series(values).groupby(groups).nunique() > 1).any())  # type: ignore[arg-type]
+    return bool((pd.Series(values).groupby(groups).nunique() > 1).any())
 
 
 def _is_changing_date(table: Table, name: str, columns: Columns, ids: pd.Categorical) -> bool:
@@ -167,7 +167,7 @@ def _check_midnight(table: Table, columns: Columns, name: str, times: Times, ids
     groups = [ids.codes]
     if columns.names and columns.names in table:
         groups.append(table.text(columns.names, keep_na=True).codes)
-    steps = pd.Series(times.to("h")).groupby(groups).diff().to_numpy()  # type: ignore[arg-type]
+    steps = pd.Series(times.to("h")).groupby(groups).diff().to_numpy()
     if (steps > 0).any() or (steps < 0).sum() == 1:
         problem = (
             "is earlier than the subject's row before it, as if midnight had passed. Add a column of dates; "

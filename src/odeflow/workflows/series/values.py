@@ -56,7 +56,7 @@ def _flagged(table: Table, columns: Columns) -> np.ndarray:
     """The side of censoring that a column CENS or BLQ gives each row."""
     items, side = Items(table, columns), np.zeros(len(table), np.int8)
     # In a table of survival times, CENS is about the subject.
-    cens = items.name("cens") if items.is_nonmem or columns.dose else None
+    cens = items.name("cens") if items.has_dosing else None
     for name in filter(None, (cens, items.name("blq", "bql"))):
         flags = table.text(name)
         sides = dict.fromkeys(_NO, 0) | dict.fromkeys(_YES, BELOW) | {"-1": ABOVE}

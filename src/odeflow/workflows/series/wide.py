@@ -1,6 +1,7 @@
 """Tables with a row for each subject and the times across the columns."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -22,36 +23,42 @@ def lengthened(table: Table, columns: Columns) -> Table:
     """
     if any(name in table for name in [*columns.time, *columns.values]):
         return table
-    headings = {name: _time_in(name, columns) for name in columns.unused(table)}
-    cells = {found: name for name, found in headings.items() if found}
-    times = list(dict.fromkeys(time for _, time in cells))
-    if len(times) < (1 if columns.trained else 2):
+    cells = _cells_by_slot(table, columns)
+    slots = list(dict.fromkeys(slot for _, slot in cells))
+    if len({time for time, _ in slots}) < (1 if columns.trained else 2):
         return table
-    if len(cells) < sum(map(bool, headings.values())):
-        twice = next(name for name, found in headings.items() if found and cells[found] != name)
-        raise TableError(
-            f"{table.source} has two columns for the time in {twice!r}. Give repeats a row each."
-        )
     if columns.dose and columns.dose in table:
         raise TableError(
             f"{table.source} has its times across the columns, so {columns.dose!r} has no time. If it was "
             "given once, at the start, name it in --covariates. Otherwise give the table a row for each time."
         )
-    _refuse_repeated_headings(table, columns)
-    kept = table.frame.iloc[:, [k for k, name in enumerate(table.columns) if not headings.get(name)]]
-    frame = kept.iloc[np.tile(np.arange(len(table)), len(times))].copy()
-    frame[columns.time[0]] = pd.Categorical(times)[np.repeat(np.arange(len(times)), len(table))]
-    empty = pd.Series(np.nan, table.frame.index)
+    others = np.setdiff1d(np.arange(len(table.columns)), list(cells.values()))
+    frame = table.frame.iloc[:, others].iloc[np.tile(np.arange(len(table)), len(slots))].copy()
+    frame[columns.time[0]] = pd.Categorical([time for time, _ in slots]).repeat(len(table))
+    empty = np.full(len(table), np.nan)
     for value in columns.values:
-        parts = [table.column(cells[value, time]) if (value, time) in cells else empty for time in times]
-        frame[value] = np.concatenate([part.to_numpy() for part in parts])
-    stated = {value: unit for (value, _), name in cells.items() if (unit := table.sheet.units.get(name))}
-    sheet = replace(table.sheet, frame=frame, units=table.sheet.units | stated, lengthened=True)
+        positions = [cells.get((value, slot)) for slot in slots]
+        frame[value] = np.concatenate([empty if k is None else table.frame.iloc[:, k] for k in positions])
+    units = table.sheet.units
+    stated = {value: units[table.columns[k]] for (value, _), k in cells.items() if table.columns[k] in units}
+    sheet = replace(table.sheet, frame=frame, units=units | stated, lengthened=True)
     return Table(sheet, table.source, table.form, columns.all())
 
 
+def _cells_by_slot(table: Table, columns: Columns) -> dict[tuple[str, tuple[str, int]], int]:
+    """The position of each value's column at each slot: a time, and which replicate at that time."""
+    taken = {table.name(name) for name in columns.all() if name in table}
+    cells, replicates = {}, Counter[tuple[str, str]]()
+    for position, heading in enumerate(table.columns):
+        if heading not in taken and (found := _time_in(heading, columns)):
+            value, time = found
+            cells[value, (time, replicates[found])] = position
+            replicates[found] += 1
+    return cells
+
+
 def _time_in(heading: str, columns: Columns) -> tuple[str, str] | None:
-    """Returns the value and the time that a heading such as `0.5`, `Day 3`, `t12` or `conc_24h` stands for."""
+    """The value and the time that a heading such as `0.5`, `Day 3`, `t12` or `conc_24h` stands for."""
     value, time = columns.values[0] if len(columns.values) == 1 else None, heading
     for name in sorted(columns.values, key=len, reverse=True):
         word = re.escape(name)
@@ -65,9 +72,3 @@ def _time_in(heading: str, columns: Columns) -> tuple[str, str] | None:
         if value and looks_like_time(spelling):
             return value, spelling
     return None
-
-
-def _refuse_repeated_headings(table: Table, columns: Columns) -> None:
-    for name, count in pd.Series(table.columns).value_counts().items():
-        if count > 1 and _time_in(str(name), columns):
-            raise TableError(f"{table.source} has {count} columns named {name!r}. Give repeats a row each.")

@@ -40,8 +40,8 @@ def read_sheet(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
         return _read_text(path, wanted, form)
     except UnicodeError as error:
         raise TableError(
-            f"{path} is not {form.encoding or 'UTF-8, UTF-16 or Windows-1252'} text. Save it as UTF-8, or name "
-            "its encoding, such as --encoding cp1251 or --encoding shift_jis."
+            f"{path} is not {form.encoding or 'UTF-8, UTF-16 or Windows-1252'} text. Save it as UTF-8, or "
+            "name its encoding, such as --encoding cp1251 or --encoding shift_jis."
         ) from error
     except (OSError, EOFError, zlib.error, csv.Error, zipfile.BadZipFile) as error:
         reason = getattr(error, "strerror", None) or error
@@ -118,7 +118,7 @@ def _split(path: Path, text: io.TextIOWrapper, separator: str, header: int, widt
     words = _AfterLine(separator.join(['"word"'] * width) + "\n", text)
     try:
         cells = pd.read_csv(
-            words,  # type: ignore[call-overload]
+            words,
             sep=r"\s+" if separator == " " else separator,
             names=range(width),
             dtype="category",
@@ -130,6 +130,7 @@ def _split(path: Path, text: io.TextIOWrapper, separator: str, header: int, widt
         place = re.search(r"(line|row) (\d+)", str(error))  # it counts lines from 1 and rows from 0
         where = f" at row {int(place[2]) - (place[1] == 'line') + header - 1}" if place else ""
         raise TableError(
-            f"cannot split {path} into cells{where}. Look there for a stray quote or separator, or pass --separator."
+            f"cannot split {path} into cells{where}. Look there for a stray quote or separator, "
+            "or pass --separator."
         ) from error
     return cells.iloc[1:]

@@ -128,13 +128,14 @@ def below_header(
         )
     cells = cells.iloc[1:].set_axis(pd.RangeIndex(header + 1, header + len(cells)))
     filled = np.stack([_where(cells[k], str.strip) for k in cells], axis=1)
-    comment = _comments(cells[0], alone=~filled[:, 1:].any(axis=1) & (width != 1))
+    comment = _comments(cells[0], alone=(filled[:, 1:].sum(axis=1) == 0) & (width != 1))
     repeated = _repeats_header(cells, names)
     keep = filled.any(axis=1) & ~comment & ~repeated
     if (overlong := keep & filled[:, width or len(names) :].any(axis=1)).any():
         raise TableError(
-            f"{path}, row {cells.index[overlong][0]} has more cells than the header's {width}. Put quotes around "
-            "cells that hold the separator (decimal commas too), or pass --separator or --header-row."
+            f"{path}, row {cells.index[overlong][0]} has more cells than the header's {width}. Put "
+            "quotes around cells that hold the separator (decimal commas too), or pass --separator or "
+            "--header-row."
         )
     columns = [k for k, name in enumerate(names) if name or (keep & filled[:, k]).any()]
     frame = cells.loc[keep, columns].set_axis([names[k] for k in columns], axis=1)

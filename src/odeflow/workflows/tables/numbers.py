@@ -11,12 +11,11 @@ MISSING_TEXT = frozenset(["", ".", "?", *_MISSING_WORDS])
 # Among numbers these mean that there is none. Among words they are levels: HER2 "-", treatment "None".
 MISSING = MISSING_TEXT | {"-", "--", "–", "—", "none"}
 BELOW, ABOVE = -1, 1
-_LIMIT = "(?:l?lo[qd]|[lm]?dl|ql)"
+_BELOW_WORDS = "blq|bql|bloq|blloq|blod|bld|bdl|(?:<|below) ?(?:l?lo[qd]|[lm]?dl|ql)"
+_ABOVE_WORDS = "alq|aql|aloq|(?:>|above) ?u?loq"
 _CENSORED = {
-    BELOW: re.compile(
-        rf"(?:blq|bql|bloq|blloq|blod|bld|bdl|(?:<|below) ?{_LIMIT})(?: ?\(?<? ?([\d.,]+)\)?)?|(?:<=?|≤) ?(.+)"
-    ),
-    ABOVE: re.compile(r"(?:alq|aql|aloq|(?:>|above) ?u?loq)(?: ?\(?>? ?([\d.,]+)\)?)?|(?:>=?|≥) ?(.+)"),
+    BELOW: re.compile(rf"(?:{_BELOW_WORDS})(?: ?\(?<? ?([\d.,]+)\)?)?|(?:<=?|≤) ?(.+)"),
+    ABOVE: re.compile(rf"(?:{_ABOVE_WORDS})(?: ?\(?>? ?([\d.,]+)\)?)?|(?:>=?|≥) ?(.+)"),
 }
 _NUMERIC = re.compile(r"[-+−]?[.,]?\d[\d.,\s']*([eE][-+]?\d+)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")

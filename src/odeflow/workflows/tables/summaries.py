@@ -11,8 +11,8 @@ _TOTAL = re.compile(r"(grand |sub)?totals?|sum")
 _CENTRE = re.compile(r"(arithmetic |geometric |geo)?mean|average|avg|median")
 # Each of these may be a name, as SD is a state's, so it counts only beside a mean.
 _SPREAD = re.compile(
-    r"s\.?d|st\.? ?dev|std\.?( ?dev)?|standard (deviation|error)|s\.?e\.?m?|%? ?(cv|rsd) ?\(?%?\)?|var(iance)?"
-    r"|min(imum)?|max(imum)?|range|n|count"
+    r"s\.?d|st\.? ?dev|std\.?( ?dev)?|standard (deviation|error)|s\.?e\.?m?|var(iance)?"
+    r"|%? ?(cv|rsd) ?\(?%?\)?|min(imum)?|max(imum)?|range|n|count"
 )
 
 

@@ -133,7 +133,7 @@ class Table:
 
     def spell(self, cell: object) -> str:
         """Returns one cell as text, which is empty for a missing value."""
-        text = "" if pd.isna(cell) else _spell(cell)  # type: ignore[call-overload]
+        text = "" if pd.isna(cell) else _spell(cell)
         return "" if text.casefold() in MISSING or text.casefold() in self._declared_missing else text
 
     @contextmanager
@@ -201,8 +201,8 @@ def read_table(source: TableSource, wanted: Sequence[str] = (), form: TableForma
     """
     form = form or TableFormat()
     if isinstance(source, pd.DataFrame):
-        levels = [name for name in source.index.names if name in wanted and name not in source.columns]
-        frame = source.assign(**{str(name): source.index.get_level_values(name) for name in levels})
+        levels = [name for name in wanted if name in source.index.names and name not in source.columns]
+        frame = source.assign(**{name: source.index.get_level_values(name) for name in levels})
         table = Table(Sheet(frame), "the DataFrame", form, wanted)
     else:
         table = Table(read_sheet(Path(source), wanted, form), str(source), form, wanted)

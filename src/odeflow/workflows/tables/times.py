@@ -66,8 +66,8 @@ def read_times(table: Table, name: str, usual_pattern: str | None = None, digits
         return Times(to_days(column), "dates", "days")
     if types.is_timedelta64_dtype(column):
         seconds = column.dt.total_seconds().to_numpy(float, na_value=np.nan)
-        unit = "h" if np.nansum(seconds % SECONDS["days"]) else "days"  # as pandas would write them
-        return Times(seconds / SECONDS[unit], "durations", unit)
+        written = "h" if np.nansum(seconds % SECONDS["days"]) else "days"  # as pandas would write them
+        return Times(seconds / SECONDS[written], "durations", written)
     unit = stated_unit(table, name) or time_unit(form.time_unit)
     notation = _notation([table.spell(cell) for cell in column.drop_duplicates().head(_SAMPLE)])
     if notation == "durations" and not re.search("%[HI]", form.date_format or ""):

@@ -1,0 +1,92 @@
+"""Which rows are doses and which are measurements, by the dose column and NONMEM's EVID and MDV."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from odeflow.workflows.series import unmodelled
+from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.series.items import Items, is_zero
+from odeflow.workflows.tables import Table
+
+_DOSE_NAMES = ("amt", "amount", "dose")
+
+
+@dataclass(frozen=True, eq=False)
+class Events:
+    """What each row is.
+
+    Attributes:
+        amount: The dose, 0 where there is none.
+        unmeasured: Masks of the rows whose value is no measurement, by the reason.
+        compartment: Where the doses go, if the table says.
+    """
+
+    amount: np.ndarray
+    unmeasured: dict[str, np.ndarray]
+    compartment: str | None
+
+
+def with_dose(table: Table, columns: Columns) -> Columns:
+    """In a NONMEM table the doses are in AMT, whether or not the user says so."""
+    items = Items(table, columns)
+    name = items.name("amt")
+    if columns.dose or not (name and items.is_nonmem and table.is_numeric(name)):
+        return columns
+    return replace(columns, dose=name) if (table.numbers(name) > 0).any() else columns
+
+
+def read_events(table: Table, columns: Columns) -> Events:
+    items = Items(table, columns)
+    evid = items.numbers("evid")
+    if name := items.name("evid"):
+        table.refuse(name, ~np.isin(np.nan_to_num(evid), range(5)), "is not an EVID from 0 to 4. Correct it.")
+    marked = (evid == 1) | (evid == 4)
+    if columns.dose and columns.dose in table:
+        amount = _amounts(table, columns.dose, marked, unmarked=~marked & ~np.isnan(evid))
+        compartment = unmodelled.check_doses(items, columns, marked | (amount > 0))
+    else:
+        _check_no_dose_is_lost(items, columns, marked)
+        amount, compartment = np.broadcast_to(0.0, len(table)), None
+    return Events(amount, _unmeasured(items, columns, evid, amount > 0), compartment)
+
+
+def _amounts(table: Table, name: str, marked: np.ndarray, unmarked: np.ndarray) -> np.ndarray:
+    """`marked` are the rows that EVID calls doses, and `unmarked` those that it calls something else."""
+    amount = table.numbers(name)
+    table.refuse(name, amount < 0, "is a negative dose. Correct it.")
+    table.refuse(name, marked & np.isnan(amount), "gives no amount, though EVID marks a dose. Fill it in.")
+    # Some tables repeat a dose on the rows of its samples. Any other amount there contradicts EVID.
+    repeated = unmarked & (amount > 0)
+    strange = repeated & ~np.isin(amount, amount[marked])
+    table.refuse(
+        name, strange, "is an amount on a row that EVID says is no dose. Give it EVID 1, or empty it."
+    )
+    table.leave_out(repeated, f"only its {name}, which EVID says is no dose")
+    return np.where(repeated | (table.continued(name) & ~marked), 0, np.nan_to_num(amount))
+
+
+def _unmeasured(items: Items, columns: Columns, evid: np.ndarray, dosed: np.ndarray) -> dict[str, np.ndarray]:
+    if not items.name("evid", "mdv"):
+        return {}
+    table, mdv, event = items.table, items.numbers("mdv"), evid > 0
+    # A dose's row may hold a measurement too, if MDV says so and the value is no placeholder.
+    both = event & dosed & (mdv == 0)
+    zeros = [is_zero(table.rows(both), name) for name in columns.values if name in table]
+    event[both] = np.all(zeros, axis=0)
+    flagged = ~event & (np.nan_to_num(mdv) != 0)
+    return {"EVID says that it is no measurement": event, "MDV is not 0": flagged}
+
+
+def _check_no_dose_is_lost(items: Items, columns: Columns, marked: np.ndarray) -> None:
+    """For a table without the model's dose column, or a model without one."""
+    table = items.table
+    # Beside a model with no doses, a column named Dose is a covariate that was not chosen.
+    names = _DOSE_NAMES if columns.dose else ["amt"] if items.is_nonmem else []
+    name = items.name(*names)
+    dosed = marked | (table.numbers(name) > 0) if name and table.is_numeric(name) else marked
+    if columns.dose and dosed.any():
+        problem = f"marks a dose, but the model reads doses from a column {columns.dose!r}. Use that name."
+        table.refuse(name or items.found["evid"], dosed, problem)
+    cause = "the model has no doses" if columns.trained else "--dose names no column"
+    table.leave_out(dosed, f"its dose, since {cause}", surprising=True)
