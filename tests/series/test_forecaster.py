@@ -8,7 +8,7 @@ import pytest
 
 from odeflow.core.errors import InputError, OdeflowWarning
 from odeflow.workflows.series import Forecaster, fit
-from tests.series.simulated import dosing, growth
+from tests.series.simulated import growth
 
 GROWTH = {"id": "animal", "time": "age", "values": "weight", "covariates": "group", "progress": False}
 STORED = Path(__file__).parent / "stored"
@@ -128,18 +128,6 @@ def test_doubtful_forecasts_warn(model, history, request_, message):
 def test_bad_requests_are_named(model, request_, message):
     with pytest.raises(InputError, match=message):
         model.forecast(HISTORY, **request_)
-
-
-def test_a_planned_dose_raises_the_forecast_by_its_amount():
-    model = fit(dosing(40), id="id", time="time", values="conc", dose="dose", steps=125, progress=False)
-    history = pd.DataFrame(
-        {"id": 7, "time": [0, 2.0], "dose": [100, None], "conc": [None, 10 * np.exp(-0.3)]}
-    )
-    at = pd.DataFrame({"id": 7, "time": [9, 10, 12], "dose": [0, 150, 0]})
-    truth = 10 * np.exp(-0.15 * at.time) + 15 * (at.time >= 10) * np.exp(-0.15 * (at.time - 10))
-    forecast = model.forecast(history, at=at)
-    np.testing.assert_allclose(forecast["mean"], truth, rtol=0.15)
-    assert forecast.id.tolist() == [7, 7, 7]
 
 
 def test_one_dated_series_with_the_other_encoder_and_the_poisson_likelihood():

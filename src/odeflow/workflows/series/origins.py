@@ -70,7 +70,7 @@ def entry_matters(records: Records) -> bool:
             continue
         trend = np.corrcoef(ranks, entry.rank())[0, 1]
         likeness = np.corrcoef(ranks[1:], ranks[:-1])[0, 1] if ranks.nunique() > 2 else 0  # sees a hump too
-        if trend**2 * (n - 2) > _PLAIN**2 * (1 - trend**2) or likeness * np.sqrt(n) > _PLAIN:
+        if abs(trend) > np.tanh(_PLAIN / np.sqrt(n - 3)) or likeness > _PLAIN / np.sqrt(n):
             return True
     return False
 

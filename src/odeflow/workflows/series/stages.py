@@ -86,11 +86,16 @@ class Stages:
         errors = values.value.to_numpy() - self._interpolated(centre, times, variable)
         spread = self._interpolated(deviation, times, variable)
         squares = (errors / spread) ** 2
-        surprise = (squares / 2 + np.log(spread)).sum(1) / values.time.nunique()
-        best = surprise.argmin()
+        surprise = squares / 2 + np.log(spread)
+        best = surprise.sum(1).argmin()
+        # Curves often differ most at the start, so the evidence is that of the most telling first few visits.
+        gains = pd.Series(surprise[0] - surprise[best]).groupby(times[0]).sum().expanding().mean()
         # Few training subjects understate how much subjects differ.
-        plain = surprise[0] - surprise[best] > _SURPRISE * (1 + 10 / self.trained_on)
-        closer = np.linalg.norm(errors[best]) < np.linalg.norm(errors[0]) / 2  # not just a wider band
+        plain = gains.max() > _SURPRISE * (1 + 10 / self.trained_on)
+        early = times[0] <= gains.idxmax()
+        closer = (
+            np.linalg.norm(errors[best, early]) < np.linalg.norm(errors[0, early]) / 2
+        )  # not just a wider band
         ordinary = squares[best].mean() < 4
         return float(shifts[best]) if plain and closer and ordinary else 0.0
 
