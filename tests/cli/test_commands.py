@@ -3,11 +3,14 @@
 import json
 import re
 import signal
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from odeflow.cli import main
+from odeflow.workflows import plots
 from odeflow.workflows.series import fitting
 from tests.series.simulated import growth
 
@@ -40,6 +43,56 @@ def test_fit_then_forecast(folder, capsys):
     assert (folder / "forecast.png").read_bytes().startswith(b"\x89PNG")
     assert odeflow(f"{FIT} --steps 2 --out model") == 1
     assert "--overwrite" in capsys.readouterr().err
+
+
+def test_a_single_series_as_excel_saves_it(folder, capsys, monkeypatch):
+    text = "Time;Conc, µg/L\r\n0:30;9,05\r\n2:00;6,7\r\n4:00;\r\n12:00;<0,5\r\n"
+    (folder / "excel.csv").write_bytes(text.encode("cp1252"))
+    figures, said, train = [], [], fitting.train
+    monkeypatch.setattr(plots, "png", lambda figure, png=plots.png: figures.append(figure) or png(figure))
+    monkeypatch.setattr(
+        fitting, "train", lambda *a, **k: said.append(capsys.readouterr().out) or train(*a, **k)
+    )
+    (folder / "model").mkdir()
+    monkeypatch.chdir(folder / "model")
+    command = [
+        "fit",
+        "../excel.csv",
+        "--time",
+        "Time",
+        "--values",
+        "Conc, µg/L",
+        "--steps",
+        "2",
+        "--out",
+        ".",
+    ]
+    assert main(command) == main([*command, "--overwrite"]) == 0
+    assert "3 values of Conc, µg/L" in said[0]
+    assert "row 4: no value" in said[0]
+    assert "row 4: no value" in Path("reading.txt").read_text(encoding="utf-8")
+    assert odeflow("forecast . ../excel.csv --until 13:00 --out ../f.csv --plot ../f.png --no-log-axis") == 0
+    assert pd.read_csv("../f.csv").time.max() == 13
+    fitted, _, forecast = figures
+    (axes,) = fitted.axes
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("Time (h)", "Conc, µg/L")
+    assert (axes.get_yscale(), forecast.axes[0].get_yscale()) == ("log", "linear")
+    title = fitted.texts[0].get_window_extent()
+    assert 0 < title.x0 < title.x1 < fitted.bbox.width
+
+
+def test_the_density_s_picture_shows_the_table_s_own_values(folder, capsys, monkeypatch):
+    table = pd.DataFrame(np.random.default_rng(0).integers(0, 9, (60, 2)), columns=["2019", "2020"])
+    table.assign(site="S")[["site", "2019", "2020"]].to_csv("years.csv", index=False)
+    with open("years.csv", "a") as file:
+        file.write("Total,240,250\n")
+    figures = []
+    monkeypatch.setattr(plots, "png", lambda figure: figures.append(figure) or b"")
+    assert odeflow("density fit years.csv --steps 1 --base normal --quiet --out model") == 0
+    assert "row 62: 'Total'" in capsys.readouterr().err
+    drawn = figures[0].axes[2].collections[0].get_offsets()
+    assert len(drawn) > 40
+    assert {*map(tuple, drawn.tolist())} <= {*table.itertuples(index=False, name=None)}
 
 
 @pytest.mark.usefixtures("ctrl_c")

@@ -91,13 +91,14 @@ def test_a_saved_model_forecasts_the_same(model, tmp_path):
     assert (tmp_path / "m/forecasts.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_model_of_format_1_still_gives_its_forecast():
-    forecast = Forecaster.load(STORED / "format-1").forecast(
-        STORED / "history.csv", at=STORED / "history.csv"
-    )
-    pd.testing.assert_frame_equal(
-        forecast, pd.read_csv(STORED / "forecast.csv", dtype={"id": str}), rtol=5e-3
-    )
+@pytest.mark.parametrize(
+    ("folder", "tables"), [("format-1", ""), ("format-1-dated", "dated-"), ("format-2", "nonmem-")]
+)
+def test_a_stored_model_still_gives_its_forecast(folder, tables):
+    history, expected = STORED / f"{tables}history.csv", STORED / f"{tables}forecast.csv"
+    forecast = Forecaster.load(STORED / folder).forecast(history, at=history)
+    expected = pd.read_csv(expected, dtype={"id": str}, parse_dates=["time"] if "dated" in folder else None)
+    pd.testing.assert_frame_equal(forecast, expected, rtol=5e-3, check_dtype=False)
 
 
 @pytest.mark.parametrize(
