@@ -1,4 +1,4 @@
-"""Values below a limit: their likelihood, what they say about the next value, and what a fit makes of them."""
+"""Values below a limit: their likelihood, what they say of the next value, and what a fit makes of them."""
 
 from dataclasses import replace
 

@@ -20,7 +20,8 @@ def dosing(tmp_path):
     ("text", "reasons"),
     [
         (
-            "ID,TIME,AMT,DV,EVID,MDV / 1,0,100,0,1,1 / 1,1,0,2.3,0,0 / 1,4,0,2.5,0,0 / 1,6,0,0,0,1 / 1,7,0,9,2,1",
+            "ID,TIME,AMT,DV,EVID,MDV / 1,0,100,0,1,1 / 1,1,0,2.3,0,0 / 1,4,0,2.5,0,0"
+            " / 1,6,0,0,0,1 / 1,7,0,9,2,1",
             ["row 6: EVID says that it is no measurement", "row 5: MDV is not 0"],
         ),
         ("ID,TIME,AMT,DV,EVID / 1,0,100,7.7,4 / 1,1,.,2.3,0 / 1,4,.,2.5,0", []),
@@ -36,7 +37,8 @@ def dosing(tmp_path):
         ("#ID,TIME,AMT,DV / 1,0,100,. / #1,2,50,9.9 / 1,1,0,2.3 / 1,4,0,2.5", ["row 3: a comment"]),
         ("ID,TIME,AMT,DV / 1,0,100,0 / 1,1,0,2.3 / 1,4,0,2.5 / 1,9,0,.", ["row 5: no value"]),
         (
-            "ID,TIME,AMT,DV,RATE,SS,CMT,II,ADDL / 1,0,100,.,0,0,1,0,0 / 1,1,0,2.3,.,.,2,.,. / 1,4,0,2.5,0,0,2,0,0",
+            "ID,TIME,AMT,DV,RATE,SS,CMT,II,ADDL / 1,0,100,.,0,0,1,0,0 / 1,1,0,2.3,.,.,2,.,."
+            " / 1,4,0,2.5,0,0,2,0,0",
             [],
         ),
     ],

@@ -24,6 +24,7 @@ def table(tmp_path):
     "text",
     [
         "ID,0.5,2 / P0,9,6 / P1,10,7",
+        CLEAN.replace("P0,2", "P0\u200b,2"),
         "ID,0.5,2,4,note / P0,9,6,,fine / P1,10,7,,",
         "ID;0,5;2 / P0;9;6 / P1;10;7",
         "ID,30 min,2 h / P0,9,6 / P1,10,7",
@@ -36,7 +37,7 @@ def table(tmp_path):
         "ID,TIME,DV / P0,0.5,9 / ,2,6 / P1,0.5,10 / ,2,7",
         "ID,TIME,DV / ,h,mg/L / P0,0.5,9 / P0,2,6 / P1,0.5,10 / P1,2,7",
         'ID,"TIME, h","DV, mg/L" / P0,0.5,9 / P0,2,6 / P1,0.5,10 / P1,2,7',
-        "ID,TIME,DV,born / P0,0:30,9,1/2/1990 / P0,2:00,6,1/2/1990 / P1,0:30,10,3/4/1991 / P1,2:00,7,3/4/1991",
+        "ID,TIME,DV,born / P0,0:30,9,1/2/90 / P0,2:00,6,1/2/90 / P1,0:30,10,3/4/91 / P1,2:00,7,3/4/91",
     ],
 )
 def test_same_as_the_clean_table(table, text):
@@ -143,6 +144,23 @@ def test_a_merged_dose_is_given_once(tmp_path):
     book.save(tmp_path / "book.xlsx")
     reading = read(tmp_path / "book.xlsx", dose="AMT", covariates="sex")
     assert (doses(reading), observations(reading)) == ([(0, 100)], [(0, 1), (1, 2), (2, 3)])
+
+
+def test_a_dose_on_each_variable_s_row_is_one_dose(table):
+    wide = pd.DataFrame({"ID": 1, "TIME": [0, 1], "AMT": [100, 0], "x": [1, 2], "y": [3, 4]})
+    long = wide.melt(["ID", "TIME", "AMT"], var_name="name", value_name="DV")
+    assert_same_records(read(long, names="name", dose="AMT"), read(wide, values=["x", "y"], dose="AMT"))
+
+
+def test_a_covariate_may_stand_on_a_row_with_no_time(table):
+    reading = table("ID,TIME,name,DV / a,,age,60 / a,0,x,1 / a,1,x,2", names="name", covariates="age")
+    assert reading.records.covariates.age.tolist() == [60]
+
+
+def test_a_date_s_format_leaves_other_numbers_alone(table):
+    text = "ID,DATE,TIME,AMT,DV,II,ADDL / 1,2/1/1970,6,9,1,12,1 / 1,3/1/1970,12,0,2,.,."
+    reading = table(text, time=["DATE", "TIME"], form={"date_format": "%d/%m/%Y"})
+    assert (doses(reading), observations(reading)) == ([(1.25, 9), (1.75, 9)], [(1.25, 1), (2.5, 2)])
 
 
 def test_upper_and_lower_case_columns_are_two():

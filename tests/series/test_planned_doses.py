@@ -70,6 +70,13 @@ def test_addl_in_either_table_is_the_doses_written_out(model):
     np.testing.assert_allclose(means(model, table("a,0,100,"), planned)[1:], written, rtol=5e-3)
 
 
+def test_each_table_may_have_its_own_unit_of_time(model):
+    history = table("a,0,100, / a,1,,8", "id,time (h),dose,conc")
+    forecast = model.forecast(history, at=table("a,150", "id,time (min)"))
+    assert forecast.time.item() == 150
+    assert forecast["mean"].item() == means(model, history, table("a,2.5", "id,time")).item()
+
+
 def test_a_dose_in_both_tables_is_given_once_or_named(model):
     history = table("a,0,100,")
     once = means(model, history, table("a,0,100, / a,2,,"))[1]

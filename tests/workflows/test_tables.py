@@ -105,6 +105,8 @@ def test_worksheets(tmp_path):
         (CLEAN.replace("time", "conc"), "2 columns named 'conc'"),
         ("id;conc\n1;1,250\n2;3,500\n", "row 2, column 'conc'.*--decimal"),
         ("id;time;conc\n1;0,5;1.250\n", "row 2, column 'conc'.*--decimal"),
+        ("a;b;conc\n0,5;0.5;1.250\n", "row 2, column 'conc'.*--decimal"),
+        ("conc,x\n1,2\n#DIV/0!,3\n", "row 3, column 'conc': '#DIV/0!'"),
         ("1,2\n3,4\n", "should name the columns"),
         (CLEAN + "a," * 20 + "\n", "into cells at row 5"),
         ("id,conc\n", "no rows"),
@@ -268,7 +270,7 @@ def test_a_stray_cell_far_away_is_refused_before_the_sheet_is_filled_out(tmp_pat
     ("labels", "kept"),
     [
         ("a a b b Mean SD Mean SD", "a a b b"),
-        ("a a mean CV% n b b Total", "a a b b"),
+        ("a a Mean(n=2) CV% n b b Total", "a a b b"),
         ("SC SD TN Max Total", "SC SD TN Max"),
         ("min mean max", "min mean max"),
     ],

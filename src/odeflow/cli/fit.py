@@ -30,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from odeflow.workflows.series import fit
+    from odeflow.workflows.tables.names import counted
 
     roles = [
         "id",
@@ -57,8 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
     run = model.training
     reason = "" if run["backend"] == "native" else f" ({run['backend_reason']})"
     print(
-        f"Fitted {run['observations']:,} values of {run['subjects']:,} subjects on the {run['backend']} "
-        f"backend{reason}; kept step {run['best_step']} of {run['steps']}."
+        f"Fitted {run['observations']:,} values of {counted(run['subjects'], 'subject')} on the "
+        f"{run['backend']} backend{reason}; kept step {run['best_step']} of {run['steps']}."
     )
     print(model)
     print(f"Saved the model in {arguments.out}, with a picture: {arguments.out / 'forecasts.png'}")

@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from odeflow.workflows.series import Forecaster
     from odeflow.workflows.tables import write_csv
+    from odeflow.workflows.tables.names import counted
 
     inputs = [
         arguments.history,
@@ -46,4 +47,5 @@ def run(arguments: argparse.Namespace) -> None:
         table_format=table_format(arguments),
     )
     write_csv(forecast, arguments.out)
-    print(f"Wrote {len(forecast):,} forecasts for {forecast.id.nunique():,} subjects to {arguments.out}")
+    subjects = counted(forecast.id.nunique(), "subject")
+    print(f"Wrote {counted(len(forecast), 'forecast')} for {subjects} to {arguments.out}")

@@ -62,13 +62,16 @@ def fit(
     device, wanted = choose_device(device), [columns] if isinstance(columns, str) else list(columns)
     if out is not None:
         folders.check_run(out, resume, overwrite)
-    names, values = training_values(open_table(table, wanted, table_format), wanted)
+    cells = open_table(table, wanted, table_format)
+    names, values = training_values(cells, wanted)
+    units = cells.sheet.units
+    del cells
     plan, checkpoint = _plan(len(values), steps, batch_size, seed, progress), None
     if out is not None:
         identity = fingerprint(values, names, seed, plan.steps, plan.batch_size)
         checkpoint = Checkpoint(folders.checkpoint_path(out), identity, resume)
     with process_group(device):
-        model = _fit(names, values, base, plan, device, checkpoint)
+        model = _fit(names, units, values, base, plan, device, checkpoint)
         if out is not None and is_main():
             model.save(out, overwrite=overwrite)
             folders.finish_run(out)
@@ -106,6 +109,7 @@ def _limits(values: np.ndarray) -> list[list[float]]:
 
 def _fit(
     names: list[str],
+    units: dict[str, str],
     values: np.ndarray,
     base: str,
     plan: Plan,
@@ -151,5 +155,5 @@ def _fit(
         "best_step": progress.best_step,
         "nll": scores | {"model": validate()},
     }
-    model.picture = data_against_samples(model, rows, plan.seed)
+    model.picture = data_against_samples(model, rows, units, plan.seed)
     return model

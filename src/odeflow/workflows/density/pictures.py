@@ -15,7 +15,7 @@ _MOST_COLUMNS = 6
 _BINS = 40
 
 
-def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
+def data_against_samples(model: Density, rows: np.ndarray, units: dict[str, str], seed: int) -> bytes:
     """Each pair of the first columns: data below the diagonal, samples above it, both histograms on it."""
     from odeflow.workflows.plots import BLUE, ORANGE, panels, png  # Scoring need not load matplotlib.
 
@@ -24,12 +24,13 @@ def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
     low, high = np.quantile(data, [0.002, 0.998], axis=0)
     margin = np.maximum(0.08 * (high - low), [grid.step / 2 for grid in model.grids]) + 1e-12
     limits = np.stack([low - margin, high + margin], 1)
+    labels = [name[:28] + (f" ({units[name][:12]})" if name in units else "") for name in model.columns]
     side = float(np.clip(9 / size, 1.9, 4.2))
     with panels(size, size, (side, 0.85 * side)) as (figure, axes):
         for (i, j), panel in np.ndenumerate(axes):
             # A pair has the same axes on both sides of the diagonal, so that its two panels can be compared.
             across, up = min(i, j), max(i, j)
-            panel.set(xlim=limits[across], xlabel=model.columns[across][:28])
+            panel.set(xlim=limits[across], xlabel=labels[across])
             if i == j:
                 edges = _edges(limits[i, 0], limits[i, 1], model.grids[i])
                 _histograms(panel, data[:, i], samples[:, i], edges, (BLUE, ORANGE))
@@ -43,7 +44,7 @@ def data_against_samples(model: Density, rows: np.ndarray, seed: int) -> bytes:
                 alpha=0.4,
                 linewidths=0,
             )
-            panel.set(ylim=limits[up], ylabel=model.columns[up][:28])
+            panel.set(ylim=limits[up], ylabel=labels[up])
         shown = f", first {size} of {len(model.columns)} columns" if size < len(model.columns) else ""
         figure.suptitle(f"Data (blue) and samples (orange){shown}")
         return png(figure)

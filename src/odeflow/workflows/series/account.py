@@ -9,7 +9,7 @@ from odeflow.workflows.series.reading import Reading
 from odeflow.workflows.series.records import Records
 from odeflow.workflows.series.scaling import Scaling, level_of
 from odeflow.workflows.series.timing import show_time
-from odeflow.workflows.tables.names import some
+from odeflow.workflows.tables.names import counted, some
 from odeflow.workflows.tables.numbers import ABOVE, BELOW
 
 _MOST_LINES = 12
@@ -63,7 +63,7 @@ def _span(numbers: pd.Series, unit: str | None) -> str:
 def _values(records: Records, columns: Columns) -> list[str]:
     lines, conventions = [], columns.conventions
     for name, (_, frame) in zip(columns.variables, records.observations.groupby("variable"), strict=True):
-        line = f"{len(frame):,} values of {name}, {_span(frame.value, conventions.units.get(name))}"
+        line = f"{counted(len(frame), 'value')} of {name}, {_span(frame.value, conventions.units.get(name))}"
         for side, word in ((BELOW, "below"), (ABOVE, "above")):
             if len(limits := frame.value[frame.censored == side]):
                 line += f"; {len(limits):,} of them censored {word} {_span(limits, None)}"
@@ -78,8 +78,8 @@ def _doses(reading: Reading) -> list[str]:
     if not columns.dose:
         return ["none"]
     amounts = _span(doses.amount, columns.conventions.units.get(columns.dose))
-    line = f"{len(doses):,} doses from {columns.dose}, of {amounts}"
-    if implied := len(doses) - np.count_nonzero(reading.rows.events.amount):
+    line = f"{counted(len(doses), 'dose')} from {columns.dose}, of {amounts}"
+    if implied := int((doses.row == len(reading.rows.table)).sum()):
         line += f"; {implied:,} of them by ADDL"
     if before := int(reading.records.observations.before.sum()):
         line += f"; {before:,} of the values just before a dose"

@@ -32,7 +32,7 @@ def read_covariates(rows: Rows, columns: Columns, with_values: bool = True) -> p
 def _earliest(rows: Rows, name: str, values: pd.Series, text: bool) -> pd.Series:
     """Each subject's earliest value. `values` is indexed by the position of its rows."""
     where = values.index.to_numpy(int)
-    frame = pd.DataFrame({"subject": rows.subject[where], "time": rows.time[where], "value": values.array})
+    frame = pd.DataFrame({"subject": rows.owner[where], "time": rows.time[where], "value": values.array})
     frame = frame[frame.subject >= 0].sort_values("time", kind="stable")
     frame = frame.drop_duplicates(["subject", "value"]).astype({"value": object})
     distinct = (
@@ -52,8 +52,8 @@ def read_origins(rows: Rows, columns: Columns, needed: np.ndarray) -> np.ndarray
     """Each subject's entry in the column of origins. The subjects that `needed` marks must have one."""
     table, name = rows.table, columns.origin or ""
     times = column_of_times(table, name, columns)
-    origins = pd.Series(times).groupby(rows.subject).first().reindex(range(len(rows.ids))).to_numpy()
-    differing = (rows.subject >= 0) & ~np.isnan(times) & (times != origins[rows.subject])
+    origins = pd.Series(times).groupby(rows.owner).first().reindex(range(len(rows.ids))).to_numpy()
+    differing = (rows.owner >= 0) & ~np.isnan(times) & (times != origins[rows.owner])
     table.refuse(name, differing, "is not the origin of the subject's earlier rows. Give each subject one.")
     if len(lacking := np.flatnonzero(needed & np.isnan(origins))):
         raise TableError(

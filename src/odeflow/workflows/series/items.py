@@ -51,6 +51,8 @@ def without_comments(table: Table, columns: Columns) -> Table:
         # A column C may also hold the treatments A, B and C.
         if not (comment | matching(marks, "0") | marks.isna()).all():
             return table
+        if comment.all() and not items.has_dosing:
+            return table
     elif items.is_nonmem and columns.id and first == table.name(columns.id[0]):
         marks = table.text(first, keep_na=True)
         comment = matching(marks, r"[Cc@] ?\d*|[Cc@;] .*")

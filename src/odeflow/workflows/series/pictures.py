@@ -122,6 +122,7 @@ def _suits_log_axis(variable: str, columns: Columns) -> bool:
     conventions = columns.conventions
     (least, most), smallest = conventions.ranges[variable], conventions.limits[variable][0]
     named = _CONCENTRATION.search(fold(f"{variable} {conventions.units.get(variable, '')}"))
+    # What a dose drives is a concentration, unless it is a score in whole numbers.
     dosed = bool(columns.dose) and len(columns.variables) == 1 and smallest is not None and smallest % 1 != 0
     return least >= 0 and smallest is not None and most >= smallest * (10 if named or dosed else 1000)
 
@@ -172,3 +173,5 @@ def _panel(axes: "Axes", frames: list[pd.DataFrame], dates: bool) -> None:
         )
     if dates:
         axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+    else:
+        axes.locator_params(axis="x", steps=[1, 2, 5, 10])  # no tick at the year 1902.5

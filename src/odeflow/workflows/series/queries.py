@@ -17,7 +17,7 @@ from odeflow.workflows.series.subjects import one_spelling
 from odeflow.workflows.series.timing import one_time, show_time
 from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.tables.dates import from_days
-from odeflow.workflows.tables.durations import SECONDS
+from odeflow.workflows.tables.durations import SECONDS, time_unit
 from odeflow.workflows.tables.left_out import warn_of_surprises
 from odeflow.workflows.tables.names import some
 from odeflow.workflows.tables.times import Times
@@ -45,9 +45,7 @@ class Queries:
 
 def at_table(source: TableSource, form: TableFormat | None, history: Reading, origin: object) -> Queries:
     """Each distinct id and time of a table, whose values are never read."""
-    columns, records = history.columns, history.records
-    if history.rows.written.pattern:
-        columns = columns.settle(date_pattern=history.rows.written.pattern)
+    columns, records = _columns_after(history), history.records
     rows, _ = read_rows(*tidied(open_table(source, columns, form), columns))
     rows.require_keys(columns, np.ones(len(rows.table), bool))
     records, known = _with_new_subjects(records, rows, columns, origin)
@@ -70,9 +68,8 @@ def until_time(until: object, history: Reading, from_frame: bool) -> Queries:
 
     If `until` is before every subject's first row, they run back to it instead.
     """
-    records, columns, rows = history.records, history.columns, history.rows
-    pattern = rows.written.pattern or columns.conventions.date_pattern
-    end = one_time("--until", until, rows.table, columns.settle(date_pattern=pattern), rows.written.unit)
+    records, columns, rows = history.records, _columns_after(history), history.rows
+    end = one_time("--until", until, rows.table, columns, rows.written.unit)
     start = records.first.copy()
     backward = bool((end < start).all())
     if not backward:
@@ -91,6 +88,15 @@ def until_time(until: object, history: Reading, from_frame: bool) -> Queries:
     labels = _labels(rows, columns, asked.subject.to_numpy(), written, from_frame)
     return Queries(
         records, asked.subject.to_numpy(), times, _before_by_custom(asked, records, columns), labels
+    )
+
+
+def _columns_after(history: Reading) -> Columns:
+    """The model's columns, with what the history adds to their conventions."""
+    written, conventions = history.rows.written, history.columns.conventions
+    return history.columns.settle(
+        date_pattern=written.pattern or conventions.date_pattern,
+        time_unit=conventions.time_unit or time_unit(history.rows.table.form.time_unit) or written.unit,
     )
 
 

@@ -14,6 +14,7 @@ from odeflow.workflows.series.columns import Columns, rejoined
 from odeflow.workflows.series.events import Events, read_events
 from odeflow.workflows.series.items import without_comments
 from odeflow.workflows.series.subjects import read_ids
+from odeflow.workflows.series.values import NAMELESS, variable_of_rows
 from odeflow.workflows.series.wide import lengthened
 from odeflow.workflows.tables import Table, TableFormat, TableSource, read_table
 from odeflow.workflows.tables.durations import time_unit
@@ -29,6 +30,7 @@ class Rows:
     Attributes:
         ids: The subjects, sorted.
         subject: Each row's index into `ids`; −1 if it lacks an id or a time.
+        owner: The same, but also for a row with no time, which may still hold a covariate.
         time: In the model's unit.
         written: The times as the table has them.
         first: Each subject's earliest time.
@@ -37,6 +39,7 @@ class Rows:
     table: Table
     ids: list[str]
     subject: np.ndarray
+    owner: np.ndarray
     time: np.ndarray
     written: Times
     first: np.ndarray
@@ -63,8 +66,19 @@ class Rows:
         rows = np.flatnonzero(dosed)
         written = pd.DataFrame({"subject": self.subject[rows], "time": self.time[rows]})
         written = written.assign(amount=self.events.amount[rows], row=rows)
+        written = written[~self._listed_twice(written, columns)]
         doses = pd.concat([written, dosing.implied_doses(self.table, columns, written)])
         return doses.sort_values(["subject", "time", "amount"], ignore_index=True)
+
+    def _listed_twice(self, doses: pd.DataFrame, columns: Columns) -> np.ndarray:
+        """A table with a row for each variable repeats a time's dose on each of those rows."""
+        if not (columns.names and columns.names in self.table):
+            return np.zeros(len(doses), bool)
+        variable = variable_of_rows(self.table, columns.names, [*columns.variables, *columns.ignored])
+        doses = doses.assign(variable=variable[doses.row])
+        keys = ["subject", "time", "amount"]
+        doses["nth"] = doses.groupby([*keys, "variable"]).cumcount()
+        return (doses.duplicated([*keys, "nth"]) & (doses.variable != NAMELESS)).to_numpy()
 
 
 def open_table(source: TableSource, columns: Columns, form: TableFormat | None) -> Table:
@@ -102,12 +116,13 @@ def read_rows(table: Table, columns: Columns) -> tuple[Rows, Columns]:
             times_of_day=timing.is_time_of_day(written) and not stated,
         )
     time = timing.in_model_unit(table, names[0], written, columns)
-    ids[np.isnan(time)] = np.nan
-    ids = ids.remove_unused_categories()
-    subject = ids.codes.astype(np.int32)
+    timed = ~np.isnan(time)
+    ids = ids.set_categories(ids[timed].remove_unused_categories().categories)
+    owner = ids.codes.astype(np.int32)
+    subject = owner if timed.all() else np.where(timed, owner, np.int32(-1))
     first = pd.Series(time).groupby(subject).min().drop(-1, errors="ignore").to_numpy()
     events = read_events(table, columns)
-    return Rows(table, list(ids.categories), subject, time, written, first, events), columns
+    return Rows(table, list(ids.categories), subject, owner, time, written, first, events), columns
 
 
 def read_units(table: Table, columns: Columns) -> dict[str, str]:

@@ -73,8 +73,17 @@ def looks_like_date(text: str) -> bool:
     return any(not np.isnan(_read([date], pattern)[0]) for pattern in patterns)
 
 
-def digit_dates(texts: Sequence[str], usual: str | None) -> tuple[np.ndarray, str] | None:
-    """Reads a column such as 20240131 as dates, if every entry is one. No count or clock is by chance."""
+def may_be_digit_dates(numbers: np.ndarray) -> bool:
+    """A quick look that spares `digit_dates` most columns, seconds since 1970 among them."""
+    size = len(f"{np.nanmax(numbers, initial=0):.0f}")
+    return bool(size + (size == 7) in _DIGITS and np.nanmin(numbers) >= 1e4)
+
+
+def digit_dates(texts: Sequence[str], usual: str | None, doubt: bool) -> tuple[np.ndarray, str] | None:
+    """Reads a column such as 20240131 as dates, if every entry is one. No count or clock is by chance.
+
+    With `doubt`, a column such as 240131 is refused, since it has too many readings.
+    """
     given = np.array([bool(text) for text in texts])
     size = max(map(len, texts))
     size += size == 7  # a spreadsheet drops the zero from 01022024
@@ -85,7 +94,7 @@ def digit_dates(texts: Sequence[str], usual: str | None) -> tuple[np.ndarray, st
     readings = {p: days for p, days in readings.items() if _within_era(days[given])}
     if readings:
         return _only_reading(readings, given, usual)
-    if size == 6 and given.sum() >= 5:
+    if doubt and size == 6 and given.sum() >= 5:
         for pattern in ("%y%m%d", "%d%m%y", "%m%d%y"):
             if not np.isnan(_read(padded, pattern)[given]).any():
                 problem = f"may be a date. Pass --date-format '{pattern}' or the like, or else --time-unit."

@@ -37,6 +37,8 @@ class TableFormat:
     id_case: str | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.na, str):
+            object.__setattr__(self, "na", [self.na])
         if self.time_unit is not None and time_unit(self.time_unit) is None:
             raise InputError(
                 f"there is no time unit {self.time_unit!r}. Use s, min, h, days, weeks or years."

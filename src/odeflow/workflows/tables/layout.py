@@ -20,6 +20,7 @@ from odeflow.workflows.tables.numbers import MISSING, looks_numeric, split_censo
 HEAD_LINES = 200
 _SEPARATORS = ";,\t| "  # the first wins a tie, so a comma in a lone column stays part of its number
 _HEADER_LINES = 20  # a wrapped heading takes several
+_SPREADSHEET_ERROR = re.compile(r"(?i)#N/[AV]|#[\w/]+[!?]\s*$|#{3,}\s*$")
 _NO_UNIT = re.compile(r"[#(\[]?(units?|text|string|id|no\.?|name|code|label)?[)\]:]?")
 
 
@@ -162,7 +163,7 @@ def _repeats_header(cells: pd.DataFrame, names: list[str]) -> np.ndarray:
 
 def _comments(first: pd.Series, alone: np.ndarray) -> np.ndarray:
     """Marks comment lines, and records that were switched off with a `#`. An id may also start with one."""
-    marked = _where(first, lambda text: text.startswith("#") and text.upper() != "#N/A")
+    marked = _where(first, lambda text: text.startswith("#") and not _SPREADSHEET_ERROR.match(text))
     comment = _where(first, re.compile(r"#+\s|```").match) | (marked & alone)
     if not (marked & ~comment).any():
         return comment

@@ -42,3 +42,7 @@ def some(names: Sequence[object], most: int = 5) -> str:
     """Lists the first few names, for a message."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -98,6 +98,6 @@ def _choose_decimal(texts: Sequence[str], elsewhere: set[str]) -> str:
         return min(own, key=lambda mark: (-sum(mark in text for text in texts), mark))
     doubtful = [index for index, text in enumerate(texts) if _EITHER_WAY.fullmatch(text)]
     used = {texts[index][-4] for index in doubtful}
-    if not doubtful or (len(used) == 1 and used <= elsewhere and (used == {"."} or len(elsewhere) == 1)):
+    if not doubtful or (len(used) == 1 and used == elsewhere):
         return used.pop() if used else "."
     raise BadCell(doubtful[0], "may have a decimal or a thousands mark. Pass --decimal . or --decimal ,")

@@ -8,11 +8,13 @@ from odeflow.workflows.tables.names import some
 from odeflow.workflows.tables.table import Table
 
 _TOTAL = re.compile(r"(grand |sub)?totals?|sum")
-_CENTRE = re.compile(r"(arithmetic |geometric |geo)?mean|average|avg|median")
+_CENTRE = re.compile(
+    r"(arithmetic |geometric |geo ?|group |overall )?(mean|average)|avg|median|mittelwert|moyenne"
+)
 # Each of these may be a name, as SD is a state's, so it counts only beside a mean.
 _SPREAD = re.compile(
     r"s\.?d|st\.? ?dev|std\.?( ?dev)?|standard (deviation|error)|s\.?e\.?m?|var(iance)?"
-    r"|%? ?(cv|rsd) ?\(?%?\)?|min(imum)?|max(imum)?|range|n|count"
+    r"|%? ?(cv|rsd) ?%?|min(imum)?|max(imum)?|range|n|count"
 )
 
 
@@ -28,11 +30,8 @@ def without_summaries(table: Table, name: str, at_end: bool = False, lone_mean: 
     if table.column(name).dtype.kind in "biufmM":
         return table
     labels = table.text(name, keep_na=True)
-    words = [label.casefold().rstrip(":. ") for label in labels.categories]
-    total, centre, spread = (
-        np.array([*(bool(pattern.fullmatch(word)) for word in words), False])[labels.codes]
-        for pattern in (_TOTAL, _CENTRE, _SPREAD)
-    )
+    kinds = np.array([*map(_kind, labels.categories.tolist()), None], object)
+    total, centre, spread = ((kinds == pattern)[labels.codes] for pattern in (_TOTAL, _CENTRE, _SPREAD))
     labelled = total | centre | spread
     if not (total | centre).any() or (labelled | labels.isna()).all():
         return table
@@ -48,3 +47,10 @@ def without_summaries(table: Table, name: str, at_end: bool = False, lone_mean: 
         summary, f"{found} in {table.name(name)!r} marks a summary, not a record", surprising=True
     )
     return table.rows(~summary)
+
+
+def _kind(label: str) -> re.Pattern[str] | None:
+    if label[0].isdigit():
+        return None
+    word = re.sub(r" ?(\(.*|±.*|[:.]+)$", "", label[:60].casefold())
+    return next((pattern for pattern in (_TOTAL, _CENTRE, _SPREAD) if pattern.fullmatch(word)), None)

@@ -25,6 +25,9 @@ from odeflow.workflows.tables.names import fold, short_names, split_unit
 from odeflow.workflows.tables.numbers import MISSING, MISSING_TEXT, BadCell
 
 TableSource = str | os.PathLike[str] | pd.DataFrame
+_INVISIBLE = str.maketrans(
+    "\xa0\u202f", "  ", "\0\u200b\ufeff"
+)  # pasted text and fixed-width exports have them
 
 
 class Table:
@@ -103,7 +106,9 @@ class Table:
         codes, texts = self._spellings(
             name, frozenset() if keep_na else MISSING_TEXT | self._declared_missing
         )
-        tidy = pd.Categorical([unicodedata.normalize("NFC", text) or None for text in texts])
+        tidy = pd.Categorical(
+            [unicodedata.normalize("NFC", text).translate(_INVISIBLE) or None for text in texts]
+        )
         return tidy[codes]
 
     def is_numeric(self, name: str) -> bool:

@@ -8,7 +8,13 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from odeflow.workflows.tables.dates import digit_dates, looks_like_date, parse_dates, to_days
+from odeflow.workflows.tables.dates import (
+    digit_dates,
+    looks_like_date,
+    may_be_digit_dates,
+    parse_dates,
+    to_days,
+)
 from odeflow.workflows.tables.durations import SECONDS, Duration, parse_duration, time_unit
 from odeflow.workflows.tables.numbers import BadCell, looks_numeric, plain
 from odeflow.workflows.tables.table import Table
@@ -47,8 +53,8 @@ def looks_like_time(text: str) -> bool:
 def stated_unit(table: Table, name: str) -> str | None:
     """The unit of time that a column's heading gives: `Time (h)`, `time_h`, `Hours`, or a row of units."""
     words = re.findall("[a-z]+", table.name(name).lower())
-    # A lone letter is a unit after another word, as in time_d. Alone, y or s is just a name.
-    named = [time_unit(word) for k, word in enumerate(words) if len(word) > 1 or k > 0]
+    # A lone letter is a unit after another word, as in time_d. But age_m may be in months.
+    named = [time_unit(word) for k, word in enumerate(words) if len(word) > 1 or (k > 0 and word != "m")]
     return time_unit(table.unit(name)) or next(filter(None, named), None)
 
 
@@ -74,14 +80,16 @@ def read_times(table: Table, name: str, usual_pattern: str | None = None, digits
         with table.parsing(name) as (codes, texts):
             times = _durations(texts, unit, minutes_first=stated_unit(table, name) == "min")
         return times._replace(values=times.values[codes])
-    if notation in ("dates", "durations") or (notation == "numbers" and form.date_format):
+    # A number has the shape of %Y%m%d or %Y.%m, and of no pattern such as %d/%m/%Y.
+    numeric_pattern = digits and re.fullmatch(r"(%\w)+(\.(%\w)+)?", form.date_format or "")
+    if notation in ("dates", "durations") or (notation == "numbers" and numeric_pattern):
         with table.parsing(name) as (codes, texts):
             days, pattern = parse_dates(texts, form.date_format, usual_pattern)
         return Times(days[codes], "dates", "days", pattern)
     numbers = table.numbers(name)
-    if digits and notation and not form.time_unit and np.nanmin(numbers, initial=np.inf) >= 1e4:
+    if digits and notation and may_be_digit_dates(numbers):
         with table.parsing(name) as (codes, texts):
-            dated = digit_dates(texts, usual_pattern)
+            dated = digit_dates(texts, usual_pattern, doubt=unit is None)
         if dated:
             return Times(dated[0][codes], "dates", "days", dated[1])
     return Times(numbers, "numbers", unit)
