@@ -180,6 +180,7 @@ def test_the_native_compiler_keeps_constants_on_their_device():
 def test_a_series_is_fitted_and_forecast(tmp_path):
     rows = [(f"s{i}", t, (1 + i / 9) * math.exp(-t / 3), 1.0 * (t == 0)) for i in range(8) for t in range(5)]
     table = pd.DataFrame(rows, columns=["id", "t", "y", "dose"])
+    table["y"] = table.y.astype(object).mask(table.y < 0.4, "<0.4")
     options = {"id": "id", "time": "t", "values": ["y"], "dose": "dose", "steps": 2}
     series.fit(table, device=DEVICE, out=tmp_path / "model", **options)
     means = [

@@ -110,11 +110,12 @@ def test_ii_beside_dates_needs_a_unit(dosing):
         dosing("ID,TIME,AMT,DV,II,ADDL / 1,1970-01-01,9,1,12,2 / 1,1970-01-03,0,2,.,.")
 
 
-def test_samples_from_two_compartments_are_two_variables(dosing):
-    text = "ID,TIME,AMT,DV,CMT / 1,0,100,.,1 / 1,1,0,2.3,2 / 1,4,0,2.5,2 / 1,4,0,80,3"
-    with pytest.raises(TableError, match=r"row 5, column 'CMT'.*--names CMT"):
+@pytest.mark.parametrize("item", ["CMT", "DVID"])
+def test_samples_of_two_kinds_are_two_variables(dosing, item):
+    text = f"ID,TIME,AMT,DV,{item} / 1,0,100,.,1 / 1,1,0,2.3,2 / 1,4,0,2.5,2 / 1,4,0,80,3"
+    with pytest.raises(TableError, match=f"row 5, column '{item}'.*--names {item}"):
         dosing(text)
-    assert dosing(text, names="CMT").columns.variables == ["2", "3"]
+    assert dosing(text, names=item).columns.variables == ["2", "3"]
 
 
 def test_a_history_may_not_dose_another_compartment(dosing, tmp_path):

@@ -26,6 +26,7 @@ def table(tmp_path):
         "ID,0.5,2 / P0,9,6 / P1,10,7",
         CLEAN.replace("P0,2", "P0\u200b,2"),
         "ID,0.5,2,4,note / P0,9,6,,fine / P1,10,7,,",
+        "ID,WT,０.５,2,AUC24 / P0,70,9,6,1 / P1,80,10,7,2",
         "ID;0,5;2 / P0;9;6 / P1;10;7",
         "ID,30 min,2 h / P0,9,6 / P1,10,7",
         "ID,0:30,2:00 / P0,9,6 / P1,10,7",
@@ -65,6 +66,8 @@ def test_a_wide_dataframe_and_dates_across_the_columns(table):
 @pytest.mark.parametrize(
     ("text", "roles", "message"),
     [
+        ("ID,Baseline,1,2 / a,5,2,3", {}, "the heading 'Baseline' is not a time"),
+        ("ID,1,2 huors,3 / a,5,2,3", {}, "the heading '2 huors' is not a time"),
         ("ID,AMT,1,2 / a,5,2,3", {"dose": "AMT"}, "'AMT' has no time"),
         ("ID,Tme,DV,x1,x2 / a,1,2,3,4", {}, "no column 'TIME'"),
         ("ID,TIME,DV / a,1,2 / a,2,3 / b,1,4 / ,2,5 / c,1,6 / c,2,7", {}, "row 5, column 'ID'"),
@@ -121,6 +124,11 @@ def test_a_date_and_a_time_of_day_in_two_columns(table, time):
     text = "ID,Date,Clock,DV / P0,3/13/24,8:00 AM,9 / P0,3/13/24,11:30 PM,6 / P0,3/14/24,12:00 AM,7"
     one = "ID,TIME,DV / P0,2024-03-13 08:00,9 / P0,2024-03-13 23:30,6 / P0,2024-03-14,7"
     assert_same_records(table(text, time=time), table(one))
+
+
+def test_elapsed_clock_times_may_come_in_any_order(table):
+    reading = table("ID,TIME,DV / a,12:00,4 / a,1:00,2 / a,0:30,1 / a,8:00,3")
+    assert observations(reading) == [(0.5, 1), (1, 2), (8, 3), (12, 4)]
 
 
 def test_a_day_s_number_and_a_time_of_day_give_hours(table):

@@ -86,21 +86,36 @@ def _objection(table: Table, name: str, asked_for: bool) -> str | None:
     return "a row counter (name it in --columns to keep it)" if _counts_rows(name, values) else None
 
 
+def _objections(table: Table, names: Sequence[str], asked_for: bool) -> dict[str, str | None]:
+    """Stops at the first column past the limit, so that a very wide table is refused quickly."""
+    objections, usable = {}, 0
+    for name in names:
+        objections[name] = _objection(table, name, asked_for)
+        usable += objections[name] is None
+        if usable > MOST_COLUMNS:
+            raise _wrong_width(table, f"over {MOST_COLUMNS}")
+    return objections
+
+
+def _wrong_width(table: Table, count: str) -> TableError:
+    return TableError(
+        f"{table.source} has {count} usable columns of numbers, and a density needs 1 to {MOST_COLUMNS}. "
+        "Choose them with --columns; if its numbers were read as text, see --separator."
+    )
+
+
 def training_values(table: Table, wanted: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """The names of the columns to model, which are `wanted` or else all that can be, and their full rows."""
     names = list(dict.fromkeys(map(table.name, rejoin(wanted, table.__contains__)))) or table.columns
     unnamed = [name for name in names if not name]
-    objections = {name: _objection(table, name, bool(wanted)) for name in names if name}
+    objections = _objections(table, [name for name in names if name], bool(wanted))
     if unnamed:
         _warn(f"left out {len(unnamed)} column(s) with no name. Name any that holds data.")
     for reason in dict.fromkeys(filter(None, objections.values())):
         _warn(f"left out {_listed([name for name in objections if objections[name] == reason])}: {reason}.")
     names = [name for name, reason in objections.items() if reason is None]
-    if not 1 <= len(names) <= MOST_COLUMNS:
-        raise TableError(
-            f"{table.source} has {len(names)} usable columns of numbers, and a density needs 1 to "
-            f"{MOST_COLUMNS}. Choose them with --columns; if its numbers were read as text, see --separator."
-        )
+    if not names:
+        raise _wrong_width(table, "0")
     values = _without_codes(table, names, read_columns(table, names))
     values = values[
         complete_rows(values, names, "They were left out; --columns can leave out a column instead.")

@@ -28,7 +28,7 @@ class Conventions:
         ranges: The least and the greatest value of each variable and numeric covariate.
         placeholders: For each variable with values on the rows of doses, whether those were mere zeros.
         troughs: Whether most samples at the time of a dose came before it.
-        compartments: The CMT of the doses, under "dose", and of the samples, under "sample".
+        compartments: The CMT of the doses, under "dose"; that of the samples, under "cmt", and their "dvid".
     """
 
     time_unit: str | None = None

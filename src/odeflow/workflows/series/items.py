@@ -30,7 +30,7 @@ class Items:
         """The columns that have neither a role nor a meaning of their own in this table."""
         meant = {"evid", "mdv", "blq", "bql", "lloq", "loq"}
         meant |= (
-            {"c", "cens", "cmt", "adm", "addl", "ii", "rate", "dur", "tinf", "ss"}
+            {"c", "cens", "cmt", "dvid", "adm", "addl", "ii", "rate", "dur", "tinf", "ss"}
             if self.has_dosing
             else set()
         )

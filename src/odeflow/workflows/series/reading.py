@@ -73,8 +73,8 @@ def _read(table: Table, columns: Columns, origin: object) -> Reading:
     rows, columns = read_rows(table, columns)
     cells, columns = _measurements(rows, columns)
     doses = rows.doses(columns)
-    sampled = unmodelled.check_samples(table, columns, cells.row.to_numpy())
-    compartments = {"dose": rows.events.compartment, "sample": sampled}
+    compartments = unmodelled.check_samples(table, columns, cells.row.to_numpy())
+    compartments |= {"dose": rows.events.compartment} if rows.events.compartment else {}
     repeats = dividing_column(table, columns, cells)
     before, troughs = _before_doses(cells, doses, rows.events.amount > 0)
     records = Records(rows.ids, _sorted(cells, before), doses, read_covariates(rows, columns), rows.first)
@@ -82,7 +82,7 @@ def _read(table: Table, columns: Columns, origin: object) -> Reading:
         records = replace(records, origins=read_origins(rows, columns, np.ones(len(rows.ids), bool)))
     elif origin is not None:
         records = replace(records, origins=origins.stated(origin, rows, columns))
-    columns = columns.settle(troughs=troughs, compartments={k: c for k, c in compartments.items() if c})
+    columns = columns.settle(troughs=troughs, compartments=compartments)
     return Reading(records, columns, rows, repeats)
 
 

@@ -168,9 +168,12 @@ def _check_midnight(table: Table, columns: Columns, name: str, times: Times, ids
     if columns.names and columns.names in table:
         groups.append(table.text(columns.names, keep_na=True).codes)
     steps = pd.Series(times.to("h")).groupby(groups).diff().to_numpy()
-    if (steps > 0).any() or (steps < 0).sum() == 1:
-        problem = (
-            "is earlier than the subject's row before it, as if midnight had passed. Add a column of dates; "
-            "or, if the rows are just out of order, pass --time-unit h."
-        )
-        table.refuse(name, steps <= -_OVERNIGHT, problem)
+    falls = steps[steps < 0]
+    # No clock shows 24:00, and small falls show that the rows are merely out of order.
+    if np.nanmax(times.to("h")) == 24 or not len(falls) or (falls > -_OVERNIGHT).mean() >= 0.2:
+        return
+    problem = (
+        "is earlier than the subject's row before it, as if midnight had passed. Add a column of dates; "
+        "or, if the rows are just out of order, pass --time-unit h."
+    )
+    table.refuse(name, steps <= -_OVERNIGHT, problem)

@@ -39,19 +39,17 @@ def check_doses(items: Items, columns: Columns, dosed: np.ndarray) -> str | None
     return compartment
 
 
-def check_samples(table: Table, columns: Columns, sampled: np.ndarray) -> str | None:
-    """Refuses samples from several compartments, and returns the one that the rows at `sampled` name."""
-    items = Items(table, columns)
-    name = items.name("cmt")
-    if name is None or columns.names or not items.has_dosing:
-        return None
-    compartment, other = _one_compartment(
-        table, name, sampled, columns.conventions.compartments.get("sample")
-    )
-    if other is not None:
-        problem = f"takes a sample elsewhere than compartment {compartment}."
-        raise table.error(name, other, f"{problem} Fit with --names {name} to model each.")
-    return compartment
+def check_samples(table: Table, columns: Columns, sampled: np.ndarray) -> dict[str, str]:
+    """Refuses samples of several kinds in one variable. Returns the CMT and DVID of the rows at `sampled`."""
+    items, kinds = Items(table, columns), {}
+    for item in ("cmt", "dvid") if items.has_dosing and not columns.names else ():
+        if name := items.name(item):
+            kind, other = _one_compartment(table, name, sampled, columns.conventions.compartments.get(item))
+            if other is not None:
+                problem = f"marks another kind of sample than {kind}. Fit with --names {name} to model each."
+                raise table.error(name, other, problem)
+            kinds |= {item: kind} if kind else {}
+    return kinds
 
 
 def check_resets(table: Table, columns: Columns, subject: np.ndarray, time: np.ndarray) -> None:

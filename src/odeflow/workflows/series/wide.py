@@ -13,6 +13,7 @@ from odeflow.workflows.tables import Table
 from odeflow.workflows.tables.names import split_unit
 from odeflow.workflows.tables.times import looks_like_time
 
+_MEANT_AS_TIME = re.compile(r"(?i)(^|_)(baseline|bl|pre[- ]?(dose)?|post|initial|final)$|^#|(^|\s)\d")
 _JOINT = r"[\s_.:@]*"
 
 
@@ -32,6 +33,7 @@ def lengthened(table: Table, columns: Columns) -> Table:
             f"{table.source} has its times across the columns, so {columns.dose!r} has no time. If it was "
             "given once, at the start, name it in --covariates. Otherwise give the table a row for each time."
         )
+    _check_no_time_is_missed(table, columns, sorted(cells.values()))
     others = np.setdiff1d(np.arange(len(table.columns)), list(cells.values()))
     frame = table.frame.iloc[:, others].iloc[np.tile(np.arange(len(table)), len(slots))].copy()
     frame[columns.time[0]] = pd.Categorical([time for time, _ in slots]).repeat(len(table))
@@ -55,6 +57,20 @@ def _cells_by_slot(table: Table, columns: Columns) -> dict[tuple[str, tuple[str,
             cells[value, (time, replicates[found])] = position
             replicates[found] += 1
     return cells
+
+
+def _check_no_time_is_missed(table: Table, columns: Columns, timed: list[int]) -> None:
+    """Refuses a column of numbers beside the timed ones, if its heading is a time in words or a misspelt one."""
+    taken = {table.name(name) for name in columns.all() if name in table}
+    beside = {k + step for k in timed for step in (-1, 1)} - set(timed)
+    for heading in (table.columns[k] for k in sorted(beside) if 0 <= k < len(table.columns)):
+        if heading in taken or table.columns.count(heading) > 1:
+            continue
+        if (not table.spell(heading) or _MEANT_AS_TIME.search(heading)) and table.is_numeric(heading):
+            raise TableError(
+                f"{table.source} has its times across the columns, and the heading {heading!r} is not a time. "
+                "Write its time there, such as 0, or remove the column."
+            )
 
 
 def _time_in(heading: str, columns: Columns) -> tuple[str, str] | None:

@@ -21,6 +21,7 @@ from odeflow.workflows.tables.names import fold
 
 # A table has too few letters to tell one 8-bit code page from another, so only the commonest is a candidate.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+_WIDE, _CELLS_AT_ONCE = 100, 10_000_000  # read in chunks, a wide table pays for each column many times
 _SPARE_COLUMNS = 8  # read past the header's width, so that an overlong row is seen and named
 
 
@@ -77,25 +78,25 @@ def _read_text(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         data = file.read(limits.MAX_BYTES + 1)
     limits.check_bytes(path, len(data))
-    encoding = (
+    found = (
         form.encoding
         or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
     )
-    if encoding is None:
-        raise TableError(f"cannot read {path}: it is not text. Give it its proper ending, or save it as CSV.")
+    encoding = found or "utf-8"
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding)
     except LookupError as error:
         raise TableError(f"{error}. Give --encoding a name such as utf-8, cp1252 or utf-16.") from error
     lines = [line for _, line in zip(range(HEAD_LINES + (form.header_row or 0)), text, strict=False)]
     separator, header, width = find_layout([line.lstrip("\ufeff") for line in lines], wanted, form)
-    limits.check_cells(path, data.count(b"\n") * width)
+    size = data.count(b"\n") * width
+    limits.check_cells(path, size)
     text.seek(0)
     for _ in range(header - 1):
         text.readline()
     if separator == " " and lines[header - 1].startswith("# "):
         text.read(2)  # as NumPy writes a header
-    cells = _split(path, text, separator, header, width)
+    cells = _split(path, text, separator, header, width, at_once=width > _WIDE and size < _CELLS_AT_ONCE)
     certain = bool(form.header_row or (len(cells) and count_names(list(cells.iloc[0]), {*map(fold, wanted)})))
     return replace(below_header(path, cells, header, certain, width), encoding=encoding)
 
@@ -111,7 +112,9 @@ class _AfterLine(io.TextIOBase):
         return line + self._stream.read(size)
 
 
-def _split(path: Path, text: io.TextIOWrapper, separator: str, header: int, width: int) -> pd.DataFrame:
+def _split(
+    path: Path, text: io.TextIOWrapper, separator: str, header: int, width: int, at_once: bool
+) -> pd.DataFrame:
     """Returns the cells from the header on, as categories: a spelling is stored, and later parsed, once."""
     width += _SPARE_COLUMNS
     # pandas would turn a column into numbers, and 007 into 7, unless it holds a word.
@@ -125,6 +128,7 @@ def _split(path: Path, text: io.TextIOWrapper, separator: str, header: int, widt
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
+            low_memory=not at_once,
         )
     except pd.errors.ParserError as error:
         place = re.search(r"(line|row) (\d+)", str(error))  # it counts lines from 1 and rows from 0

@@ -47,7 +47,8 @@ class Times(NamedTuple):
 
 def looks_like_time(text: str) -> bool:
     """Says whether one cell could be a time in some notation."""
-    return bool(looks_numeric(text) or parse_duration(plain(text)) or looks_like_date(text))
+    text = plain(text)
+    return bool(looks_numeric(text) or parse_duration(text) or looks_like_date(text))
 
 
 def stated_unit(table: Table, name: str) -> str | None:
@@ -75,7 +76,7 @@ def read_times(table: Table, name: str, usual_pattern: str | None = None, digits
         written = "h" if np.nansum(seconds % SECONDS["days"]) else "days"  # as pandas would write them
         return Times(seconds / SECONDS[written], "durations", written)
     unit = stated_unit(table, name) or time_unit(form.time_unit)
-    notation = _notation([table.spell(cell) for cell in column.drop_duplicates().head(_SAMPLE)])
+    notation = _notation([plain(table.spell(cell)) for cell in column.drop_duplicates().head(_SAMPLE)])
     if notation == "durations" and not re.search("%[HI]", form.date_format or ""):
         with table.parsing(name) as (codes, texts):
             times = _durations(texts, unit, minutes_first=stated_unit(table, name) == "min")
@@ -99,7 +100,7 @@ def _notation(sample: Sequence[str]) -> str | None:
     """What most cells look like. A duration wins over numbers, since `0` is how people write `0:00`."""
     given = [text for text in sample if text]
     numbers = sum(looks_numeric(text) and not _DOTTED_DATE.match(text) for text in given)
-    durations = sum(parse_duration(plain(text)) is not None for text in given)
+    durations = sum(parse_duration(text) is not None for text in given)
     if 2 * (numbers + durations) < len(given):
         return "dates"
     return "durations" if durations else "numbers" if given else None
