@@ -8,6 +8,7 @@ import pandas as pd
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.tables import Table
 from odeflow.workflows.tables.names import short_names
+from odeflow.workflows.tables.table import by_spelling
 
 _ZERO = r"[-+]?(0+[.,]?0*|[.,]0+)([eE][-+]?\d+)?"
 
@@ -65,7 +66,7 @@ def without_comments(table: Table, columns: Columns) -> Table:
 
 
 def matching(texts: pd.Categorical, pattern: str) -> np.ndarray:
-    return np.array([*(bool(re.fullmatch(pattern, text)) for text in texts.categories), False])[texts.codes]
+    return by_spelling(texts, lambda text: bool(re.fullmatch(pattern, text)), False)
 
 
 def is_zero(table: Table, name: str) -> np.ndarray:

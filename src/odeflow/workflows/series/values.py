@@ -13,19 +13,20 @@ from odeflow.workflows.tables import Table
 from odeflow.workflows.tables.codes import code_reason, find_codes
 from odeflow.workflows.tables.names import fold
 from odeflow.workflows.tables.numbers import ABOVE, BELOW
+from odeflow.workflows.tables.table import by_spelling
 
 NAMELESS, NOT_WANTED = -2, -1
 _YES = ("1", "1.0", "true", "t", "y", "yes", "blq", "bql")
 _NO = ("0", "0.0", "false", "f", "n", "no", "-")
+_FLAGS = dict.fromkeys(_NO, 0) | dict.fromkeys(_YES, BELOW) | {"-1": ABOVE}
+_UNCLEAR = 2
 
 
 def variable_of_rows(table: Table, names: str, wanted: Sequence[str]) -> np.ndarray:
     """Each row's index into `wanted`, by its entry in the column `names`."""
     entries = table.text(names, keep_na=True)
     index = {fold(name): k for k, name in enumerate(wanted)}
-    return np.array([*(index.get(fold(n), NOT_WANTED) for n in entries.categories), NAMELESS], np.int16)[
-        entries.codes
-    ]
+    return by_spelling(entries, lambda name: np.int16(index.get(fold(name), NOT_WANTED)), np.int16(NAMELESS))
 
 
 def read_cells(table: Table, columns: Columns, measured: np.ndarray) -> pd.DataFrame:
@@ -58,17 +59,13 @@ def _flagged(table: Table, columns: Columns) -> np.ndarray:
     # In a table of survival times, CENS is about the subject.
     cens = items.name("cens") if items.has_dosing else None
     for name in filter(None, (cens, items.name("blq", "bql"))):
-        flags = table.text(name)
-        sides = dict.fromkeys(_NO, 0) | dict.fromkeys(_YES, BELOW) | {"-1": ABOVE}
-        meaning = np.array([*(sides.get(flag.casefold(), 2) for flag in flags.categories), 0], np.int8)[
-            flags.codes
-        ]
-        table.refuse(name, meaning == 2, "should be 1 for a value below the limit, or 0. Correct it.")
+        meaning = by_spelling(table.text(name), lambda flag: _FLAGS.get(flag.casefold(), _UNCLEAR), 0)
+        table.refuse(name, meaning == _UNCLEAR, "should be 1 for a value below the limit, or 0. Correct it.")
         if len(columns.values) > 1:
             table.refuse(
                 name, meaning != 0, "does not say which value it censors. Write BLQ in that value's cell."
             )
-        side = np.where(meaning, meaning, side)
+        side = np.where(meaning, meaning, side).astype(np.int8)
     return side
 
 

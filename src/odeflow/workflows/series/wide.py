@@ -60,7 +60,7 @@ def _cells_by_slot(table: Table, columns: Columns) -> dict[tuple[str, tuple[str,
 
 
 def _check_no_time_is_missed(table: Table, columns: Columns, timed: list[int]) -> None:
-    """Refuses a column of numbers beside the timed ones, if its heading is a time in words or a misspelt one."""
+    """Refuses a column of numbers beside the timed ones, if its heading is a time in words or misspelt."""
     taken = {table.name(name) for name in columns.all() if name in table}
     beside = {k + step for k in timed for step in (-1, 1)} - set(timed)
     for heading in (table.columns[k] for k in sorted(beside) if 0 <= k < len(table.columns)):
@@ -68,8 +68,8 @@ def _check_no_time_is_missed(table: Table, columns: Columns, timed: list[int]) -
             continue
         if (not table.spell(heading) or _MEANT_AS_TIME.search(heading)) and table.is_numeric(heading):
             raise TableError(
-                f"{table.source} has its times across the columns, and the heading {heading!r} is not a time. "
-                "Write its time there, such as 0, or remove the column."
+                f"{table.source} has its times across the columns, and the heading {heading!r} is not a "
+                "time. Write its time there, such as 0, or remove the column."
             )
 
 

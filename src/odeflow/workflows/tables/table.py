@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -189,6 +189,11 @@ class Table:
     def _marks(self) -> set[str]:
         head = self.frame.iloc[: max(20, 100_000 // len(self.columns))].head(1000).to_numpy(object).flat
         return numbers.decimal_marks({cell.strip() for cell in head if isinstance(cell, str)})
+
+
+def by_spelling(texts: pd.Categorical, meaning: Callable[[str], object], missing: object) -> np.ndarray:
+    """Returns `meaning(text)` for each row, calling it once for each distinct text."""
+    return np.array([*map(meaning, texts.categories.tolist()), missing])[texts.codes]
 
 
 def _spell(cell: object) -> str:
