@@ -116,6 +116,21 @@ def test_doubtful_forecasts_warn(model, history, request_, message):
     assert np.isfinite(forecast[["mean", "lower", "upper"]]).all(axis=None)
 
 
+def test_one_wild_value_is_a_typo_and_two_are_believed(model):
+    history = HISTORY[HISTORY.animal == "000"]
+
+    def next_value(wild):
+        factors = np.where(np.arange(len(history))[::-1] < wild, 1000, 1)
+        with pytest.warns(OdeflowWarning, match="far outside the usual range"):
+            forecast = model.forecast(
+                history.assign(weight=history.weight * factors), until=history.age.max() + 0.5
+            )
+        return forecast["mean"].iloc[-1] / history.weight.iloc[-1]
+
+    assert next_value(1) < 50
+    assert next_value(len(history)) > 500
+
+
 @pytest.mark.parametrize(
     ("request_", "message"),
     [

@@ -16,6 +16,7 @@ from odeflow.workflows.series.timing import show_time
 from odeflow.workflows.tables.names import some
 
 _CHUNK_CELLS = 250_000
+_LARGEST = 1e6  # a value in model units, well within float32
 _MOMENT = 1e-6  # how long before a dose its trough is, in model units
 
 
@@ -44,7 +45,7 @@ class Dataset:
         rows: How many rows each subject has; `visits` likewise.
     """
 
-    def __init__(self, records: Records, columns: Columns, scaling: Scaling):
+    def __init__(self, records: Records, columns: Columns, scaling: Scaling, history: bool = False):
         self.records, self.scaling, self.origins = records, scaling, scaling.origins(records)
         size, frame = len(records.ids), records.observations
         subject, self.variable = frame.subject.to_numpy(), frame.variable.to_numpy()
@@ -52,7 +53,7 @@ class Dataset:
         self.time = self.clock(subject, frame.time.to_numpy(), frame.before.to_numpy())
         self.censored = frame.censored.to_numpy()
         self._any_censored = bool(self.censored.any())
-        self.value = _scaled_values(records, columns, scaling)
+        self.value = _scaled_values(records, columns, scaling, history)
         self.row, self.visit = _rows_and_visits(frame, self.observations)
         self.rows, self.visits = np.zeros(size, np.int32), np.zeros(size, np.int32)
         np.maximum.at(self.rows, subject, self.row + 1)
@@ -117,22 +118,33 @@ class Dataset:
             start = stop
 
 
-def _scaled_values(records: Records, columns: Columns, scaling: Scaling) -> np.ndarray:
-    y = records.observations.value.to_numpy()
-    scaled, far = np.empty(len(y), np.float32), []
-    for variable, index in records.observations.groupby("variable").indices.items():
+def _scaled_values(records: Records, columns: Columns, scaling: Scaling, history: bool) -> np.ndarray:
+    """Outliers are drawn in to their transform's fences. In a history, two in a row are believed."""
+    frame = records.observations
+    y, subject = frame.value.to_numpy(), frame.subject.to_numpy()
+    scaled, far = np.empty(len(y), np.float32), np.zeros(len(y), bool)
+    for variable, index in frame.groupby("variable").indices.items():
         transform = scaling.variables[variable]  # type: ignore[call-overload]
         x = transform.forward(y[index])
-        scaled[index] = clipped = np.clip(x, transform.low, transform.high)
-        far.append(index[(clipped != x) & (records.observations.censored.to_numpy()[index] == 0)])
-    if far and len(outliers := np.concatenate(far)):
-        frame = records.observations.iloc[outliers]
-        names = some([columns.variables[k] for k in frame.variable.unique()])
+        fenced = np.clip(x, transform.low, transform.high)
+        side = np.sign(x - fenced)
+        believed = history and _in_runs(subject[index], side)
+        scaled[index] = np.where(believed, np.clip(x, -_LARGEST, _LARGEST), fenced)
+        far[index] = side != 0
+    if len(outliers := frame[far & (frame.censored == 0)]):
+        names = some([columns.variables[k] for k in outliers.variable.unique()])
+        example = f"{outliers.value.iloc[0]:g} for {records.ids[outliers.subject.iloc[0]]!r}"
         warn(
-            f"{len(outliers)} values of {names} lie far outside the usual range and were clipped, such as "
-            f"{y[outliers[0]]:g} for {records.ids[frame.subject.iloc[0]]!r}. Check for typos and units."
+            f"{len(outliers)} values of {names} lie far outside the usual range, such as {example}. "
+            "Check for typos and units."
         )
     return scaled
+
+
+def _in_runs(subject: np.ndarray, side: np.ndarray) -> np.ndarray:
+    """Marks the values whose neighbour in the same series is on the same side of the fences."""
+    pairs = (np.diff(subject) == 0) & (np.diff(side) == 0)
+    return np.append(pairs, False) | np.append(False, pairs)
 
 
 def _rows_and_visits(observations: pd.DataFrame, ragged: Ragged) -> tuple[np.ndarray, np.ndarray]:

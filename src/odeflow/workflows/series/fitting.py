@@ -108,6 +108,7 @@ def _read(
     records, columns = reading.records, reading.columns
     scaling = Scaling.fit(records, columns, origin)
     brief, whole = (account(reading, scaling, whole) for whole in (False, True))
+    brief += "" if brief == whole else "\nThe model's reading.txt has these lists in full."
     del reading
     return Dataset(records, columns, scaling), columns, brief, whole
 

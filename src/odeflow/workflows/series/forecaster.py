@@ -91,7 +91,7 @@ class Forecaster:
         else:
             asked = queries.at_table(at, table_format, reading, origin)
         ensemble, widths, columns = self._ensemble, self._widths, reading.columns
-        data = Dataset(asked.records, columns, self._scaling)
+        data = Dataset(asked.records, columns, self._scaling, history=True)
         reach.check_origins(Stages(ensemble, widths, data, columns, self.training["subjects"]))
         reach.check_reach(data, columns, asked.subject, asked.time)
         result = predict(ensemble.members, widths, data, asked.subject, asked.time, asked.before)

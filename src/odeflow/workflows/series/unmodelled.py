@@ -41,7 +41,8 @@ def check_doses(items: Items, columns: Columns, dosed: np.ndarray) -> str | None
 
 def check_samples(table: Table, columns: Columns, sampled: np.ndarray) -> dict[str, str]:
     """Refuses samples of several kinds in one variable. Returns the CMT and DVID of the rows at `sampled`."""
-    items, kinds = Items(table, columns), {}
+    items = Items(table, columns)
+    kinds: dict[str, str] = {}
     for item in ("cmt", "dvid") if items.has_dosing and not columns.names else ():
         if name := items.name(item):
             kind, other = _one_compartment(table, name, sampled, columns.conventions.compartments.get(item))
