@@ -45,7 +45,8 @@ def read_workbook(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet
             ) from error
     continued = _fill_merged(rows, merges)
     found, header = _header(rows, continued, wanted, form)
-    cells = pd.DataFrame(rows[header:], dtype=object).fillna("").astype("category")
+    width = max(map(len, rows), default=0)
+    cells = pd.DataFrame([row + [""] * (width - len(row)) for row in rows[header:]], dtype="category")
     table = below_header(path, cells, header + 1, certain=bool(form.header_row or found))
     merged = {rows[header][k].strip(): continued[k] for k in continued if k < len(rows[header])}
     return replace(table, merged=merged)
