@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from odeflow.core.errors import InputError, OdeflowWarning, TableError
-from odeflow.workflows.series.account import account
+from odeflow.workflows.series.account import accounts
 from odeflow.workflows.series.reading import read_history
 from odeflow.workflows.series.scaling import Scaling
 from odeflow.workflows.tables import TableFormat
@@ -249,7 +249,7 @@ def test_the_account_says_what_was_read(table):
         .,b,1,0,0,1,.,.,-,.,y
     """
     reading = table(text, covariates=["HER2", "WT"])
-    lines = account(reading, Scaling.fit(reading.records, reading.columns), whole=True).splitlines()
+    lines = accounts(reading, Scaling.fit(reading.records, reading.columns))[1].splitlines()
     assert [" ".join(line.split()) for line in lines[1:]] == [
         "Subjects 2 by ID: 'a', 'b'",
         "Values 2 values of DV, 0.5 to 2.5 mg/L; 1 of them censored below 0.5",

@@ -42,9 +42,6 @@ class ModelError(OdeflowError):
 class WriteError(OdeflowError, OSError):
     """A file cannot be written. What was at its path is as it was."""
 
-    def __str__(self) -> str:
-        return str(self.args[0])
-
 
 class OdeflowWarning(UserWarning):
     """Base of odeflow's warnings."""

@@ -185,8 +185,7 @@ class LatentODE(nn.Module):
         self, series: SeriesBatch, residuals: Tensor, size: Tensor, seen: Tensor, wanted: Tensor
     ) -> tuple[Tensor, Tensor]:
         informative = seen if self.correlated else torch.zeros_like(seen)
-        limited = informative & ~series.exact
-        if series.censored is None or not limited.any():
+        if series.censored is None or not (limited := informative & ~series.exact).any():
             return self.noise.condition(series.times, residuals, size, informative, wanted)
         with torch.no_grad():
             belief = self.noise.condition(series.times, residuals, size, informative & ~limited, limited)

@@ -70,28 +70,15 @@ class ObservationNoise(nn.Module):
         Returns:
             The mean `(S, N)` and the variance `(N,)` of the `N` wanted cells, in row-major order.
         """
-        device = float64_device(residuals.device)
-        given = [x.to(device) for x in (times, residuals, size, seen, wanted, self.sigma)]
-        mean, variance = self._condition(*given, doubt=None if doubt is None else doubt.to(device))
-        return mean.to(residuals.device), variance.to(residuals.device)
-
-    def _condition(
-        self,
-        times: Tensor,
-        residuals: Tensor,
-        size: Tensor,
-        seen: Tensor,
-        wanted: Tensor,
-        sigma: Tensor,
-        *,
-        doubt: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
+        home, device = residuals.device, float64_device(residuals.device)
+        given = (times, residuals, size, seen, wanted, self.sigma)
+        times, residuals, size, seen, wanted, sigma = (x.to(device) for x in given)
         features, cells = seen.shape[-1], wanted.flatten().nonzero()[:, 0]
         times, size = times.flatten().double(), size.flatten(0, 2)
         own = _take(size, cells)
         prior = own.square().sum(-1) + _take(sigma, cells % features) ** 2
         if not (len(cells) and seen.any()):
-            return residuals.new_zeros(len(residuals), len(cells)), prior
+            return residuals.new_zeros(len(residuals), len(cells)).to(home), prior.to(home)
         near, real, window = _windows(seen, cells)
         # In float64, since smooth drift with little white noise gives nearly singular matrices.
         variable, at = near[:, :1] % features, times[near // features]
@@ -101,13 +88,14 @@ class ObservationNoise(nn.Module):
         )
         white = _take(sigma, variable).double().square().expand_as(at)
         if doubt is not None:
-            white = white + _take(doubt.flatten(), near)
+            white = white + _take(doubt.to(device).flatten(), near)
         precision = torch.linalg.inv_ex(among + torch.diag_embed(white)).inverse
         target = times[cells // features, None], own[:, None]
         toward = self.drift(cells[:, None] % features, *target, at[window], _take(scale, window))
         weights = (_take(precision, window) * toward[:, None, :]).sum(-1)
         mean = (_take(residuals.flatten(1).T, near[window]) * weights.to(residuals)[..., None]).sum(1).T
-        return mean, (prior - (weights * toward).sum(-1).to(prior)).clamp(min=_NOISE_FLOOR**2)
+        variance = (prior - (weights * toward).sum(-1).to(prior)).clamp(min=_NOISE_FLOOR**2)
+        return mean.to(home), variance.to(home)
 
     def sample(self, times: Tensor, size: Tensor, generator: torch.Generator | None) -> Tensor:
         """Draws residuals `(T, B, V)` at `times`, `(T, B)`."""

@@ -9,6 +9,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from odeflow.core.devices import moved
 from odeflow.core.errors import InputError
 from odeflow.core.times import as_times
 from odeflow.solve import solve
@@ -83,7 +84,7 @@ def _rates(field: Callable[..., Tensor], like: Tensor, options: dict[str, Any]) 
         padded = np.resize(states, (-(-len(states) // rows), *like.shape))
         calls = (
             field(like.new_full(per_row, t), y, *options.get("args", ()))
-            for y in torch.from_numpy(padded).to(like.dtype).to(like.device)
+            for y in moved(torch.from_numpy(padded), like.device, like.dtype)
         )
         values = torch.stack([value.clone() for value in calls]).reshape(-1, like.shape[-1])
         return values[: len(states)].cpu().double().numpy(force=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core.devices import float64_device
+from odeflow.core.devices import float64_device, moved
 from odeflow.core.system import System
 from odeflow.methods.base import Interpolant
 
@@ -71,4 +71,4 @@ class Piece:
         theta, mix = (since / size)[:, None], weights[:, -1]
         for coefficient in weights.T.flip(0)[1:]:
             mix = mix * theta + coefficient
-        return (since[:, None] * mix).to(self.y.dtype).to(self.y.device)
+        return moved(since[:, None] * mix, self.y.device, self.y.dtype)

@@ -42,8 +42,6 @@ def writing(path: Path) -> Iterator[None]:
     """Gives a failure in the block the name of the file that the user asked for, not a scratch name."""
     try:
         yield
-    except WriteError:
-        raise
     except OSError as error:
         failure = WriteError(
             f"cannot write {path}: {error.strerror or error}. Check the folder's free space and permissions, "

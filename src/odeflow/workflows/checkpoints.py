@@ -12,15 +12,8 @@ from torch import Tensor, nn
 from odeflow.core.errors import ModelError
 from odeflow.workflows.atomic import write_bytes
 
-_DAMAGE = (
-    OSError,
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    RuntimeError,
-    safetensors.SafetensorError,
-)
+DAMAGE = (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError)
+"""What reading a damaged checkpoint or model can raise."""
 
 
 @dataclass
@@ -73,7 +66,7 @@ class TrainingState:
         groups: dict[str, dict[str, Tensor]] = {}
         try:
             with safetensors.safe_open(path, "pt") as file:
-                notes = file.metadata()
+                notes = file.metadata() or {}
                 tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
             if notes.pop("sha256", None) != _digest(tensors, notes):
                 raise ValueError("it has changed since it was saved")
@@ -92,7 +85,7 @@ class TrainingState:
             moments = {int(group.removeprefix("optimizer")): state for group, state in groups.items()}
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
             self.progress = Progress(**json.loads(notes["progress"]))
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise ModelError(
                 f"the checkpoint {path} is damaged: {error}. Delete it to start again."
             ) from error

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from odeflow.core.errors import ModelError
 from odeflow.workflows.atomic import abandoned_beside, flush, remove_abandoned, scratch_beside, writing
-from odeflow.workflows.checkpoints import is_checkpoint
+from odeflow.workflows.checkpoints import DAMAGE, is_checkpoint
 
 FORMAT_VERSION = 2
 _HEADER, _WEIGHTS = "model.json", "weights.safetensors"
@@ -155,7 +155,7 @@ def load_model(
         if _digest(header["config"], tensors) != header["sha256"]:
             raise ValueError(f"{_WEIGHTS} or {_HEADER} has changed since it was saved")
         return build(header["config"], safetensors.torch.load(tensors))
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+    except DAMAGE as error:
         reason = f"{_HEADER} lacks {error}" if isinstance(error, KeyError) else error
         raise ModelError(
             f"the model {path} is damaged, or is not odeflow's: {reason}. Restore a copy, or fit it again."

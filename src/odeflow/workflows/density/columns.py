@@ -40,7 +40,7 @@ def open_table(source: TableSource, wanted: Sequence[str], form: TableFormat | N
 
 def _without_codes(table: Table, names: Sequence[str], values: np.ndarray) -> np.ndarray:
     for name, column in zip(names, values.T, strict=True):
-        for code in [] if "" in table.form.na else find_codes(column):
+        for code in find_codes(column, table.form.na):
             _warn(f"{code_reason(name, code)}.")
             column[column == code] = np.nan
     return values

@@ -9,6 +9,7 @@ from odeflow.workflows.series.reading import Reading
 from odeflow.workflows.series.records import Records
 from odeflow.workflows.series.scaling import Scaling, level_of
 from odeflow.workflows.series.timing import show_time
+from odeflow.workflows.tables import Table
 from odeflow.workflows.tables.names import counted, some
 from odeflow.workflows.tables.numbers import ABOVE, BELOW
 
@@ -16,27 +17,35 @@ _MOST_LINES = 12
 _MOST_RUNS = 30
 
 
-def account(reading: Reading, scaling: Scaling, whole: bool) -> str:
-    """Unless it is `whole`, long lists are cut short."""
+def accounts(reading: Reading, scaling: Scaling) -> tuple[str, str]:
+    """Returns a brief account, in which long lists are cut short, and the whole one."""
     records, columns, table = reading.records, reading.columns, reading.rows.table
-    left_out = [entry.describe(None if whole else _MOST_RUNS) for entry in table.left_out]
     unused = Items(table, columns).others()
-    sections = {
+    found = {
         "Subjects": _subjects(reading),
         "Values": _values(records, columns),
         "Doses": _doses(reading),
         "Times": [_times(reading)],
         "Time origin": [_origin(records, columns, scaling)],
         "Covariates": [_covariate(name, records, columns, scaling) for name in columns.covariates],
-        "Not used": [some(unused, len(unused) if whole else _MOST_LINES)] if unused else [],
+    }
+    brief, whole = (_text(table, found | _set_aside(table, unused, cut), cut) for cut in (True, False))
+    return brief if brief == whole else f"{brief}\nThe model's reading.txt has these lists in full.", whole
+
+
+def _set_aside(table: Table, unused: list[str], cut: bool) -> dict[str, list[str]]:
+    left_out = [entry.describe(_MOST_RUNS if cut else None) for entry in table.left_out]
+    return {
+        "Not used": [some(unused, _MOST_LINES if cut else len(unused))] if unused else [],
         "Left out": left_out or ["nothing"],
     }
-    encoding = (
-        "" if (table.encoding or "ascii").lower().startswith(("ascii", "utf-8")) else f", as {table.encoding}"
-    )
-    lines = [f"Read {table.source}{encoding}:"]
+
+
+def _text(table: Table, sections: dict[str, list[str]], cut: bool) -> str:
+    is_usual = (table.encoding or "ascii").lower().startswith(("ascii", "utf-8"))
+    lines = [f"Read {table.source}:" if is_usual else f"Read {table.source}, as {table.encoding}:"]
     for title, entries in sections.items():
-        if not whole and len(entries) > _MOST_LINES:
+        if cut and len(entries) > _MOST_LINES:
             entries = [*entries[:_MOST_LINES], f"and {len(entries) - _MOST_LINES} more"]
         lines += [f"  {title * (k == 0):<14}{entry}" for k, entry in enumerate(entries)]
     return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)

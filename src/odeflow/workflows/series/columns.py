@@ -90,9 +90,13 @@ class Columns:
         single = [name for name in (self.names, self.dose, self.origin) if name]
         return [*self.id, *self.time, *self.values, *self.covariates, *single]
 
+    def taken(self, table: Table) -> set[str]:
+        """The table's columns that have a role."""
+        return {table.name(name) for name in self.all() if name in table}
+
     def unused(self, table: Table) -> list[str]:
         """The table's columns that have no role."""
-        taken = {table.name(name) for name in self.all() if name in table}
+        taken = self.taken(table)
         return [name for name, count in Counter(table.columns).items() if name not in taken and count == 1]
 
     def check_counts(self) -> None:

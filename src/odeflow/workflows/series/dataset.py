@@ -1,13 +1,15 @@
 """Records in model units, stored without padding. Only a minibatch is ever padded."""
 
+import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from odeflow.core.errors import TableError
+from odeflow.core.errors import OdeflowWarning, TableError
 from odeflow.nn.latent_batch import SeriesBatch
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.records import Records, warn
@@ -71,6 +73,11 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def part(self, columns: Columns, **kept: pd.DataFrame) -> "Dataset":
+        """The same subjects with only some `observations` or `doses`. It repeats none of the warnings."""
+        with warnings.catch_warnings(action="ignore", category=OdeflowWarning):
+            return Dataset(replace(self.records, **kept), columns, self.scaling)  # type: ignore[arg-type]
 
     def clock(self, subject: np.ndarray, time: np.ndarray, before: np.ndarray | None = None) -> np.ndarray:
         """Converts times to model units. They are rounded only after a large offset has been taken off.

@@ -72,7 +72,7 @@ def _unmeasured(items: Items, columns: Columns, evid: np.ndarray, dosed: np.ndar
     table, mdv, event = items.table, items.numbers("mdv"), evid > 0
     # A dose's row may hold a measurement too, if MDV says so and the value is no placeholder.
     both = event & dosed & (mdv == 0)
-    zeros = [is_zero(table.rows(both), name) for name in columns.values if name in table]
+    zeros = [is_zero(table.rows(both).text(name)) for name in columns.values if name in table]
     event[both] = np.all(zeros, axis=0)
     flagged = ~event & (np.nan_to_num(mdv) != 0)
     return {"EVID says that it is no measurement": event, "MDV is not 0": flagged}

@@ -12,7 +12,7 @@ import torch
 
 from odeflow.workflows import folders
 from odeflow.workflows.processes import choose_device, is_main, process_group
-from odeflow.workflows.series.account import account
+from odeflow.workflows.series.account import accounts
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.ensemble import Ensemble, assign_folds, held_out_score, training_loss
@@ -107,8 +107,7 @@ def _read(
     reading = read_training_table(source, roles, form, origin)
     records, columns = reading.records, reading.columns
     scaling = Scaling.fit(records, columns, origin)
-    brief, whole = (account(reading, scaling, whole) for whole in (False, True))
-    brief += "" if brief == whole else "\nThe model's reading.txt has these lists in full."
+    brief, whole = accounts(reading, scaling)
     del reading
     return Dataset(records, columns, scaling), columns, brief, whole
 

@@ -7,8 +7,7 @@ import pandas as pd
 
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.tables import Table
-from odeflow.workflows.tables.names import short_names
-from odeflow.workflows.tables.table import by_spelling
+from odeflow.workflows.tables.names import by_spelling, short_names
 
 _ZERO = r"[-+]?(0+[.,]?0*|[.,]0+)([eE][-+]?\d+)?"
 
@@ -69,6 +68,6 @@ def matching(texts: pd.Categorical, pattern: str) -> np.ndarray:
     return by_spelling(texts, lambda text: bool(re.fullmatch(pattern, text)), False)
 
 
-def is_zero(table: Table, name: str) -> np.ndarray:
+def is_zero(texts: pd.Categorical) -> np.ndarray:
     """Marks the zeros of a column, whatever else it holds."""
-    return matching(table.text(name), _ZERO)
+    return matching(texts, _ZERO)

@@ -1,14 +1,11 @@
 """Pictures of data, forecast and band, a panel for each subject and variable."""
 
 import re
-import warnings
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import OdeflowWarning
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.ensemble import Ensemble, history_length
@@ -35,8 +32,7 @@ def held_out_picture(
     shown = _shown(long_enough, columns)
     early = data.visit < history_length(data.visits, 0.5)[frame.subject]
     own = frame.subject.isin(shown).to_numpy()
-    with warnings.catch_warnings(action="ignore", category=OdeflowWarning):  # fitting gave them already
-        history = Dataset(replace(records, observations=frame[own & early]), columns, data.scaling)
+    history = data.part(columns, observations=frame[own & early])
     curves = []
     for k in shown:
         times = np.linspace(records.first[k], frame.time[own & (frame.subject == k)].max(), _POINTS)

@@ -38,9 +38,7 @@ def read_training_table(
 ) -> Reading:
     """Reads a table, and refuses one from which no forecast can be learned."""
     columns.check_counts()
-    table = open_table(source, columns, form)
-    table, columns = tidied(table, origins.with_origin_column(table, columns, origin))
-    require(table, columns)
+    table, columns = _opened(source, columns, form, origin)
     reading = _read(table, with_variables(table, with_dose(table, columns)), origin)
     reading = _without_empty_variables(reading)
     _check_it_teaches(reading)
@@ -58,15 +56,22 @@ def read_history(
     source: TableSource, columns: Columns, form: TableFormat | None = None, origin: object = None
 ) -> Reading:
     """Reads what is known of the subjects to forecast, by a fitted model's columns."""
-    table = open_table(source, columns, form)
-    table, columns = tidied(table, origins.with_origin_column(table, columns, origin))
-    require(table, columns)
+    table, columns = _opened(source, columns, form, origin)
     reading = _read(table, columns, origin)
     if not reading.records.ids:
         raise InputError(f"no row of {table.source} has both an id and a time. Fill them in.")
     _check_names(table, columns)
     warn_of_surprises(table.source, table.left_out)
     return replace(reading, columns=columns)  # the model's conventions, not the history's
+
+
+def _opened(
+    source: TableSource, columns: Columns, form: TableFormat | None, origin: object
+) -> tuple[Table, Columns]:
+    table = open_table(source, columns, form)
+    table, columns = tidied(table, origins.with_origin_column(table, columns, origin))
+    require(table, columns)
+    return table, columns
 
 
 def _read(table: Table, columns: Columns, origin: object) -> Reading:

@@ -3,13 +3,11 @@
 Each is compared with the model's forecast for a subject of whom nothing is known but the covariates.
 """
 
-import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import OdeflowWarning
 from odeflow.workflows.series.bands import NORMAL_WIDTH
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
@@ -68,11 +66,7 @@ class Stages:
     def _expected(self, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the standard deviation at each stage, `(subjects, stages, V)`."""
         records = self.data.records
-        unknown = replace(records, observations=records.observations[:0], doses=records.doses[:0])
-        with warnings.catch_warnings(
-            action="ignore", category=OdeflowWarning
-        ):  # the history gave them already
-            data = Dataset(unknown, self.columns, self.data.scaling)
+        data = self.data.part(self.columns, observations=records.observations[:0], doses=records.doses[:0])
         queries = np.repeat(subjects, _STAGES), np.tile(self.times, len(subjects))
         centre, width = predict_bands(self.ensemble.members, self.widths, data, *queries)
         shape = (len(subjects), _STAGES, -1)
@@ -93,9 +87,8 @@ class Stages:
         # Few training subjects understate how much subjects differ.
         plain = gains.max() > _SURPRISE * (1 + 10 / self.trained_on)
         early = times[0] <= gains.idxmax()
-        closer = (
-            np.linalg.norm(errors[best, early]) < np.linalg.norm(errors[0, early]) / 2
-        )  # not just a wider band
+        # The shift must bring the curve nearer, and not just find a wider band.
+        closer = np.linalg.norm(errors[best, early]) < np.linalg.norm(errors[0, early]) / 2
         ordinary = squares[best].mean() < 4
         return float(shifts[best]) if plain and closer and ordinary else 0.0
 

@@ -25,10 +25,12 @@ def read_row_times(table: Table, columns: Columns, ids: pd.Categorical) -> tuple
     """Returns the times, and the columns that they came from: a date finds its time of day by itself."""
     names = [name for name in columns.time if name in table] or list(columns.time)
     times = _read(table, names[0], columns)
-    if len(names) == 1 and (partner := _partner(table, columns, names[0], times, ids)):
-        names = [names[0], partner] if times.notation == "dates" else [partner, names[0]]
     if len(names) == 2:
-        times = _combined(table, names, columns)
+        times = _combined(table, names, times, columns)
+    elif partner := _partner(table, columns, names[0], times, ids):
+        pair = [names[0], partner]
+        names = pair if times.notation == "dates" else pair[::-1]
+        times = _combined(table, pair, times, columns)
     elif len(columns.time) == 2 and not np.nansum(times.values % 1):
         for name in columns.time:
             table.name(name)  # raises, since dates alone would all be taken for midnight
@@ -145,9 +147,9 @@ def _is_changing_clock(table: Table, name: str, groups: list[np.ndarray]) -> boo
     return is_time_of_day(times) and _changes(times.values, groups)
 
 
-def _combined(table: Table, names: list[str], columns: Columns) -> Times:
-    """Adds a time of day to a date, or to the number of a day."""
-    day, clock = (_read(table, name, columns) for name in names)
+def _combined(table: Table, names: list[str], first: Times, columns: Columns) -> Times:
+    """Adds a time of day to a date, or to the number of a day. `first` is what `names[0]` holds."""
+    day, clock = first, _read(table, names[1], columns)
     if day.notation == "clock" or clock.notation == "dates":
         day, clock, names = clock, day, names[::-1]
     hours = clock.to("h")

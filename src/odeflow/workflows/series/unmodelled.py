@@ -23,7 +23,7 @@ def check_doses(items: Items, columns: Columns, dosed: np.ndarray) -> str | None
     for item, problem in _PROBLEMS.items():
         if name := items.name(item):
             # In other tables than NONMEM's, a rate or an SS away from the doses is something else.
-            used = _says_something(table, name) & (dosed | items.is_nonmem)
+            used = _says_something(table.text(name)) & (dosed | items.is_nonmem)
             errors += [table.error(name, int(used.argmax()), problem)] if used.any() else []
     compartment = None
     if name := _compartment_column(items, columns, "cmt", "adm"):
@@ -68,9 +68,8 @@ def check_resets(table: Table, columns: Columns, subject: np.ndarray, time: np.n
     table.refuse(items.found["evid"], resets & ~first.to_numpy(), problem)
 
 
-def _says_something(table: Table, name: str) -> np.ndarray:
-    texts = table.text(name)
-    return ~(texts.isna() | is_zero(table, name) | matching(texts, "(?i)-|no?|false"))
+def _says_something(texts: pd.Categorical) -> np.ndarray:
+    return ~(texts.isna() | is_zero(texts) | matching(texts, "(?i)-|no?|false"))
 
 
 def _compartment_column(items: Items, columns: Columns, *names: str) -> str | None:
@@ -84,10 +83,11 @@ def _one_compartment(
     table: Table, name: str, rows: np.ndarray, known: str | None
 ) -> tuple[str | None, int | None]:
     """Returns the compartment of these rows, and the first row with another. CMT 0 means the usual one."""
-    rows = np.sort(rows[_says_something(table, name)[rows]])
+    texts = table.text(name)
+    rows = np.sort(rows[_says_something(texts)[rows]])
     if not len(rows):
         return known, None
-    labels = pd.Series(np.asarray(table.text(name))[rows], rows).str.casefold().str.removesuffix(".0")
+    labels = pd.Series(np.asarray(texts)[rows], rows).str.casefold().str.removesuffix(".0")
     usual = known or labels.iloc[0]
     others = labels.index[labels != usual]
     return usual, int(others[0]) if len(others) else None

@@ -11,9 +11,8 @@ from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.items import Items, is_zero
 from odeflow.workflows.tables import Table
 from odeflow.workflows.tables.codes import code_reason, find_codes
-from odeflow.workflows.tables.names import fold
+from odeflow.workflows.tables.names import by_spelling, fold
 from odeflow.workflows.tables.numbers import ABOVE, BELOW
-from odeflow.workflows.tables.table import by_spelling
 
 NAMELESS, NOT_WANTED = -2, -1
 _YES = ("1", "1.0", "true", "t", "y", "yes", "blq", "bql")
@@ -79,9 +78,10 @@ def without_placeholders(
         problem = "leaves the row's value without a variable. Name it, or drop the row."
         raise table.error(columns.names or "", int(rows[unexplained][0]), problem)
     placeholders, own = {}, np.flatnonzero(dosed[rows] & ~dropped)
+    dose_rows = table.rows(dosed)
     for k in np.unique(variable[own]):
         name = columns.variables[k]
-        everywhere = bool(is_zero(table.rows(dosed), columns.values[0] if columns.names else name).all())
+        everywhere = bool(is_zero(dose_rows.text(columns.values[0] if columns.names else name)).all())
         placeholders[name] = columns.conventions.placeholders.get(name, everywhere)
         dropped[own[(variable[own] == k) & zero[own]]] = placeholders[name]
     return cells[~dropped] if dropped.any() else cells, placeholders
@@ -89,7 +89,7 @@ def without_placeholders(
 
 def code_mask(table: Table, columns: Columns, name: str, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Marks the values of a variable or covariate that are codes for "unknown", and notes their rows."""
-    codes = [] if "" in table.form.na else find_codes(values, columns.conventions.ranges.get(name))
+    codes = find_codes(values, table.form.na, columns.conventions.ranges.get(name))
     for code in codes:
         table.leave_out(rows[values == code], code_reason(name, code), surprising=True)
     return np.isin(values, codes)

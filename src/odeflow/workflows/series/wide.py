@@ -49,7 +49,7 @@ def lengthened(table: Table, columns: Columns) -> Table:
 
 def _cells_by_slot(table: Table, columns: Columns) -> dict[tuple[str, tuple[str, int]], int]:
     """The position of each value's column at each slot: a time, and which replicate at that time."""
-    taken = {table.name(name) for name in columns.all() if name in table}
+    taken = columns.taken(table)
     cells, replicates = {}, Counter[tuple[str, str]]()
     for position, heading in enumerate(table.columns):
         if heading not in taken and (found := _time_in(heading, columns)):
@@ -61,7 +61,7 @@ def _cells_by_slot(table: Table, columns: Columns) -> dict[tuple[str, tuple[str,
 
 def _check_no_time_is_missed(table: Table, columns: Columns, timed: list[int]) -> None:
     """Refuses a column of numbers beside the timed ones, if its heading is a time in words or misspelt."""
-    taken = {table.name(name) for name in columns.all() if name in table}
+    taken = columns.taken(table)
     beside = {k + step for k in timed for step in (-1, 1)} - set(timed)
     for heading in (table.columns[k] for k in sorted(beside) if 0 <= k < len(table.columns)):
         if heading in taken or table.columns.count(heading) > 1:

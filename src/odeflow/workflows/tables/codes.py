@@ -10,17 +10,20 @@ _FEWEST_OTHERS = 5
 _APART = 3  # times the range of the other values
 
 
-def find_codes(values: np.ndarray, known: Sequence[float] | None = None) -> list[float]:
+def find_codes(
+    values: np.ndarray, na: Sequence[str] = (), known: Sequence[float] | None = None
+) -> list[float]:
     """Returns the customary codes in a column that cannot be measurements like its other values.
 
     A code is the only negative number among positive ones, or lies far outside their range.
 
     Args:
         values: The column, NaN where it is empty.
+        na: What the user declared missing. With "" among it, nothing is taken for a code.
         known: The range of the training table's values, if this table is not that one.
     """
     suspect = np.isin(values, _LARGE + _SMALL)
-    if not suspect.any():
+    if "" in na or not suspect.any():
         return []
     others = values[~suspect & ~np.isnan(values)]
     if known is None and len(np.unique(others)) < _FEWEST_OTHERS:

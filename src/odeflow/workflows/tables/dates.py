@@ -53,14 +53,14 @@ def parse_dates(texts: Sequence[str], pattern: str | None, usual: str | None) ->
         if not np.isnan(days[given]).any():
             return days, _ISO
         pattern = None
-    hours = np.zeros(len(texts))
+    time_of_day = np.zeros(len(texts))
     if not (pattern and re.search("%[HIXTc]", pattern)):
-        texts, hours = _split_time_of_day(texts)
+        texts, time_of_day = _split_time_of_day(texts)
     patterns = [pattern] if pattern else _patterns(texts[first])
     if not patterns:
         raise BadCell(first, "is not a number, a date or a time. Correct it, or pass --date-format.")
     try:
-        readings = {p: _read(texts, p) + hours for p in patterns}
+        readings = {p: _read(texts, p) + time_of_day for p in patterns}
     except (ValueError, re.error) as error:
         raise BadCell(first, f"cannot be read with this --date-format: {error}.") from error
     return _only_reading(readings, given, usual)

@@ -14,7 +14,7 @@ from odeflow.core.errors import TableError
 from odeflow.workflows.tables.durations import parse_duration
 from odeflow.workflows.tables.format import TableFormat
 from odeflow.workflows.tables.left_out import LeftOut
-from odeflow.workflows.tables.names import fold, short_names
+from odeflow.workflows.tables.names import by_spelling, fold, short_names
 from odeflow.workflows.tables.numbers import MISSING, looks_numeric, split_censored
 
 HEAD_LINES = 200
@@ -99,7 +99,7 @@ def find_header(rows: list[list[str]], wanted: Sequence[str], fixed: bool = Fals
         return max(found, default=0), 0
     usual = Counter(filled[k] for k in reversed(kept)).most_common(1)[0][0]
     if max(found):
-        # A comment may mention the names too, and a heading may be merged with the row of times below it.
+        # A title or a comment may mention the names too.
         best = [k for k, count in enumerate(found) if count == max(found)]
         return max(found), max(best, key=lambda k: (filled[k] >= usual, k in kept, -k))
     header = next(k for k in kept if filled[k] + (not rows[k][0].strip() and usual > 2) >= usual)
@@ -148,8 +148,7 @@ def below_header(
 
 
 def _where(column: pd.Series, test: Callable[[str], object]) -> np.ndarray:
-    hits = np.array([bool(test(text)) for text in column.cat.categories.tolist()], bool)
-    return hits[column.cat.codes]
+    return by_spelling(pd.Categorical(column), lambda text: bool(test(text)), False)
 
 
 def _repeats_header(cells: pd.DataFrame, names: list[str]) -> np.ndarray:

@@ -4,6 +4,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
+import numpy as np
+import pandas as pd
+
 _WITH_UNIT = re.compile(r"([^(\[]+?) ?[(\[](.+)[)\]]|([^,]+), ?(.+)")
 _MOST_PIECES = 4
 
@@ -46,3 +49,8 @@ def some(names: Sequence[object], most: int = 5) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def by_spelling(texts: pd.Categorical, meaning: Callable[[str], object], missing: object) -> np.ndarray:
+    """Returns `meaning(text)` for each row, calling it once for each distinct text."""
+    return np.array([*map(meaning, texts.categories.tolist()), missing])[texts.codes]

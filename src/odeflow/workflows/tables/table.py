@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -25,9 +25,8 @@ from odeflow.workflows.tables.names import fold, short_names, split_unit
 from odeflow.workflows.tables.numbers import MISSING, MISSING_TEXT, BadCell
 
 TableSource = str | os.PathLike[str] | pd.DataFrame
-_INVISIBLE = str.maketrans(
-    "\xa0\u202f", "  ", "\0\u200b\ufeff"
-)  # pasted text and fixed-width exports have them
+# Pasted text and fixed-width exports have these.
+_INVISIBLE = str.maketrans("\xa0\u202f", "  ", "\0\u200b\ufeff")
 
 
 class Table:
@@ -189,11 +188,6 @@ class Table:
     def _marks(self) -> set[str]:
         head = self.frame.iloc[: max(20, 100_000 // len(self.columns))].head(1000).to_numpy(object).flat
         return numbers.decimal_marks({cell.strip() for cell in head if isinstance(cell, str)})
-
-
-def by_spelling(texts: pd.Categorical, meaning: Callable[[str], object], missing: object) -> np.ndarray:
-    """Returns `meaning(text)` for each row, calling it once for each distinct text."""
-    return np.array([*map(meaning, texts.categories.tolist()), missing])[texts.codes]
 
 
 def _spell(cell: object) -> str:

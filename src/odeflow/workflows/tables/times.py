@@ -75,11 +75,12 @@ def read_times(table: Table, name: str, usual_pattern: str | None = None, digits
         seconds = column.dt.total_seconds().to_numpy(float, na_value=np.nan)
         written = "h" if np.nansum(seconds % SECONDS["days"]) else "days"  # as pandas would write them
         return Times(seconds / SECONDS[written], "durations", written)
-    unit = stated_unit(table, name) or time_unit(form.time_unit)
+    stated = stated_unit(table, name)
+    unit = stated or time_unit(form.time_unit)
     notation = _notation([plain(table.spell(cell)) for cell in column.drop_duplicates().head(_SAMPLE)])
     if notation == "durations" and not re.search("%[HI]", form.date_format or ""):
         with table.parsing(name) as (codes, texts):
-            times = _durations(texts, unit, minutes_first=stated_unit(table, name) == "min")
+            times = _durations(texts, unit, minutes_first=stated == "min")
         return times._replace(values=times.values[codes])
     # A number has the shape of %Y%m%d or %Y.%m, and of no pattern such as %d/%m/%Y.
     numeric_pattern = digits and re.fullmatch(r"(%\w)+(\.(%\w)+)?", form.date_format or "")

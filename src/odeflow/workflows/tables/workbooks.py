@@ -96,27 +96,27 @@ def _spell(value: object, cell: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, float):
-        # An exponent marks a number where a reader of text could take its point for a thousands mark.
-        return (
-            str(int(value))
-            if value.is_integer()
-            else f"{value}e0"
-            if f"{value}"[-4:-3] == "."
-            else f"{value}"
-        )
+        return _spell_number(value)
     # Under the format h:mm, 25 hours come back as a day in January 1900.
     overflowed = (
         isinstance(value, datetime.datetime) and value.year <= 1900 and "y" not in cell.number_format.lower()
     )
     if overflowed or isinstance(value, datetime.time | datetime.timedelta):
-        milliseconds = round(to_excel(value) * 86_400_000)
-        minutes, rest = divmod(abs(milliseconds), 60_000)
-        return (
-            f"{'-' * (milliseconds < 0)}{minutes // 60}:{minutes % 60:02}:{rest / 1000:06.3f}".removesuffix(
-                ".000"
-            )
-        )
+        return _spell_duration(round(to_excel(value) * 86_400_000))
     return str(value)
+
+
+def _spell_number(value: float) -> str:
+    if value.is_integer():
+        return str(int(value))
+    # An exponent marks a number where a reader of text could take its point for a thousands mark.
+    return f"{value}e0" if f"{value}"[-4:-3] == "." else f"{value}"
+
+
+def _spell_duration(milliseconds: int) -> str:
+    minutes, rest = divmod(abs(milliseconds), 60_000)
+    clock = f"{minutes // 60}:{minutes % 60:02}:{rest / 1000:06.3f}".removesuffix(".000")
+    return f"-{clock}" if milliseconds < 0 else clock
 
 
 def _fill_merged(rows: list[list[str]], merges: list[bytes]) -> dict[int, list[int]]:
