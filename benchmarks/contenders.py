@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import odeflow
 from benchmarks import workloads
-from odeflow.paper.mnist_models import ConvolutionalField
+from odeflow.paper.mnist.models import ConvolutionalField
 
 
 @dataclass

@@ -24,7 +24,7 @@ from odeflow.workflows.density.columns import read_columns, split_rows
 from odeflow.workflows.density.mixture import fit_mixture, standard_normal
 from odeflow.workflows.density.rounding import Grid, dequantize
 from odeflow.workflows.tables import read_table
-from odeflow.workflows.training import Plan, cosine, seeded, train
+from odeflow.workflows.training.loop import Plan, cosine, seeded, train
 
 TABLES = {
     "wine": ("winequality-white.csv", {"quality"}),

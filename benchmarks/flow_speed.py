@@ -26,9 +26,9 @@ from torch import Tensor, nn
 
 from benchmarks.timing import measure
 from odeflow.nn import CNF, PlanarField
-from odeflow.nn.traces import has_closed_form
-from odeflow.paper.flow_targets import draw
-from odeflow.workflows.training import Plan, cosine, seeded, train
+from odeflow.nn.flows.traces import has_closed_form
+from odeflow.paper.flows.targets import draw
+from odeflow.workflows.training.loop import Plan, cosine, seeded, train
 
 WIDTH, BATCH, TOLERANCE = 64, 512, 1e-5
 LADDER = (1e-4, 5e-5, 2e-5, 1e-5, 5e-6, 2e-6, 1e-6)

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import series_gru
-from odeflow.core.errors import OdeflowWarning
+from odeflow.problem.errors import OdeflowWarning
 from odeflow.workflows.series import fit
 from odeflow.workflows.series.baselines import last_values, mean_curves
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from odeflow.nn.latent import LatentODE
+from odeflow.nn.latent.model import LatentODE
 from odeflow.workflows import series
 
 

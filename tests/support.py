@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from odeflow.core.devices import widest_float
+from odeflow.problem.devices import widest_float
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 

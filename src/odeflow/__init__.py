@@ -5,7 +5,11 @@ from types import ModuleType
 
 from odeflow import nn
 from odeflow.control.controller import Controller
-from odeflow.core.errors import (
+from odeflow.gradients.adjoint import Adjoint
+from odeflow.gradients.checkpoint import Checkpoint
+from odeflow.implicit import solve_implicit
+from odeflow.methods.tableau import Tableau
+from odeflow.problem.errors import (
     BackendError,
     DriftWarning,
     GradientError,
@@ -18,13 +22,9 @@ from odeflow.core.errors import (
     TableError,
     WriteError,
 )
-from odeflow.core.hybrid import Event, Jumps
-from odeflow.core.solution import Solution
-from odeflow.core.status import Status
-from odeflow.gradients.adjoint import Adjoint
-from odeflow.gradients.checkpoint import Checkpoint
-from odeflow.implicit import solve_implicit
-from odeflow.methods.tableau import Tableau
+from odeflow.problem.hybrid import Event, Jumps
+from odeflow.problem.solution import Solution
+from odeflow.problem.status import Status
 from odeflow.shooting import multiple_shooting
 from odeflow.solve import solve
 

@@ -8,20 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core import inputs, times
-from odeflow.core.ambient import outside_compile, without_autocast
-from odeflow.core.devices import moved, time_device
-from odeflow.core.errors import InputError
-from odeflow.core.hybrid import Event, Jumps
-from odeflow.core.layout import Layout, shared_rows
-from odeflow.core.solution import Solution
-from odeflow.core.torch_private.transforms import is_transformed, to_host
-from odeflow.core.tree import Tree, leaves_of
-from odeflow.methods.jacobian import equilibrated, jacobian, recording, scattered
-from odeflow.methods.jacobian import times as product
-from odeflow.methods.newton import Function, damped_newton, through_root
+from odeflow.field.ambient import outside_compile, without_autocast
+from odeflow.linalg.jacobian import equilibrated, jacobian, recording, scattered
+from odeflow.linalg.jacobian import times as product
+from odeflow.linalg.newton import Function, damped_newton, through_root
 from odeflow.methods.registry import resolve_method
+from odeflow.problem import checks as inputs
+from odeflow.problem import times
+from odeflow.problem.devices import moved, time_device
+from odeflow.problem.errors import InputError
+from odeflow.problem.hybrid import Event, Jumps
+from odeflow.problem.layout import Layout, shared_rows
+from odeflow.problem.solution import Solution
+from odeflow.problem.tree import Tree, leaves_of
 from odeflow.solve import solve
+from odeflow.torch_private.transforms import is_transformed, to_host
 
 _DERIVATIVES = 3
 

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core import inputs, times
-from odeflow.core.errors import InputError
-from odeflow.core.layout import shared_rows
-from odeflow.core.solution import Solution
-from odeflow.core.tree import Tree, leaves_of, rebuild
+from odeflow.problem import checks as inputs
+from odeflow.problem import times
+from odeflow.problem.errors import InputError
+from odeflow.problem.layout import shared_rows
+from odeflow.problem.solution import Solution
+from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.solve import solve
 
 

@@ -10,18 +10,9 @@ from torch import Tensor
 
 from odeflow.backends.choice import BackendChoice
 from odeflow.control.controller import Controller
-from odeflow.core import inputs, times
-from odeflow.core.ambient import outside_compile
-from odeflow.core.cost import with_cost
-from odeflow.core.devices import time_device
-from odeflow.core.errors import InputError
-from odeflow.core.hybrid import Event, Jumps
-from odeflow.core.layout import working_dtype
-from odeflow.core.mass import with_mass
-from odeflow.core.problem import Outcome, Problem
-from odeflow.core.solution import Solution, Stats
-from odeflow.core.status import failure
-from odeflow.core.tree import Tree, leaves_of, rebuild
+from odeflow.field.ambient import outside_compile
+from odeflow.field.cost import with_cost
+from odeflow.field.mass import with_mass
 from odeflow.gradients.adjoint import Adjoint
 from odeflow.gradients.backprop import Backprop
 from odeflow.gradients.base import Gradient
@@ -29,6 +20,16 @@ from odeflow.gradients.checkpoint import Checkpoint
 from odeflow.methods.base import Method
 from odeflow.methods.registry import resolve_method
 from odeflow.methods.tableau import Tableau
+from odeflow.problem import checks as inputs
+from odeflow.problem import times
+from odeflow.problem.devices import time_device
+from odeflow.problem.errors import InputError
+from odeflow.problem.hybrid import Event, Jumps
+from odeflow.problem.layout import working_dtype
+from odeflow.problem.problem import Outcome, Problem
+from odeflow.problem.solution import Solution, Stats
+from odeflow.problem.status import failure
+from odeflow.problem.tree import Tree, leaves_of, rebuild
 
 _GRADIENTS: dict[str, Gradient] = {"checkpoint": Checkpoint(), "adjoint": Adjoint(), "backprop": Backprop()}
 _CONTROLLER = Controller()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from odeflow.core.torch_private.transforms import has_hooks, is_batched, is_transformed, to_host, version
+from odeflow.torch_private.transforms import has_hooks, is_batched, is_transformed, to_host, version
 
 
 def test_transforms_are_noticed():

@@ -10,9 +10,9 @@ from torch import nn
 
 import odeflow
 import odeflow.torchdiffeq as dropin
-from odeflow.backends.native.lower import lower
-from odeflow.backends.native.tape import record
-from odeflow.core.tree import leaves_of
+from odeflow.backends.native.compiler.lower import lower
+from odeflow.backends.native.compiler.recording import record
+from odeflow.problem.tree import leaves_of
 from odeflow.workflows import density, series
 from tests.support import DEVICE, HAS_FLOAT64, close
 

@@ -5,7 +5,7 @@ import torch
 from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
 
 from odeflow import OdeflowWarning
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.density.columns import split_rows, training_values
 from odeflow.workflows.density.mixture import fit_mixture
 from odeflow.workflows.density.normalizer import Normalizer

@@ -6,8 +6,9 @@ import torch
 
 from odeflow.cli import main
 from odeflow.nn import CNF
-from odeflow.paper import flow_targets, flows
-from odeflow.paper.flow_planar import PlanarFlow
+from odeflow.paper.flows import experiment as flows
+from odeflow.paper.flows import targets as flow_targets
+from odeflow.paper.flows.planar import PlanarFlow
 
 
 def test_the_planar_baseline_reports_its_jacobian():

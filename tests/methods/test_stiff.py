@@ -7,7 +7,7 @@ from scipy.integrate import solve_ivp
 from torch.testing import assert_close
 
 import odeflow
-from odeflow.methods import linear
+from odeflow.linalg import linearization as linear
 
 pytestmark = pytest.mark.parametrize("method", ["rodas5", "kvaerno5"])
 RATES = [0.04, 3e7, 1e4]

@@ -3,7 +3,7 @@
 import torch
 
 import odeflow
-from odeflow.core.tree import leaves_of
+from odeflow.problem.tree import leaves_of
 
 
 def randn(*shape, dtype=torch.float64):

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 import odeflow
-from odeflow.backends.native.build import cached_file, compiler_name
-from odeflow.backends.native.source import Passes, kernel_source
+from odeflow.backends.native.compiler.source import Passes, kernel_source
+from odeflow.backends.native.runtime.build import cached_file, compiler_name
 from odeflow.backends.native.trace import trace
-from odeflow.methods.tableaus import TSIT5
+from odeflow.methods.explicit.tableaus import TSIT5
 from odeflow.solve import pose
 from tests.native.compare import agree, randn
 from tests.support import close

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 import odeflow
-from odeflow.backends.native import adjoint, cuda, run
-from odeflow.backends.native.build import compiler_name, load_library
-from odeflow.backends.native.cuda import CudaKernel, compile_cubin
-from odeflow.backends.native.source import Holder, Passes, cuda_holder, kernel_source
-from odeflow.methods.tableaus import TSIT5
+from odeflow.backends.native.compiler.source import Holder, Passes, cuda_holder, kernel_source
+from odeflow.backends.native.runtime import backward as adjoint
+from odeflow.backends.native.runtime import cuda
+from odeflow.backends.native.runtime import forward as run
+from odeflow.backends.native.runtime.build import compiler_name, load_library
+from odeflow.backends.native.runtime.cuda import CudaKernel, compile_cubin
+from odeflow.methods.explicit.tableaus import TSIT5
 from odeflow.solve import pose
 from tests.native.compare import agree, randn, results
 from tests.native.test_random_fields import RandomField

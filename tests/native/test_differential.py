@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import odeflow
-from odeflow.backends.native import tape
-from odeflow.backends.native.operations import CONTRACTIONS, ELEMENTWISE, MOVES
-from odeflow.backends.native.rewrites import BORROWED, REWRITES
+from odeflow.backends.native.compiler import recording as tape
+from odeflow.backends.native.compiler.operations import CONTRACTIONS, ELEMENTWISE, MOVES
+from odeflow.backends.native.compiler.rewrites import BORROWED, REWRITES
 from tests.native import operation_cases as cases
 
 ROWS, WIDTH = 320, 4

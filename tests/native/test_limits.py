@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import odeflow
-from odeflow.backends.native.kernel import CpuKernel
+from odeflow.backends.native.runtime.kernel import CpuKernel
 from tests.native.compare import one_step, randn
 from tests.support import close
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import odeflow
-from odeflow.core.torch_private.capture import VARIANTS, Guarded
+from odeflow.torch_private.capture import VARIANTS, Guarded
 from tests.support import close, double
 
 Y0 = torch.ones(4, 3, dtype=torch.float64)

@@ -4,7 +4,8 @@ import sys
 from unittest import mock
 
 from odeflow.cli import main
-from odeflow.paper import mnist_tolerance, mnist_training
+from odeflow.paper.mnist import tolerance as mnist_tolerance
+from odeflow.paper.mnist import training as mnist_training
 
 
 def command(data, out, *flags):

@@ -5,7 +5,9 @@ import torch
 
 from odeflow.cli import main
 from odeflow.nn import ODEBlock
-from odeflow.paper import limit_crossing, limit_drift, limits
+from odeflow.paper.limits import crossing as limit_crossing
+from odeflow.paper.limits import drift as limit_drift
+from odeflow.paper.limits import experiment as limits
 from odeflow.paper.memory import peak_megabytes
 from odeflow.paper.plain_adjoint import plain_adjoint
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from odeflow.paper import mnist_training
-from odeflow.paper.mnist_models import NAMES, build
-from odeflow.paper.mnist_training import Schedule, cropped
+from odeflow.paper.mnist import training as mnist_training
+from odeflow.paper.mnist.models import NAMES, build
+from odeflow.paper.mnist.training import Schedule, cropped
 from tests.paper import idx, quick_mnist
 
 

@@ -7,7 +7,7 @@ import torch
 
 import odeflow
 from odeflow.cli import main
-from odeflow.paper import mnist_data
+from odeflow.paper.mnist import data as mnist_data
 from tests.paper import idx
 from tests.support import DATA
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from odeflow.nn.latent_batch import SeriesBatch
-from odeflow.paper.spiral_data import SCALE, WINDOW, Spirals
-from odeflow.paper.spiral_models import NextPointRNN
-from odeflow.workflows.training import seeded
+from odeflow.nn.latent.batch import SeriesBatch
+from odeflow.paper.spirals.data import SCALE, WINDOW, Spirals
+from odeflow.paper.spirals.models import NextPointRNN
+from odeflow.workflows.training.loop import seeded
 
 VELOCITY = torch.tensor([1.0, -2.0])
 

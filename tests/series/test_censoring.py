@@ -8,11 +8,11 @@ import pytest
 import torch
 from scipy import stats
 
-from odeflow.core.errors import InputError
 from odeflow.nn import LatentODE, SeriesBatch
-from odeflow.nn.latent_censoring import log_cdf, stand_ins
+from odeflow.nn.latent.censoring import log_cdf, stand_ins
+from odeflow.problem.errors import InputError
 from odeflow.workflows.series import fit
-from odeflow.workflows.training import seeded
+from odeflow.workflows.training.loop import seeded
 
 
 @pytest.mark.parametrize("tails", [None, 2.5, 8.0, 30.0])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from odeflow.core.errors import InputError, OdeflowWarning, TableError
+from odeflow.problem.errors import InputError, OdeflowWarning, TableError
 from odeflow.workflows.series.reading import read_history
 from tests.series.tables import assert_same_records, doses, left_out, observations, read, typed
 

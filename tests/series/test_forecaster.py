@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from odeflow.core.errors import InputError, OdeflowWarning
+from odeflow.problem.errors import InputError, OdeflowWarning
 from odeflow.workflows.series import Forecaster, fit
 from tests.series.simulated import growth
 

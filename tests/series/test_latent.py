@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
-from odeflow.core.errors import InputError
 from odeflow.nn import LatentODE, SeriesBatch
-from odeflow.nn.latent_noise import GAIN, ObservationNoise
+from odeflow.nn.latent.noise import GAIN, ObservationNoise
+from odeflow.problem.errors import InputError
 
 NAN = math.nan
 

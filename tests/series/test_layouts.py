@@ -5,7 +5,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from odeflow.core.errors import InputError, OdeflowWarning, TableError
+from odeflow.problem.errors import InputError, OdeflowWarning, TableError
 from odeflow.workflows.series.account import accounts
 from odeflow.workflows.series.reading import read_history
 from odeflow.workflows.series.scaling import Scaling

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from odeflow.core.errors import InputError, OdeflowWarning, TableError
+from odeflow.problem.errors import InputError, OdeflowWarning, TableError
 from odeflow.workflows.series import fit
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.scaling import Scaling

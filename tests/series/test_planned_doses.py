@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.series import fit
 from tests.series.simulated import dosing
 

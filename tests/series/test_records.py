@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from odeflow.core.errors import InputError, OdeflowWarning
+from odeflow.problem.errors import InputError, OdeflowWarning
 from odeflow.workflows.series import bands
 from odeflow.workflows.series.baselines import last_values, mean_curve
 from odeflow.workflows.series.columns import Columns

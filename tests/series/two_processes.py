@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import save_file
 
 from odeflow.cli import main
-from odeflow.workflows.processes import process_group, rank_and_size
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.ensemble import Ensemble, training_loss
 from odeflow.workflows.series.reading import read_training_table
 from odeflow.workflows.series.scaling import Scaling
-from odeflow.workflows.training import Minibatch, Plan, accumulate_gradients, seeded
+from odeflow.workflows.training.loop import Minibatch, Plan, accumulate_gradients, seeded
+from odeflow.workflows.training.processes import process_group, rank_and_size
 
 
 def gradient(table):

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from odeflow.stepping.tape import Tape
+from odeflow.integrate.tape import Tape
 
 
 class Item:

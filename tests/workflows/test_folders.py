@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from odeflow.core.errors import ModelError, WriteError
+from odeflow.problem.errors import ModelError, WriteError
 from odeflow.workflows import folders
 from odeflow.workflows.atomic import scratch_beside, write_bytes
 

@@ -9,7 +9,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.tables import TableFormat, limits, read_table, write_csv
 from odeflow.workflows.tables.codes import find_codes
 from odeflow.workflows.tables.names import rejoin

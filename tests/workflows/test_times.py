@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from odeflow.core.errors import InputError, TableError
+from odeflow.problem.errors import InputError, TableError
 from odeflow.workflows.tables import TableFormat, read_table
 from odeflow.workflows.tables.times import read_times
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from odeflow.core.errors import ModelError
-from odeflow.workflows import progress
-from odeflow.workflows.training import Checkpoint, Minibatch, Plan, cosine, seeded, train
+from odeflow.problem.errors import ModelError
+from odeflow.workflows.training import progress
+from odeflow.workflows.training.loop import Checkpoint, Minibatch, Plan, cosine, seeded, train
 
 X = torch.linspace(-1, 1, 20)[:, None]
 PLAN = Plan(steps=40, batch_size=8, learning_rate=0.1, average=5, check_every=10, label=None)

@@ -8,10 +8,10 @@ import torch
 from odeflow.backends.eager import EagerRun
 from odeflow.backends.graph import GraphRun
 from odeflow.backends.native import NativeRun
-from odeflow.core.errors import BackendError, InputError
-from odeflow.core.problem import Problem, Run
-from odeflow.core.torch_private.transforms import is_transformed
-from odeflow.core.tree import leaves_of
+from odeflow.problem.errors import BackendError, InputError
+from odeflow.problem.problem import Problem, Run
+from odeflow.problem.tree import leaves_of
+from odeflow.torch_private.transforms import is_transformed
 
 _COMPILED = ("native", "graph")
 _NAMES = ("eager", *_COMPILED, "auto")

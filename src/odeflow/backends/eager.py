@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core.binding import changed_in_place, field_changed
-from odeflow.core.devices import moved
-from odeflow.core.partials import Partials
-from odeflow.core.problem import Outcome, Problem
-from odeflow.core.quarantine import check_unspoiled
-from odeflow.core.solution import Stats
-from odeflow.core.system import System
-from odeflow.core.torch_private.transforms import checksum
-from odeflow.core.tree import leaves_of
-from odeflow.stepping.dense import DensePath
-from odeflow.stepping.outputs import assemble
-from odeflow.stepping.state import Carry
-from odeflow.stepping.stepper import Stepper
-from odeflow.stepping.tape import Tape
-from odeflow.stepping.transition import Record, State
+from odeflow.field.binding import changed_in_place, field_changed
+from odeflow.field.partials import Partials
+from odeflow.field.quarantine import check_unspoiled
+from odeflow.field.system import System
+from odeflow.integrate.dense import DensePath
+from odeflow.integrate.outputs import assemble
+from odeflow.integrate.state import Carry
+from odeflow.integrate.stepper import Stepper
+from odeflow.integrate.tape import Tape
+from odeflow.integrate.transition import Record, State
+from odeflow.problem.devices import moved
+from odeflow.problem.problem import Outcome, Problem
+from odeflow.problem.solution import Stats
+from odeflow.problem.tree import leaves_of
+from odeflow.torch_private.transforms import checksum
 
 HIGHER_DERIVATIVES = 3
 """How many orders of derivative plain autograd gets exactly through event times and implicit stages."""

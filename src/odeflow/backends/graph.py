@@ -19,20 +19,20 @@ from torch import Tensor
 
 from odeflow.backends import steering
 from odeflow.backends.eager import EagerRun
-from odeflow.backends.native.build import compiler_name
+from odeflow.backends.native.runtime.build import compiler_name
 from odeflow.backends.native.trace import field_graph
-from odeflow.core.ambient import autocast_dtype
-from odeflow.core.errors import BackendError
-from odeflow.core.hybrid import Event
-from odeflow.core.layout import Layout
-from odeflow.core.problem import Outcome, Problem
-from odeflow.core.system import System
-from odeflow.core.torch_private.fusion import compile_apart
-from odeflow.core.tree import Tree, leaves_of, rebuild
+from odeflow.field.ambient import autocast_dtype
+from odeflow.field.system import System
+from odeflow.integrate.stepper import Stepper
+from odeflow.integrate.timeline import Timeline
 from odeflow.methods.base import Interpolant, Norm, Point, Step, Trial, Verdict
-from odeflow.methods.explicit import ExplicitRungeKutta, Terms
-from odeflow.stepping.stepper import Stepper
-from odeflow.stepping.timeline import Timeline
+from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta, Terms
+from odeflow.problem.errors import BackendError
+from odeflow.problem.hybrid import Event
+from odeflow.problem.layout import Layout
+from odeflow.problem.problem import Outcome, Problem
+from odeflow.problem.tree import Tree, leaves_of, rebuild
+from odeflow.torch_private.fusion import CompilerFailure, compile_apart
 
 
 class PureField:
@@ -105,9 +105,9 @@ class CompiledRungeKutta(ExplicitRungeKutta):
         compiled = self._compiled(system, [times, step.h, start.y, start.slope, *inputs], norm)
         try:
             y, *rest = compiled(self, system.layout, norm, times, step.h, start, inputs)
-        except BackendError as error:
-            self.field.failures[_toolchain()] = str(error)
-            raise
+        except CompilerFailure as error:
+            self.field.failures[_toolchain()] = f"torch.compile failed on a step ({error})"
+            raise BackendError(self.field.failures[_toolchain()]) from error
         system.nfe += stages - 1
         slopes = [start.slope, *rest[: stages - 1]]
         return Trial(

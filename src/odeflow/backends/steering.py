@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from odeflow.control.controller import SMALLEST_RATIO
-from odeflow.core.system import System
+from odeflow.field.system import System
+from odeflow.integrate.state import Clocks, Plan
+from odeflow.integrate.stepper import Stepper
+from odeflow.integrate.transition import State
 from odeflow.methods.base import Point, Step, Trial
-from odeflow.stepping.state import Clocks, Plan
-from odeflow.stepping.stepper import Stepper
-from odeflow.stepping.transition import State
 
 _ROUNDING = 16 * np.finfo(np.float64).eps
 

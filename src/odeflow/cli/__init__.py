@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from odeflow.core.errors import OdeflowError, OdeflowWarning
+from odeflow.problem.errors import OdeflowError, OdeflowWarning
 
 __all__ = ["main"]
 

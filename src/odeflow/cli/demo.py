@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from odeflow.paper.spirals import demo
+    from odeflow.paper.spirals.experiment import demo
 
     check_output(arguments.out)
     demo(arguments.out, steps=arguments.steps, seed=arguments.seed)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from odeflow.core.errors import InputError
+from odeflow.problem.errors import InputError
 
 if TYPE_CHECKING:
     from odeflow.workflows.tables import TableFormat

@@ -1,6 +1,6 @@
 """`odeflow paper EXPERIMENT`.
 
-An experiment is a module of `odeflow.paper` with `run(out, *, data, steps, seed, device)`. It writes its
+Each package of `odeflow.paper` has `experiment.run(out, *, data, steps, seed, device)`. It writes its
 pictures into the folder `out`, prints its table, and returns what belongs in `results.json`. It accepts
 those of `SWITCHES` that its `run` also takes.
 """
@@ -13,7 +13,7 @@ import os
 from pathlib import Path
 
 from odeflow.cli.options import at_least
-from odeflow.core.errors import InputError
+from odeflow.problem.errors import InputError
 
 EXPERIMENTS = {
     "mnist": "an ODE-Net against a ResNet, and the solver's work (Table 1, Figure 3)",
@@ -42,10 +42,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from odeflow.workflows.atomic import write_bytes
-    from odeflow.workflows.processes import choose_device
+    from odeflow.workflows.training.processes import choose_device
 
     device = choose_device(arguments.device)
-    experiment = importlib.import_module(f"odeflow.paper.{arguments.experiment}")
+    experiment = importlib.import_module(f"odeflow.paper.{arguments.experiment}.experiment")
     switches = {name: True for name in SWITCHES if getattr(arguments, name)}
     if unknown := sorted(switches.keys() - inspect.signature(experiment.run).parameters.keys()):
         raise InputError(

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from odeflow.core.system import System
-from odeflow.core.torch_private.transforms import to_host
+from odeflow.field.system import System
+from odeflow.torch_private.transforms import to_host
 
 LOOK_AHEAD = 16
 """How many steps ahead to look for the discontinuity."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from odeflow.core.errors import InputError
+from odeflow.problem.errors import InputError
 
 SMALLEST_RATIO = 1e-10
 """Error ratios are raised to this before powers of them are taken."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from odeflow.control.norm import ErrorNorm
-from odeflow.core.system import System
-from odeflow.core.torch_private.transforms import to_host
+from odeflow.field.system import System
+from odeflow.torch_private.transforms import to_host
 
 
 def first_step(

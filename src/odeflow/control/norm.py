@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from odeflow.core.inputs import tightest
-from odeflow.core.layout import Layout
+from odeflow.problem.checks import tightest
+from odeflow.problem.layout import Layout
 
 
 class ErrorNorm:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from odeflow.control.norm import ErrorNorm
-from odeflow.core.torch_private.transforms import to_host
+from odeflow.torch_private.transforms import to_host
 
 CHECK_EVERY = 500
 """Attempts between two checks, each of which costs a few evaluations."""

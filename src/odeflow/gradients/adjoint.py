@@ -9,21 +9,21 @@ from torch import Tensor
 
 from odeflow.backends.eager import EagerRun
 from odeflow.backends.native import NativeRun
-from odeflow.core.binding import Binding
-from odeflow.core.errors import DriftWarning, GradientError, InputError
-from odeflow.core.problem import Outcome, Problem, Run
-from odeflow.core.system import System
-from odeflow.core.torch_private.transforms import is_transformed
-from odeflow.core.tree import leaves_of
+from odeflow.field.binding import Binding
+from odeflow.field.system import System
 from odeflow.gradients.base import Gradient, Start, attach
 from odeflow.gradients.checkpoint import Checkpoint, check_budget
 from odeflow.gradients.compiled import NativeSweep
 from odeflow.gradients.knots import Knots
 from odeflow.gradients.sweep import Drift, Irreversible, Settings, Sweep
+from odeflow.integrate.timeline import Timeline
 from odeflow.methods.base import Method
 from odeflow.methods.registry import resolve_method
 from odeflow.methods.tableau import Tableau
-from odeflow.stepping.timeline import Timeline
+from odeflow.problem.errors import DriftWarning, GradientError, InputError
+from odeflow.problem.problem import Outcome, Problem, Run
+from odeflow.problem.tree import leaves_of
+from odeflow.torch_private.transforms import is_transformed
 
 
 @dataclass(frozen=True)

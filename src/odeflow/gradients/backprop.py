@@ -3,9 +3,9 @@
 import torch
 
 from odeflow.backends.eager import EagerRun
-from odeflow.core.problem import EVERY_STATE, Outcome, Problem
-from odeflow.core.torch_private.transforms import is_transformed
 from odeflow.gradients.base import Gradient, Start, attach
+from odeflow.problem.problem import EVERY_STATE, Outcome, Problem
+from odeflow.torch_private.transforms import is_transformed
 
 
 class Backprop(Gradient):

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from odeflow.core.ambient import outside_compile
-from odeflow.core.binding import changed_in_place
-from odeflow.core.errors import GradientError
-from odeflow.core.problem import Outcome, Problem, Run
-from odeflow.core.torch_private.transforms import graph_is_retained, is_batched, version
+from odeflow.field.ambient import outside_compile
+from odeflow.field.binding import changed_in_place
 from odeflow.gradients.higher import differentiable_reverse
+from odeflow.problem.errors import GradientError
+from odeflow.problem.problem import Outcome, Problem, Run
+from odeflow.torch_private.transforms import graph_is_retained, is_batched, version
 
 Start: TypeAlias = Callable[[Problem], Run]
 """Puts a problem on a backend."""

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from odeflow.core.errors import InputError
-from odeflow.core.problem import Outcome, Problem
-from odeflow.core.torch_private.transforms import is_transformed
 from odeflow.gradients.backprop import Backprop
 from odeflow.gradients.base import Gradient, Start, attach
+from odeflow.problem.errors import InputError
+from odeflow.problem.problem import Outcome, Problem
+from odeflow.torch_private.transforms import is_transformed
 
 
 def check_budget(states: int) -> None:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.native import NativeRun
-from odeflow.backends.native.adjoint import Accuracy, solve_backward
-from odeflow.core.binding import Binding
-from odeflow.core.errors import BackendError
-from odeflow.core.problem import Outcome
+from odeflow.backends.native.runtime.backward import Accuracy, solve_backward
+from odeflow.field.binding import Binding
 from odeflow.gradients.knots import Knots
 from odeflow.gradients.sweep import Drift, Settings, Sweep
+from odeflow.problem.errors import BackendError
+from odeflow.problem.problem import Outcome
 
 
 class NativeSweep(Sweep):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.eager import EagerRun
-from odeflow.core.binding import field_changed
-from odeflow.core.inputs import tightest
-from odeflow.core.partials import Partials
-from odeflow.core.problem import Outcome, Problem, Run
+from odeflow.field.binding import field_changed
+from odeflow.field.partials import Partials
+from odeflow.problem.checks import tightest
+from odeflow.problem.problem import Outcome, Problem, Run
 
 
 def differentiable_reverse(

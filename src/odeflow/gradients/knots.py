@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core.devices import in_float64
-from odeflow.core.problem import Problem
-from odeflow.stepping.timeline import Timeline
+from odeflow.integrate.timeline import Timeline
+from odeflow.problem.devices import in_float64
+from odeflow.problem.problem import Problem
 
 
 class Leg(NamedTuple):

@@ -12,16 +12,16 @@ from torch import Tensor
 from odeflow.backends.eager import integrate, packed_cotangents
 from odeflow.control.controller import Controller
 from odeflow.control.norm import ErrorNorm
-from odeflow.core.binding import Binding
-from odeflow.core.inputs import tightest
-from odeflow.core.partials import Partials
-from odeflow.core.problem import Outcome, Problem, Run
-from odeflow.core.system import System
+from odeflow.field.binding import Binding
+from odeflow.field.partials import Partials
+from odeflow.field.system import System
 from odeflow.gradients.knots import Knots, Leg
+from odeflow.integrate.dense import DensePath
+from odeflow.integrate.stepper import Stepper
+from odeflow.integrate.timeline import Timeline
 from odeflow.methods.base import Method
-from odeflow.stepping.dense import DensePath
-from odeflow.stepping.stepper import Stepper
-from odeflow.stepping.timeline import Timeline
+from odeflow.problem.checks import tightest
+from odeflow.problem.problem import Outcome, Problem, Run
 
 FIXED_STEP_DRIFT = 0.01
 

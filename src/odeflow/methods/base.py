@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from odeflow.core.system import System
+from odeflow.field.system import System
 
 
 class Point(NamedTuple):

@@ -1,14 +1,14 @@
 """Methods by name."""
 
-from odeflow.core.errors import InputError
-from odeflow.methods.adams import Adams
 from odeflow.methods.base import Method
-from odeflow.methods.dopri8 import Dopri8
-from odeflow.methods.esdirk import Kvaerno5
-from odeflow.methods.explicit import ExplicitRungeKutta
-from odeflow.methods.rosenbrock import Rodas5
+from odeflow.methods.explicit.dopri8 import Dopri8
+from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta
+from odeflow.methods.explicit.tableaus import BOSH3, DOPRI5, EULER, HEUN, MIDPOINT, RK4, TSIT5
+from odeflow.methods.implicit.esdirk import Kvaerno5
+from odeflow.methods.implicit.rosenbrock import Rodas5
+from odeflow.methods.multistep.adams import Adams
 from odeflow.methods.tableau import Tableau
-from odeflow.methods.tableaus import BOSH3, DOPRI5, EULER, HEUN, MIDPOINT, RK4, TSIT5
+from odeflow.problem.errors import InputError
 
 METHODS: dict[str, Method] = {
     method.name: method

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from odeflow.core.errors import InputError
 from odeflow.methods.order import natural_interpolant, order_of
+from odeflow.problem.errors import InputError
 
 
 class Tableau:

@@ -1,11 +1,11 @@
 """Layers built on `solve`."""
 
 from odeflow.nn.block import ODEBlock
-from odeflow.nn.cnf import CNF
-from odeflow.nn.flow_fields import MLPField, PlanarField
-from odeflow.nn.flow_losses import flow_matching_loss, likelihood_loss, reverse_kl_loss
-from odeflow.nn.latent import LatentODE
-from odeflow.nn.latent_batch import SeriesBatch
+from odeflow.nn.flows.cnf import CNF
+from odeflow.nn.flows.fields import MLPField, PlanarField
+from odeflow.nn.flows.losses import flow_matching_loss, likelihood_loss, reverse_kl_loss
+from odeflow.nn.latent.batch import SeriesBatch
+from odeflow.nn.latent.model import LatentODE
 
 __all__ = [
     "CNF",

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from odeflow.core.errors import InputError
-from odeflow.core.solution import Stats
 from odeflow.nn.learned import map_learned
+from odeflow.problem.errors import InputError
+from odeflow.problem.solution import Stats
 from odeflow.solve import solve
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from odeflow.core.solution import Solution
+from odeflow.problem.solution import Solution
 from odeflow.solve import solve
 
 

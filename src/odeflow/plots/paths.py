@@ -9,9 +9,9 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from odeflow.core.devices import moved
-from odeflow.core.errors import InputError
-from odeflow.core.times import as_times
+from odeflow.problem.devices import moved
+from odeflow.problem.errors import InputError
+from odeflow.problem.times import as_times
 from odeflow.solve import solve
 
 _POINTS, _ARROWS = 200, 21

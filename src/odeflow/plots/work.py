@@ -9,16 +9,16 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from odeflow.backends.eager import EagerRun
-from odeflow.core.errors import InputError
-from odeflow.core.problem import Outcome, Problem
-from odeflow.core.solution import Stats
-from odeflow.core.status import Status
-from odeflow.core.tree import Tree
 from odeflow.gradients.base import Gradient, Start
+from odeflow.integrate.state import Clocks, Plan
+from odeflow.integrate.stepper import Stepper
 from odeflow.methods.base import Point, Trial
+from odeflow.problem.errors import InputError
+from odeflow.problem.problem import Outcome, Problem
+from odeflow.problem.solution import Stats
+from odeflow.problem.status import Status
+from odeflow.problem.tree import Tree
 from odeflow.solve import solve
-from odeflow.stepping.state import Clocks, Plan
-from odeflow.stepping.stepper import Stepper
 
 
 class _Attempts(Gradient):

@@ -3,10 +3,10 @@
 import importlib
 import sys
 
+from odeflow.problem.errors import warn
 from odeflow.torchdiffeq import _impl as _impl
 from odeflow.torchdiffeq import api
 from odeflow.torchdiffeq.api import odeint, odeint_adjoint, odeint_dense, odeint_event
-from odeflow.torchdiffeq.errors import warn
 
 __all__ = ["install", "odeint", "odeint_adjoint", "odeint_dense", "odeint_event"]
 

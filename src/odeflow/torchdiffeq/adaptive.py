@@ -4,17 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core.devices import widest_float
-from odeflow.core.status import Status
-from odeflow.core.system import System
+from odeflow.field.system import System
+from odeflow.integrate.guards import Guards
+from odeflow.integrate.state import Clocks, Plan
+from odeflow.integrate.step_control import AdaptivePace
+from odeflow.integrate.timeline import Timeline
+from odeflow.integrate.transition import Move, State
 from odeflow.methods.base import Point, Trial
-from odeflow.stepping.guards import Guards
-from odeflow.stepping.pacing import AdaptivePace
-from odeflow.stepping.state import Clocks, Plan
-from odeflow.stepping.timeline import Timeline
-from odeflow.stepping.transition import Move, State
+from odeflow.problem.devices import widest_float
+from odeflow.problem.errors import warn
+from odeflow.problem.status import Status
 from odeflow.torchdiffeq.base import RecipeStepper
-from odeflow.torchdiffeq.errors import warn
 from odeflow.torchdiffeq.norms import WholeNorm
 from odeflow.torchdiffeq.recipe import UNLIMITED, Recipe
 

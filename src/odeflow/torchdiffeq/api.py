@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from odeflow.backends.choice import BackendChoice
-from odeflow.core.ambient import outside_compile
-from odeflow.core.devices import moved
-from odeflow.core.errors import InputError
-from odeflow.core.inputs import as_tensor, tightest
-from odeflow.core.problem import Problem
-from odeflow.core.times import as_times
-from odeflow.core.torch_private.transforms import is_transformed
-from odeflow.core.tree import Tree, leaves_of, rebuild
+from odeflow.field.ambient import outside_compile
 from odeflow.gradients.backprop import Backprop
+from odeflow.problem.checks import as_tensor, tightest
+from odeflow.problem.devices import moved
+from odeflow.problem.errors import InputError
+from odeflow.problem.problem import Problem
+from odeflow.problem.times import as_times
+from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.solve import pose, solve
+from odeflow.torch_private.transforms import is_transformed
 from odeflow.torchdiffeq.backward import RecipeAdjoint, adjoint_norm
 from odeflow.torchdiffeq.errors import InputAssertion
 from odeflow.torchdiffeq.events import event_time, until_event

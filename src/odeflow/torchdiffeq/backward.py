@@ -10,16 +10,16 @@ from torch import Tensor
 
 from odeflow.backends.eager import integrate
 from odeflow.control.norm import ErrorNorm
-from odeflow.core.binding import Binding
-from odeflow.core.layout import Layout
-from odeflow.core.problem import Outcome, Problem, Run
-from odeflow.core.status import Status
-from odeflow.core.system import System
-from odeflow.core.tree import Tree, leaves_of, rebuild
+from odeflow.field.binding import Binding
+from odeflow.field.system import System
 from odeflow.gradients.adjoint import Adjoint
 from odeflow.gradients.knots import Knots, Leg
 from odeflow.gradients.sweep import FIXED_STEP_DRIFT, Drift, DriftGuard, Settings, Sweep
-from odeflow.methods.explicit import ExplicitRungeKutta
+from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta
+from odeflow.problem.layout import Layout
+from odeflow.problem.problem import Outcome, Problem, Run
+from odeflow.problem.status import Status
+from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.torchdiffeq.errors import check_outcome
 from odeflow.torchdiffeq.norms import Norm, rms
 from odeflow.torchdiffeq.recipe import UNLIMITED, Callbacks, Recipe

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from odeflow.control.norm import ErrorNorm
-from odeflow.core.system import System
-from odeflow.stepping.stepper import Stepper
-from odeflow.stepping.timeline import Timeline
+from odeflow.field.system import System
+from odeflow.integrate.stepper import Stepper
+from odeflow.integrate.timeline import Timeline
 from odeflow.torchdiffeq.recipe import Recipe
 from odeflow.torchdiffeq.states import contiguous
 

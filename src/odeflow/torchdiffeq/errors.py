@@ -1,10 +1,8 @@
 """odeflow's errors as torchdiffeq's callers catch them: `AssertionError`s, known by their first words."""
 
-import warnings
-
-from odeflow.core.errors import InputError, OdeflowWarning, SolveError
-from odeflow.core.problem import Outcome
-from odeflow.core.status import Status
+from odeflow.problem.errors import InputError, SolveError
+from odeflow.problem.problem import Outcome
+from odeflow.problem.status import Status
 
 
 class InputAssertion(InputError, AssertionError):
@@ -46,8 +44,3 @@ def check_outcome(outcome: Outcome) -> None:
         (start, advice), time, sample = _CAUSES[status], float(outcome.reached_t[0]), outcome.culprit
         where = "" if sample is None else f" in sample {sample}"
         raise SolveAssertion(f"{start} at t = {time:.9g}{where}: {advice}.", status, time, sample)
-
-
-def warn(message: str) -> None:
-    """Issues an `OdeflowWarning`. Python shows each text once, so none should vary between solves."""
-    warnings.warn(message, OdeflowWarning, stacklevel=2)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core.devices import in_float64
-from odeflow.core.errors import InputError
-from odeflow.core.hybrid import Event
-from odeflow.core.problem import Outcome
-from odeflow.core.status import Status
-from odeflow.torchdiffeq.errors import InputAssertion, SolveAssertion, warn
+from odeflow.problem.devices import in_float64
+from odeflow.problem.errors import InputError, warn
+from odeflow.problem.hybrid import Event
+from odeflow.problem.problem import Outcome
+from odeflow.problem.status import Status
+from odeflow.torchdiffeq.errors import InputAssertion, SolveAssertion
 from odeflow.torchdiffeq.running import Call
 from odeflow.torchdiffeq.states import contiguous
 

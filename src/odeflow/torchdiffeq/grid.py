@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core.devices import in_float64
-from odeflow.core.system import System
-from odeflow.core.torch_private.transforms import to_host
-from odeflow.core.tree import leaves_of, rebuild
+from odeflow.field.system import System
+from odeflow.integrate.interpolation import Piece
+from odeflow.integrate.outputs import Saved, interpolate
+from odeflow.integrate.state import Carry, Clocks, Plan
+from odeflow.integrate.transition import Move, Record, State
 from odeflow.methods.base import Point, Step, Trial
-from odeflow.stepping.outputs import Saved, interpolate
-from odeflow.stepping.piece import Piece
-from odeflow.stepping.state import Carry, Clocks, Plan
-from odeflow.stepping.transition import Move, Record, State
+from odeflow.methods.multistep.bashforth import Adams
+from odeflow.problem.devices import in_float64
+from odeflow.problem.errors import warn
+from odeflow.problem.tree import leaves_of, rebuild
+from odeflow.torch_private.transforms import to_host
 from odeflow.torchdiffeq.base import RecipeStepper
-from odeflow.torchdiffeq.errors import InputAssertion, warn
-from odeflow.torchdiffeq.fixed import Adams
+from odeflow.torchdiffeq.errors import InputAssertion
 from odeflow.torchdiffeq.recipe import Recipe
 from odeflow.torchdiffeq.states import flatten, unflatten
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from odeflow.control.norm import ErrorNorm
-from odeflow.core.system import System
-from odeflow.core.torch_private.transforms import to_host
-from odeflow.core.tree import Tree, leaves_of
+from odeflow.field.system import System
+from odeflow.problem.tree import Tree, leaves_of
+from odeflow.torch_private.transforms import to_host
 
 Norm: TypeAlias = Callable[[Tree], Any]
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from odeflow.control.controller import Controller
-from odeflow.core.problem import Problem
+from odeflow.integrate.stepper import Stepper
 from odeflow.methods.base import Method
-from odeflow.stepping.stepper import Stepper
+from odeflow.problem.problem import Problem
 from odeflow.torchdiffeq.norms import Norm, state_norm
 
 UNLIMITED = 2**31 - 1

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from odeflow.backends.choice import BackendChoice
 from odeflow.backends.eager import EagerRun
-from odeflow.core.errors import BackendError, InputError
-from odeflow.core.problem import Outcome, Problem, Run
-from odeflow.core.tree import leaves_of, rebuild
 from odeflow.gradients.base import Gradient
 from odeflow.gradients.checkpoint import Checkpoint
-from odeflow.methods.explicit import ExplicitRungeKutta
+from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta
+from odeflow.problem.errors import BackendError, InputError
+from odeflow.problem.problem import Outcome, Problem, Run
+from odeflow.problem.tree import leaves_of, rebuild
 from odeflow.torchdiffeq.errors import check_outcome
 from odeflow.torchdiffeq.norms import state_norm
 from odeflow.torchdiffeq.recipe import UNLIMITED, Recipe

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core.errors import GradientError
-from odeflow.core.status import Status
-from odeflow.core.system import System
-from odeflow.core.torch_private.transforms import to_host
+from odeflow.field.system import System
+from odeflow.integrate.outputs import Saved
+from odeflow.integrate.state import Carry
+from odeflow.integrate.transition import Move, State
 from odeflow.methods.base import Point
-from odeflow.stepping.outputs import Saved
-from odeflow.stepping.state import Carry
-from odeflow.stepping.transition import Move, State
+from odeflow.problem.errors import GradientError
+from odeflow.problem.status import Status
+from odeflow.torch_private.transforms import to_host
 from odeflow.torchdiffeq.base import RecipeStepper
 from odeflow.torchdiffeq.errors import SolveAssertion
 from odeflow.torchdiffeq.recipe import Recipe

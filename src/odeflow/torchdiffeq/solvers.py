@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from odeflow.control.controller import Controller
-from odeflow.core.errors import InputError
-from odeflow.core.times import as_times
 from odeflow.methods.base import Method
-from odeflow.methods.explicit import ExplicitRungeKutta
+from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta
+from odeflow.methods.explicit.tableaus import DOPRI5, EULER, HEUN, MIDPOINT
+from odeflow.methods.implicit.runge_kutta import IMPLICIT_TABLEAUS, ImplicitRungeKutta
+from odeflow.methods.multistep.bashforth import Adams, Cubic
 from odeflow.methods.registry import resolve_method
 from odeflow.methods.tableau import Tableau
-from odeflow.methods.tableaus import DOPRI5, EULER, HEUN, MIDPOINT
+from odeflow.problem.errors import InputError, warn
+from odeflow.problem.times import as_times
 from odeflow.torchdiffeq.adaptive import AdaptiveStepper
-from odeflow.torchdiffeq.errors import InputAssertion, warn
-from odeflow.torchdiffeq.fixed import Adams, Cubic
+from odeflow.torchdiffeq.errors import InputAssertion
 from odeflow.torchdiffeq.grid import GridStepper
-from odeflow.torchdiffeq.implicit import IMPLICIT_TABLEAUS, ImplicitRungeKutta
 from odeflow.torchdiffeq.norms import state_norm
 from odeflow.torchdiffeq.recipe import UNLIMITED, Callbacks, Recipe
 from odeflow.torchdiffeq.scipy_solver import ScipyStepper

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from odeflow.core.errors import InputError
-from odeflow.core.inputs import as_tensor
-from odeflow.core.tree import Tree, leaves_of, rebuild
-from odeflow.torchdiffeq.errors import warn
+from odeflow.problem.checks import as_tensor
+from odeflow.problem.errors import InputError, warn
+from odeflow.problem.tree import Tree, leaves_of, rebuild
 
 
 def flatten(leaves: Sequence[Tensor], lead: tuple[int, ...] = ()) -> Tensor:

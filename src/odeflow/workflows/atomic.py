@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from odeflow.core.errors import WriteError
+from odeflow.problem.errors import WriteError
 
 _NAME_LENGTH, _TAG_LENGTH = 80, 8
 

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import safetensors.torch
 from torch import Tensor
 
-from odeflow.core.errors import ModelError
+from odeflow.problem.errors import ModelError
 from odeflow.workflows.atomic import abandoned_beside, flush, remove_abandoned, scratch_beside, writing
-from odeflow.workflows.checkpoints import DAMAGE, is_checkpoint
+from odeflow.workflows.training.checkpoints import DAMAGE, is_checkpoint
 
 FORMAT_VERSION = 2
 _HEADER, _WEIGHTS = "model.json", "weights.safetensors"

@@ -8,6 +8,6 @@
 - run.py: a solve on it, and its reverse. adjoint.py solves backward instead.
 """
 
-from odeflow.backends.native.run import NativeRun
+from odeflow.backends.native.runtime.forward import NativeRun
 
 __all__ = ["NativeRun"]

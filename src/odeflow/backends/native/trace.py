@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from odeflow.backends.native.lower import Lowered, RowsMix, lower
-from odeflow.backends.native.program import MAX_CELLS, too_large
-from odeflow.backends.native.tape import record
-from odeflow.core.errors import BackendError
-from odeflow.core.layout import Layout, shared_rows
-from odeflow.core.problem import Problem
-from odeflow.core.torch_private.capture import Guarded, calls_subgraphs, dependent_sizes, output_examples
-from odeflow.core.tree import Tree, leaves_like, leaves_of, rebuild
+from odeflow.backends.native.compiler.lower import Lowered, RowsMix, lower
+from odeflow.backends.native.compiler.program import MAX_CELLS, too_large
+from odeflow.backends.native.compiler.recording import record
+from odeflow.problem.errors import BackendError
+from odeflow.problem.layout import Layout, shared_rows
+from odeflow.problem.problem import Problem
+from odeflow.problem.tree import Tree, leaves_like, leaves_of, rebuild
+from odeflow.torch_private.capture import Guarded, calls_subgraphs, dependent_sizes, output_examples
 
 _SIZES = 512
 """How many batch sizes a graph keeps programs for."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from odeflow.core.errors import InputError, OdeflowWarning, TableError
+from odeflow.problem.errors import InputError, OdeflowWarning, TableError
 from odeflow.workflows.tables import Table, TableFormat, TableSource, read_table
 from odeflow.workflows.tables.codes import code_reason, find_codes
 from odeflow.workflows.tables.left_out import warn_of_surprises

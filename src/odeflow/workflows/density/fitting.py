@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.core.errors import InputError
-from odeflow.nn.flow_losses import flow_matching_loss
+from odeflow.nn.flows.losses import flow_matching_loss
+from odeflow.problem.errors import InputError
 from odeflow.workflows import folders
 from odeflow.workflows.density.columns import open_table, shuffled_groups, split_rows, training_values
 from odeflow.workflows.density.mixture import fit_mixture, standard_normal
@@ -16,9 +16,9 @@ from odeflow.workflows.density.model import Density, build_flow
 from odeflow.workflows.density.normalizer import Normalizer
 from odeflow.workflows.density.pictures import data_against_samples
 from odeflow.workflows.density.rounding import dequantize, find_grid
-from odeflow.workflows.processes import choose_device, is_main, process_group
 from odeflow.workflows.tables import TableFormat, TableSource
-from odeflow.workflows.training import Checkpoint, Minibatch, Plan, cosine, fingerprint, seeded, train
+from odeflow.workflows.training.loop import Checkpoint, Minibatch, Plan, cosine, fingerprint, seeded, train
+from odeflow.workflows.training.processes import choose_device, is_main, process_group
 
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 2000
 _FOLDS = 5

@@ -10,17 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from odeflow.core.errors import InputError, TableError
-from odeflow.nn.cnf import CNF
-from odeflow.nn.flow_fields import MLPField
+from odeflow.nn.flows.cnf import CNF
+from odeflow.nn.flows.fields import MLPField
+from odeflow.problem.errors import InputError, TableError
 from odeflow.workflows import folders
 from odeflow.workflows.density.columns import complete_rows, open_table, read_columns
 from odeflow.workflows.density.mixture import Mixture
 from odeflow.workflows.density.normalizer import Normalizer
 from odeflow.workflows.density.rounding import Grid
-from odeflow.workflows.processes import choose_device
 from odeflow.workflows.tables import TableFormat, TableSource
-from odeflow.workflows.training import seeded
+from odeflow.workflows.training.loop import seeded
+from odeflow.workflows.training.processes import choose_device
 
 KIND = "density"
 MOST_SAMPLES = 10_000_000

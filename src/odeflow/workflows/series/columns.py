@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from odeflow.core.errors import InputError, TableError
+from odeflow.problem.errors import InputError, TableError
 from odeflow.workflows.tables import Table
 from odeflow.workflows.tables.names import fold, rejoin, some
 

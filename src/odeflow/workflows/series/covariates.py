@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.records import warn
 from odeflow.workflows.series.rows import Rows

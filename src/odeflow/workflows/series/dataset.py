@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from odeflow.core.errors import OdeflowWarning, TableError
-from odeflow.nn.latent_batch import SeriesBatch
+from odeflow.nn.latent.batch import SeriesBatch
+from odeflow.problem.errors import OdeflowWarning, TableError
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.records import Records, warn
 from odeflow.workflows.series.scaling import Scaling

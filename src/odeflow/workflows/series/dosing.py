@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.items import Items
 from odeflow.workflows.series.timing import in_unit_of_times

@@ -13,9 +13,9 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from odeflow.nn.latent import LatentODE
+from odeflow.nn.latent.model import LatentODE
 from odeflow.workflows.series.dataset import Dataset
-from odeflow.workflows.training import Minibatch
+from odeflow.workflows.training.loop import Minibatch
 
 FOLDS = 4
 CUTS = (0.25, 0.5, 0.75)  # the shares of a held-out subject's visits that serve as its history

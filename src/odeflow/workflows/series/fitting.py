@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from odeflow.workflows import folders
-from odeflow.workflows.processes import choose_device, is_main, process_group
 from odeflow.workflows.series.account import accounts
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
@@ -22,7 +21,8 @@ from odeflow.workflows.series.reading import read_training_table
 from odeflow.workflows.series.report import evaluate
 from odeflow.workflows.series.scaling import Scaling
 from odeflow.workflows.tables import TableFormat, TableSource
-from odeflow.workflows.training import Checkpoint, Plan, fingerprint, seeded, train
+from odeflow.workflows.training.loop import Checkpoint, Plan, fingerprint, seeded, train
+from odeflow.workflows.training.processes import choose_device, is_main, process_group
 
 _BATCH_CELLS = 4_000_000
 

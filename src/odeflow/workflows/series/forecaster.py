@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from odeflow.core.errors import InputError
+from odeflow.problem.errors import InputError
 from odeflow.workflows import folders
 from odeflow.workflows.atomic import write_bytes
-from odeflow.workflows.processes import choose_device
 from odeflow.workflows.series import bands, queries, reach
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
@@ -27,6 +26,7 @@ from odeflow.workflows.series.report import REPORT_COLUMNS, describe
 from odeflow.workflows.series.scaling import Scaling
 from odeflow.workflows.series.stages import Stages
 from odeflow.workflows.tables import TableFormat, TableSource
+from odeflow.workflows.training.processes import choose_device
 
 KIND = "series"
 

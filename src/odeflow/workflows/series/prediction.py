@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from odeflow.nn.latent import LatentODE
-from odeflow.nn.latent_batch import SeriesBatch
+from odeflow.nn.latent.batch import SeriesBatch
+from odeflow.nn.latent.model import LatentODE
 from odeflow.workflows.series import bands
 from odeflow.workflows.series.dataset import Dataset, Ragged
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from odeflow.core.errors import InputError, TableError
+from odeflow.problem.errors import InputError, TableError
 from odeflow.workflows.series import dosing, origins
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.covariates import read_covariates, read_origins

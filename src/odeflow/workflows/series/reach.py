@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from odeflow.core.errors import InputError, TableError
+from odeflow.problem.errors import InputError, TableError
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.records import Records, warn

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import InputError, TableError
+from odeflow.problem.errors import InputError, TableError
 from odeflow.workflows.series import dosing, origins, unmodelled, values
 from odeflow.workflows.series.columns import Columns, require, with_variables
 from odeflow.workflows.series.covariates import read_covariates, read_origins

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import OdeflowWarning
+from odeflow.problem.errors import OdeflowWarning
 
 
 @dataclass(frozen=True, eq=False)

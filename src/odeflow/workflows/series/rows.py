@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.series import dosing, timing, unmodelled
 from odeflow.workflows.series.columns import Columns, rejoined
 from odeflow.workflows.series.events import Events, read_events

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.series.baselines import mean_curve
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.origins import FIRST, entry_matters, own_clocks_fit

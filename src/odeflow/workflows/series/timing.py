@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import InputError, TableError
+from odeflow.problem.errors import InputError, TableError
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.tables import Table, read_table
 from odeflow.workflows.tables.dates import from_days, looks_like_date

@@ -6,7 +6,7 @@ Each is refused by name, since a forecast that ignored it would be wrong.
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.items import Items, is_zero, matching
 from odeflow.workflows.tables import Table

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import InputError
+from odeflow.problem.errors import InputError
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.items import Items, is_zero
 from odeflow.workflows.tables import Table

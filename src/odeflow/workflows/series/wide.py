@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.tables import Table
 from odeflow.workflows.tables.names import split_unit

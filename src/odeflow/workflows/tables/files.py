@@ -13,7 +13,7 @@ from pathlib import Path
 import chardet
 import pandas as pd
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.tables import limits
 from odeflow.workflows.tables.format import TableFormat
 from odeflow.workflows.tables.layout import HEAD_LINES, Sheet, below_header, count_names, find_layout

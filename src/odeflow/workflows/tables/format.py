@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from odeflow.core.errors import InputError
+from odeflow.problem.errors import InputError
 from odeflow.workflows.tables.durations import time_unit
 
 

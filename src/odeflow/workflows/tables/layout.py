@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.tables.durations import parse_duration
 from odeflow.workflows.tables.format import TableFormat
 from odeflow.workflows.tables.left_out import LeftOut

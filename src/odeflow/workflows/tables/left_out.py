@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from odeflow.core.errors import OdeflowWarning
+from odeflow.problem.errors import OdeflowWarning
 
 
 class LeftOut(NamedTuple):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 
 MAX_BYTES = 10**9
 MAX_CELLS = 200_000_000

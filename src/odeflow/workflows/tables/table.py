@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.tables import numbers
 from odeflow.workflows.tables.files import read_sheet
 from odeflow.workflows.tables.format import TableFormat

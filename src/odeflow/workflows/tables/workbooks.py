@@ -17,7 +17,7 @@ import pandas as pd
 from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.datetime import to_excel
 
-from odeflow.core.errors import TableError
+from odeflow.problem.errors import TableError
 from odeflow.workflows.tables import limits
 from odeflow.workflows.tables.format import TableFormat
 from odeflow.workflows.tables.layout import HEAD_LINES, Sheet, below_header, find_header

@@ -1,0 +1,1 @@
+"""From a traced field to the C++ text of its kernel."""

@@ -1,0 +1,36 @@
+"""A lowered field as CUDA for a whole warp, whose threads share out each loop (kernels/warp_field.h)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from odeflow.backends.native.compiler.emit import Emitter
+from odeflow.backends.native.compiler.loops import Nest
+from odeflow.backends.native.compiler.program import Buffer, Kind, Step
+
+
+class WarpEmitter(Emitter):
+    """`a`, `g` and `k` are in shared memory, so other threads do write to them between barriers."""
+
+    restrict, once = "", "if (threadIdx.x == 0) "
+
+    def _name(self, function: str) -> str:
+        return f"warp_{function.removeprefix('plain_')}"
+
+    def _entries(self, arrays: Sequence[np.ndarray]) -> Nest:
+        nest = self.loops.nest(arrays)
+        strides = np.cumprod([1, *nest.extents])
+        counters = [f"i{k} = n / {strides[k]} % {extent}" for k, extent in enumerate(nest.extents)]
+        header = f"for (int n = threadIdx.x; n < {strides[-1]}; n += WARP) "
+        return nest._replace(header=header + f"if (const int {', '.join(counters)}; true) " * bool(counters))
+
+    def _forward(self, group: list[Step]) -> list[str]:
+        return [*super()._forward(group), "__syncwarp();"]
+
+    def _backward(self, group: list[Step]) -> list[str]:
+        return ["__syncwarp();", *lines] if (lines := super()._backward(group)) else []
+
+    def _add(self, buffer: Buffer, index: str, value: str) -> str:
+        if buffer.kind is Kind.CELL:  # Several threads may owe a share to one cell.
+            return f"atomicAdd(g + {index}, {value});"
+        return super()._add(buffer, index, value)

@@ -1,0 +1,285 @@
+"""The field for one row, as a list of steps on arrays of scalars.
+
+Every scalar has an integer id, and a tensor is an array of ids, so views, `cat` and `stack` cost nothing.
+A negative id is the same scalar with its gradient stopped.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from odeflow.backends.native.compiler.operations import ELEMENTWISE
+from odeflow.problem.errors import BackendError
+
+MAX_CELLS = 1 << 18
+"""The most scalars that a field may compute for one row."""
+
+MAX_ENTRIES = 1 << 22
+"""The most entries of one matrix or view. The compiler spends some 60 bytes on each."""
+
+MAX_STEPS = 1500
+"""The most operations; beyond this the C++ compiler needs minutes."""
+
+_BAKED = (0.0, 1.0, -1.0, 2.0, 0.5, float("inf"), -float("inf"))
+
+
+def too_large() -> BackendError:
+    return BackendError(
+        f"the field is too large: over {MAX_CELLS} values or {MAX_STEPS} operations for one sample"
+    )
+
+
+class Kind(Enum):
+    CELL = auto()  # computed in every evaluation, or t and y
+    ROW = auto()  # an input with its own values in each row
+    SHARED = auto()  # an input that is the same for all rows, such as a weight
+    NUMBER = auto()  # a Python number, passed at run time so that changing it needs no new kernel
+    LITERAL = auto()  # a number in the source
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The ids from `start` on. It is `active` if it needs a gradient.
+
+    Attributes:
+        source: For an input, its place among the kernel's tensors; for a number, among its numbers.
+        stride: For a ROW input, the distance in its tensor from one row to the next.
+    """
+
+    kind: Kind
+    start: int
+    size: int
+    active: bool = False
+    source: int = 0
+    stride: int = 0
+    literal: float = 0.0
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.arange(self.start, self.start + self.size)
+
+
+@dataclass(eq=False)
+class Operand:
+    """The entries `index` of one buffer. A gradient flows into them if it is `live`."""
+
+    buffer: Buffer
+    index: np.ndarray
+    live: bool
+
+
+@dataclass(eq=False)
+class Map:
+    """result[i] = name(operands[0][i], operands[1][i], ...)"""
+
+    result: Buffer
+    name: str
+    operands: list[Operand]
+
+
+@dataclass(eq=False)
+class Gather:
+    """result[places[p]] = operands[p], for each piece p."""
+
+    result: Buffer
+    places: list[np.ndarray]
+    operands: list[Operand]
+
+
+@dataclass(eq=False)
+class Reduce:
+    """result[i] = the "sum" or "max" over j of the product of the operands at [i, j]."""
+
+    result: Buffer
+    name: str
+    operands: list[Operand]
+
+
+@dataclass(eq=False)
+class Scan:
+    """result[i, j] = the sum over k ≤ j of the one operand at [i, k]."""
+
+    result: Buffer
+    operands: list[Operand]
+
+
+@dataclass(eq=False)
+class Dense:
+    """result[m, n] = Σₖ weight[n, k] · x[m, k], with `operands` the shared weight and x."""
+
+    result: Buffer
+    operands: list[Operand]
+
+
+Step = Map | Gather | Reduce | Scan | Dense
+
+
+@dataclass(eq=False)
+class Program:
+    """Each method that adds a step takes arrays of ids, and returns the flat ids of the result."""
+
+    buffers: list[Buffer] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    numbers: list[float] = field(default_factory=list)
+    _known: dict[tuple[object, ...], np.ndarray] = field(default_factory=dict)
+    _cells: int = 0
+
+    def allocate(self, kind: Kind, size: int, active: bool = False) -> Buffer:
+        self._cells += size * (kind in (Kind.CELL, Kind.ROW))
+        if self._cells > MAX_CELLS or len(self.steps) > MAX_STEPS:
+            raise too_large()
+        start = self.buffers[-1].start + self.buffers[-1].size if self.buffers else 1
+        self.buffers.append(Buffer(kind, start, size, active))
+        return self.buffers[-1]
+
+    def number(self, value: float, size: int = 1) -> np.ndarray:
+        value = float(value)
+        if ("number", value) not in self._known:
+            buffer = self.allocate(Kind.LITERAL if value in _BAKED else Kind.NUMBER, 1)
+            buffer.literal, buffer.source = value, len(self.numbers)
+            self.numbers += [value] * (buffer.kind is Kind.NUMBER)
+            self._known["number", value] = buffer.ids
+        return self._known["number", value].repeat(size)
+
+    def is_literal(self, ids: np.ndarray, value: float) -> bool:
+        return bool((np.abs(ids) == self.number(value)[0]).all())
+
+    def pieces(self, ids: np.ndarray) -> list[tuple[np.ndarray, Operand]]:
+        """Flat ids, split by buffer: where each piece stands among them, and what it is."""
+        pieces, left = [], np.arange(ids.size)
+        while left.size:
+            first = int(ids[left[0]])
+            buffer = self.buffers[bisect_right(self.buffers, abs(first), key=lambda b: b.start) - 1]
+            index = (ids[left] * np.sign(first) if buffer.active else np.abs(ids[left])) - buffer.start
+            inside = (index >= 0) & (index < buffer.size)
+            pieces.append((left[inside], Operand(buffer, index[inside], buffer.active and first > 0)))
+            left = left[~inside]
+        return pieces
+
+    def gather(self, ids: np.ndarray) -> Buffer:
+        places, operands = zip(*self.pieces(ids.ravel()), strict=True)
+        result = self.allocate(Kind.CELL, ids.size, any(operand.live for operand in operands))
+        self.steps.append(Gather(result, list(places), list(operands)))
+        return result
+
+    def operand(self, ids: np.ndarray, copy: bool = False) -> Operand:
+        """`ids` within one buffer; they are copied into a new one if need be."""
+        pieces = self.pieces(ids.ravel())
+        if copy or len(pieces) > 1:
+            key = ("gather", ids.tobytes())
+            if key not in self._known:
+                self._known[key] = self.gather(ids).ids
+            pieces = self.pieces(self._known[key])
+        operand = pieces[0][1]
+        return Operand(operand.buffer, operand.index.reshape(ids.shape), operand.live)
+
+    def map(self, name: str, *ids: np.ndarray) -> np.ndarray:
+        if name in ("add", "sub") and self.is_literal(ids[1], 0):
+            return ids[0]
+        if name == "add" and self.is_literal(ids[0], 0) and self.is_literal(ids[2], 1):
+            return ids[1]
+        return self._once(self._map, name, *ids)
+
+    def _once(self, add: Callable[..., np.ndarray], name: str, *ids: np.ndarray) -> np.ndarray:
+        """Adds a step unless the same one is there already, as when a running cost calls the field again."""
+        key = (name, *((array.shape, array.tobytes()) for array in ids))
+        if key not in self._known:
+            self._known[key] = add(name, *ids)
+        return self._known[key]
+
+    def _map(self, name: str, *ids: np.ndarray) -> np.ndarray:
+        operands = [self.operand(array) for array in ids]
+        pulls = zip(operands, ELEMENTWISE[name].pulls, strict=False)
+        result = self.allocate(Kind.CELL, ids[0].size, any(operand.live and pull for operand, pull in pulls))
+        self.steps.append(Map(result, name, operands))
+        return result.ids
+
+    def reduce(self, name: str, *ids: np.ndarray) -> np.ndarray:
+        """From `[results, terms]`."""
+        if ids[0].shape[1] == 1:
+            return ids[0].ravel() if len(ids) == 1 else self.map("mul", *(array.ravel() for array in ids))
+        return self._once(self._reduce, name, *ids)
+
+    def _reduce(self, name: str, *ids: np.ndarray) -> np.ndarray:
+        operands = [self._lines(array) for array in ids]
+        result = self.allocate(Kind.CELL, len(ids[0]), any(operand.live for operand in operands))
+        self.steps.append(Reduce(result, name, operands))
+        return result.ids
+
+    def scan(self, ids: np.ndarray) -> np.ndarray:
+        """The running sums along each of `[lines, terms]`."""
+        operand = self._lines(ids)
+        result = self.allocate(Kind.CELL, ids.size, operand.live)
+        self.steps.append(Scan(result, [operand]))
+        return result.ids
+
+    def _lines(self, ids: np.ndarray) -> Operand:
+        """`[lines, terms]`, laid out so that one inner loop serves every line."""
+        operand = self.operand(ids)
+        return operand if _separable(operand.index) else self.operand(ids, copy=True)
+
+    def prune_gradients(self, outputs: Iterable[Operand]) -> None:
+        """Leaves out of the reverse pass what reaches `outputs` only through a comparison or a `detach`.
+
+        Autograd never visits those steps. Their cotangent is zero, but their derivative may be infinite.
+        """
+        needed = {operand.buffer for operand in outputs if operand.live}
+        for step in reversed(self.steps):
+            step.result.active &= step.result in needed
+            pulls = ELEMENTWISE[step.name].pulls if isinstance(step, Map) else [True] * len(step.operands)
+            for operand, pull in zip(step.operands, pulls, strict=False):
+                operand.live &= step.result.active
+                if operand.live and pull:
+                    needed.add(operand.buffer)
+
+    def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """From `[batch, m, k]` and `[batch, k, n]`."""
+        batch, m, k = a.shape
+        n = b.shape[2]
+        # Forward-mode derivatives multiply by zeros wherever a tensor has no tangent.
+        if self.is_literal(a, 0) or self.is_literal(b, 0):
+            return self.number(0, batch * m * n)
+        b = b.transpose(0, 2, 1)
+        if (b == b[0]).all() and self._is_weight(b[0]):
+            return self._once(self._dense, "dense", b[0], a.reshape(-1, k))
+        if (a == a[0]).all() and self._is_weight(a[0]):
+            product = self._once(self._dense, "dense", a[0], b.reshape(-1, k))
+            return product.reshape(batch, n, m).transpose(0, 2, 1).ravel()
+        if batch * m * n * k > MAX_ENTRIES:
+            raise BackendError("the field is too large: it multiplies big matrices that differ by sample")
+        a, b = (self._together(array) for array in (a, b))
+        terms = np.broadcast_arrays(a[:, :, None], b[:, None])
+        return self.reduce("sum", *(array.reshape(-1, k) for array in terms))
+
+    def _together(self, ids: np.ndarray) -> np.ndarray:
+        operand = self.operand(ids)
+        return (operand.index + operand.buffer.start) * (1 if operand.live else -1)
+
+    def _is_weight(self, ids: np.ndarray) -> bool:
+        """Whether a matrix is shared, strided, and large enough for blocking to pay."""
+        if min(ids.shape) < 2 or ids.size <= 16:
+            return False
+        pieces = self.pieces(ids.ravel())
+        return (
+            len(pieces) == 1 and pieces[0][1].buffer.kind is Kind.SHARED and _strided(ids) and _strided(ids.T)
+        )
+
+    def _dense(self, _: str, weight: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        x = self.operand(ids)
+        if x.buffer.kind is not Kind.CELL or not _strided(x.index):
+            x = self.operand(ids, copy=True)
+        operands = [self.operand(weight), x]
+        result = self.allocate(Kind.CELL, len(ids) * len(weight), any(operand.live for operand in operands))
+        self.steps.append(Dense(result, operands))
+        return result.ids
+
+
+def _separable(index: np.ndarray) -> bool:
+    return bool((index - index[:, :1] == index[0] - index[0, 0]).all())
+
+
+def _strided(index: np.ndarray) -> bool:
+    return bool((np.diff(index) == index[0, 1] - index[0, 0]).all())

@@ -1,0 +1,84 @@
+"""A compiled kernel on the CPU, and the contract that one on CUDA follows too."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from odeflow.backends.native.compiler.lower import Lowered
+from odeflow.backends.native.compiler.source import Passes, asked_layout, cuda_holder, kernel_source
+from odeflow.backends.native.runtime.build import compiler_name, load_library
+from odeflow.backends.native.runtime.cuda import cuda_kernel
+from odeflow.methods.tableau import Tableau
+from odeflow.problem.errors import BackendError
+
+
+class Kernel(Protocol):
+    """Runs packed `Job` and `Pullback` structures. Each pass returns the evaluations of its busiest row."""
+
+    def tape_bytes(self, rows: int, budget: int) -> int: ...
+
+    def forward(self, job: bytes, report: Tensor) -> int: ...
+
+    def reverse(self, job: bytes, pullback: bytes, evaluations: Tensor) -> int: ...
+
+
+class CpuKernel:
+    """The entry points of cpu.h."""
+
+    def __init__(self, library: ctypes.PyDLL) -> None:
+        self._library = library
+        long, text, integer = ctypes.c_longlong, ctypes.c_char_p, ctypes.c_int
+        entries: dict[str, Sequence[type]] = {
+            "tape_bytes": [long, long],
+            "forward": [text, integer],
+            "reverse": [text, text, integer],
+        }
+        for name, arguments in entries.items():
+            if hasattr(library, name):
+                getattr(library, name).argtypes, getattr(library, name).restype = arguments, long
+
+    def tape_bytes(self, rows: int, budget: int) -> int:
+        return int(self._library.tape_bytes(rows, budget))
+
+    def forward(self, job: bytes, report: Tensor) -> int:
+        return _checked(self._library.forward(job, torch.get_num_threads()))
+
+    def reverse(self, job: bytes, pullback: bytes, evaluations: Tensor) -> int:
+        return _checked(self._library.reverse(job, pullback, torch.get_num_threads()))
+
+
+def _checked(evaluations: int) -> int:
+    if evaluations < 0:
+        raise MemoryError(
+            "There is no memory left for the native kernel. Use fewer threads, or a smaller field."
+        )
+    return evaluations
+
+
+@lru_cache(maxsize=256)
+def cpu_kernel(source: str, single_row: bool, compiler: str) -> CpuKernel:
+    """Fields that differ only in their tensors, numbers or batch size have one source, and share this."""
+    return CpuKernel(load_library(source, compiler, vectorise=single_row))
+
+
+def kernel_for(field: Lowered, tableau: Tableau, passes: Passes, state: Tensor) -> Kernel:
+    """The kernel for the device of `state`. A failure to build it is remembered too."""
+    key = tableau, passes, compiler_name() if state.is_cpu else asked_layout()
+    kernel: Kernel | str | None = field.kernels.get(key)
+    if kernel is None:
+        try:
+            if state.is_cuda:
+                holder = cuda_holder(field)
+                kernel = cuda_kernel(kernel_source(field, tableau, passes, holder), holder, state.device)
+            else:
+                kernel = cpu_kernel(kernel_source(field, tableau, passes), field.rows == 1, key[2])
+        except BackendError as error:
+            kernel = str(error)
+        field.kernels[key] = kernel
+    if isinstance(kernel, str):
+        raise BackendError(kernel)
+    return kernel

@@ -1,1 +1,0 @@
-"""What every layer shares: errors, the state's layout, the problem and its solution."""

@@ -1,0 +1,1 @@
+"""Turns a user's callable into a pure function and its tensors, for every backend."""

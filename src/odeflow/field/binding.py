@@ -1,0 +1,292 @@
+"""Finds the tensors that a user's functions reach, so that a backward pass can call them again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeflow.field.ambient import autocast_dtype, autograd_on, random_state
+from odeflow.field.carryover import Carryover
+from odeflow.field.quarantine import Quarantine
+from odeflow.field.state import FieldState, Snapshot
+from odeflow.field.watch import Inspection, Mapper, NeedsAutograd, Swapper, Visitor, Watcher, WeakTensors
+from odeflow.problem.errors import GradientError
+from odeflow.problem.tree import Tree, leaves_of, rebuild
+from odeflow.torch_private.switches import uncompiled
+from odeflow.torch_private.transforms import has_hooks, is_transformed, next_node_number, version
+
+_INSPECTED_CALLS = 2  # The first call may set things up, so the second is the one that is typical.
+
+
+def field_changed() -> GradientError:
+    """The error for a backward pass that does not find the forward pass's field."""
+    return GradientError(
+        "The field no longer gives the values that it gave during the solve, so its gradient would be wrong. "
+        "Call backward() before you change the field or its tensors, or pass what varies through args. "
+        'If the field is not deterministic, or has a state that affects its output, use gradient="backprop".'
+    )
+
+
+def changed_in_place(tensor: Tensor) -> GradientError:
+    """The error for a backward pass that finds other values in one of the forward pass's tensors."""
+    return GradientError(
+        f"A tensor of shape {tuple(tensor.shape)} that the solve read was changed in place before "
+        "backward(), as by an optimizer's step. Call backward() first, or change a copy."
+    )
+
+
+class _TypicalCall(NamedTuple):
+    """One call of the field during the solve, by which a backward pass recognises it."""
+
+    field: Callable[..., Tree]
+    t: Tensor
+    y: Tree
+    state: Snapshot | None
+    inspection: Inspection
+    result: Tree
+
+    def arguments(self) -> tuple[Callable[..., Tree], Tensor, Callable[[], Tree]]:
+        return self.field, self.t, lambda: _detached(self.y)
+
+
+class Binding:
+    """Calls the user's functions as `function(t, y, *args)`, under the autocast state of the solve.
+
+    While `watching`, it notes every outside tensor that requires a gradient. Every call is watched,
+    because a field that branches on t reads different tensors at different times. While `replaying`, it
+    hands the functions stand-ins for those tensors. That makes each derivative a partial one, also where
+    one tensor was computed from another, and keeps hooks from firing once per step. Neither can see into
+    compiled code, so for both `torch.compile` is set aside.
+
+    Attributes:
+        draws: Whether the field draws random numbers at every call.
+        remembers: Whether its value depends on what earlier calls left behind; known once `replaying`.
+    """
+
+    def __init__(self, args: Sequence[Any], device: torch.device, inspect: bool = True) -> None:
+        self.args, self.device = args, device
+        self.autocast = autocast_dtype(device)
+        self.state = FieldState(device)
+        self.quarantine: Quarantine | None = None
+        self.draws = self.remembers = self.needs_autograd = self._is_replaying = False
+        self._inspections = 0 if inspect else _INSPECTED_CALLS
+        self._visitor: Visitor | None = None
+        self._watcher: Watcher | None = None
+        self._typical: _TypicalCall | None = None
+        self._former: dict[Tensor, Tensor] = {}
+        self._carryover = Carryover(False)
+
+    def call(self, function: Callable[..., Tree], t: Tensor, y: Tree) -> Tree:
+        """`function(t, y, *args)`. `y` must be a copy, which the function is free to write into."""
+        if self.autocast is None:
+            return self._visited(function, t, y, self.args, self._sheltering())
+        # Cached casts of the weights would carry one pass's graph, or lack of one, into the next.
+        with torch.autocast(self.device.type, self.autocast, cache_enabled=False):
+            return self._visited(function, t, y, self.args, self._sheltering())
+
+    def arguments(self) -> Sequence[Any]:
+        """`args` as a call gets them, for a caller whose function reads no other tensors."""
+        visitor = self._sheltering()
+        return visitor.through(self.args) if visitor else self.args
+
+    def _sheltering(self) -> Visitor | None:
+        """The visitor, followed by the quarantine if there is one."""
+        visitor, quarantine = self._visitor, self.quarantine
+        if quarantine is None:
+            return visitor
+
+        def visit(tensor: Tensor) -> Tensor:
+            value = visitor.visit(tensor) if visitor else tensor
+            return quarantine.shelter(value, self._former.get(tensor, tensor))
+
+        return Mapper(visit)
+
+    def _visited(
+        self, function: Callable[..., Tree], t: Tensor, y: Tree, args: Sequence[Any], visitor: Visitor | None
+    ) -> Tree:
+        if visitor is None and not self._is_replaying:
+            return function(t, y, *args)
+        with uncompiled():
+            if visitor is None:
+                return function(t, y, *args)
+            args = visitor.through(args)
+            with visitor:
+                result = function(t, y, *args)
+        return visitor.through(result)
+
+    def call_field(self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree]) -> Tree:
+        """Like `call`, but learns the field's habits from its first calls, and caters to them."""
+        if self._inspections < _INSPECTED_CALLS:
+            return self._inspect(field, t, copy_y)
+        return self._evaluate(field, t, copy_y)
+
+    def snapshot(self) -> Snapshot | None:
+        """The field's state, for `state.restore` to repeat the calls that follow."""
+        return self.state.snapshot() if self._inspections else self.state.begin()
+
+    def tensors_read(self, calls: Callable[[], Any]) -> list[Tensor]:
+        """The tensors that the field takes from outside during `calls`."""
+        visitor, read = self._visitor, WeakTensors()
+
+        def visit(tensor: Tensor) -> Tensor:
+            read.add(tensor)
+            return visitor.visit(tensor) if visitor else tensor
+
+        self._visitor = Mapper(visit)
+        try:
+            calls()
+        finally:
+            self._visitor = visitor
+        return read.alive()
+
+    def _evaluate(self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree]) -> Tree:
+        if not self.needs_autograd:
+            return self.call(field, t, copy_y())
+        with autograd_on():
+            y = copy_y()
+            y = rebuild(y, [leaf if leaf.requires_grad else leaf.requires_grad_() for leaf in leaves_of(y)])
+            result = self.call(field, t, y)
+        return result if torch.is_grad_enabled() else _detached(result)
+
+    def _inspected(
+        self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree], copies: bool
+    ) -> tuple[Tree, Inspection]:
+        inspection = Inspection(self.needs_autograd or is_transformed(), copies)
+
+        def looked_at(t: Tensor, y: Tree, *args: Any) -> Tree:
+            t = t.clone()
+            inspection.made.update([t, *leaves_of(y)])
+            return self._visited(field, t, y, args, inspection)
+
+        try:
+            return self._evaluate(looked_at, t, copy_y), inspection
+        except NeedsAutograd:
+            self.needs_autograd = True
+            return self._inspected(field, t, copy_y, copies)
+
+    def _inspect(self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree]) -> Tree:
+        state, generators = self.snapshot(), random_state(self.device)
+        watcher, recorded, first_node = self._watcher, torch.is_grad_enabled(), next_node_number()
+        self._inspections += 1
+        if self._inspections == 1:
+            copy_y = self._carryover.marking(copy_y)
+        # Autograd is on while watching, so that a value which the field computes once and keeps has a graph.
+        with torch.set_grad_enabled(recorded or watcher is not None):
+            result, inspection = self._inspected(field, t, copy_y, copies=watcher is not None)
+        if watcher is not None:
+            own_nodes = range(first_node, next_node_number())
+            self._carryover.follow(result, watcher.seen, own_nodes, inspection.overwritten())
+            # A value that the field keeps for its next calls may be renewed later, and needs a graph then.
+            self.needs_autograd |= self._carryover.keeps_a_value
+            result = result if recorded else _detached(result)
+            inspection.settle()
+            kept = t.detach(), _detached(copy_y())
+            self._typical = _TypicalCall(field, *kept, state, inspection, _detached(result))
+        drew = self.state.learn(generators, inspection.writes())
+        self.draws = drew and self._inspections > 1
+        return result
+
+    @contextmanager
+    def watching(self, y0: Tree) -> Iterator[None]:
+        """Notes what the calls inside reach."""
+        self._carryover = Carryover(any(leaf.requires_grad for leaf in leaves_of(y0)))
+        self._visitor = self._watcher = Watcher()
+        try:
+            yield
+        finally:
+            self._visitor = None
+
+    def reached(self) -> list[Tensor]:
+        """The outside tensors that require a gradient, of all the calls watched so far."""
+        seen = self._watcher.seen.alive() if self._watcher else []
+        return [tensor for tensor in seen if tensor.is_leaf or tensor not in self.state.initial.values]
+
+    @contextmanager
+    def replaying(self, reached: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> Iterator[None]:
+        """Makes calls see the field as it was when watched, and leaves its state and the generators alone."""
+        self._carryover.check()
+        present = self.state.snapshot(always=True)
+        self._inspections, self._is_replaying = _INSPECTED_CALLS, True
+        if self.quarantine:
+            self.quarantine.failed = self.quarantine.failed & False
+        try:
+            former = self._find_former()
+            self._former = former or {}
+            swapper = Swapper(reached, stand_ins, self._former)
+            if former != {} or not self._can_stand_for_themselves(reached, stand_ins):
+                self._visitor = swapper
+            self._verify()
+            yield
+            if swapper.missed_some():
+                raise field_changed()
+        finally:
+            self._visitor, self._is_replaying, self._former = None, False, {}
+            self.state.restore(present)
+
+    def _can_stand_for_themselves(self, reached: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> bool:
+        """Whether the costly swap can be skipped: plain parameters, all known to be still in place."""
+        checked = self._typical.inspection.versions if self._typical else {}
+        return all(
+            tensor.is_leaf and stand_in.is_leaf and tensor in checked and not has_hooks(tensor)
+            for tensor, stand_in in zip(reached, stand_ins, strict=True)
+        )
+
+    def _find_former(self) -> dict[Tensor, Tensor] | None:
+        """For each tensor that the field reads now, what it read there during the solve, if that differs.
+
+        This undoes a reassigned attribute, the end of a `torch.func.functional_call`, and a write into a
+        constant. None means that the two calls cannot be paired.
+        """
+        if self._typical is None:
+            return None
+        before, written = self._typical.inspection, self.state.initial.values
+        with torch.enable_grad():  # As in the first look, since a field may branch on the mode.
+            inspection = self._inspected(*self._typical.arguments(), copies=False)[1]
+        inspection.settle()
+        if inspection.functions != before.functions or len(inspection.reads) != len(before.reads):
+            return None
+        pairs: dict[Tensor, Tensor] = {}
+        for now, then in zip(inspection.reads, before.reads, strict=True):
+            if now is None or then is None or then in written:
+                continue
+            if pairs.setdefault(now, then) is not then:
+                raise field_changed()
+        values = {now: _as_it_was(then, before) for now, then in pairs.items()}
+        return {now: then for now, then in values.items() if now is not then}
+
+    def _verify(self) -> None:
+        """Raises unless the field gives its typical result again: as it stands, or from its state then."""
+        if self._typical is None or self._gives(self._typical):
+            return
+        self.state.restore(self._typical.state)
+        if self._typical.state is None or not self._gives(self._typical):
+            raise field_changed()
+        self.remembers = True
+
+    def _gives(self, typical: _TypicalCall) -> bool:
+        with torch.no_grad():
+            results = leaves_of(self._evaluate(*typical.arguments()))
+        for result, value in zip(results, leaves_of(typical.result), strict=True):
+            if value.is_floating_point() or value.is_complex():
+                slack = (
+                    torch.finfo(self.autocast or value.dtype).eps ** 0.6 * value.abs().nan_to_num(0, 0).sum()
+                )
+                if result.shape != value.shape or (result - value).abs().nan_to_num(0, 0).sum() > slack:
+                    return False
+        return True
+
+
+def _as_it_was(tensor: Tensor, inspection: Inspection) -> Tensor:
+    """The tensor, or its copy if it has been overwritten since that call."""
+    if tensor not in inspection.values and version(tensor) != inspection.versions[tensor]:
+        raise changed_in_place(tensor)
+    return inspection.values[tensor] if inspection.has_changed(tensor) else tensor
+
+
+def _detached(tree: Tree) -> Tree:
+    """A copy of `tree` without a graph."""
+    return rebuild(
+        tree, [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves_of(tree)]
+    )

@@ -1,0 +1,76 @@
+"""A problem as the eager stepper sees it: a function from one real matrix to another."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.field.ambient import solver_arithmetic
+from odeflow.field.binding import Binding
+from odeflow.problem.devices import moved, time_device
+from odeflow.problem.layout import Layout
+from odeflow.problem.problem import Problem
+from odeflow.problem.tree import Tree
+
+
+class System:
+    """The field on packed states `[rows, width]`, under one clock or a clock per row.
+
+    Attributes:
+        clocks: 1 or `layout.rows`, so that a column `[clocks, 1]` broadcasts against the state.
+        nfe: The number of evaluations so far.
+    """
+
+    def __init__(self, problem: Problem, binding: Binding | None = None) -> None:
+        self.problem = problem
+        self.layout = layout = Layout(problem.y0)
+        self.binding = binding or Binding(problem.args, layout.device)
+        self.clocks = layout.rows if problem.per_sample else 1
+        self.time_shape = (layout.rows, *[1] * (len(layout.shapes[0]) - 1)) if problem.per_sample else ()
+        self.nfe = 0
+        self._time_device = time_device(problem.time_dtype, layout.device, bool(problem.per_sample))
+
+    def __call__(self, t: Tensor, y: Tensor) -> Tensor:
+        """The field's value. The copies let a field write into its input, or reuse its output."""
+        self.nfe += 1
+        result = self.binding.call_field(self.problem.field, t, lambda: self.layout.tree(y.clone()))
+        return self.layout.flat(result, "The field's output").clone()
+
+    def call(self, function: Callable[..., Tree], t: Tensor, y: Tensor) -> Tree:
+        """Another of the user's functions, such as an event's condition, at a packed state."""
+        return self.binding.call(function, t, self.layout.tree(y.clone()))
+
+    def tensor(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
+        """Host values on the state's device; floating ones in its type, unless `dtype` says otherwise."""
+        tensor = torch.from_numpy(values)
+        if dtype is None:
+            dtype = self.layout.dtype if tensor.is_floating_point() else tensor.dtype
+        return moved(tensor, self.layout.device, dtype)
+
+    def arithmetic(self) -> AbstractContextManager[None]:
+        """The arithmetic for every pass over this problem. Only fixed explicit steps have no tolerance."""
+        has_tolerance = self.problem.step_size is None or not hasattr(self.problem.method, "tableau")
+        return solver_arithmetic(self.layout.device, has_tolerance)
+
+    def time_tensor(self, values: np.ndarray) -> Tensor:
+        """Host times in the type, and on the device, in which the field gets them."""
+        return moved(torch.from_numpy(values), self._time_device, self.problem.time_dtype)
+
+    def times(self, values: np.ndarray, shift: Tensor | None = None) -> Sequence[Tensor]:
+        """The `t` of a call for each row of times `[n, clocks]`, carrying the gradient of `shift`."""
+        if self.binding.quarantine:
+            values = self.binding.quarantine.times(values)
+        times = self.time_tensor(values)
+        if shift is not None:
+            times = times + moved(shift, times.device, times.dtype)
+        return times.reshape(len(values), *self.time_shape).unbind()
+
+    def column(self, values: np.ndarray) -> Tensor:
+        """A host value per clock, as `[clocks, 1]`."""
+        return self.tensor(values[:, None])
+
+    def per_clock(self, values: np.ndarray) -> np.ndarray:
+        """The largest of each clock's rows, along the last axis."""
+        return values if values.shape[-1] == self.clocks else values.max(-1, keepdims=True)

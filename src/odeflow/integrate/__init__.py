@@ -1,0 +1,1 @@
+"""The stepping loop in Python, with its events, outputs and checkpoints."""

@@ -1,0 +1,87 @@
+"""The whole path of a solve, to evaluate at any times."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.field.ambient import without_autocast
+from odeflow.integrate.interpolation import Piece
+from odeflow.integrate.timeline import SortedColumns, Timeline
+from odeflow.integrate.transition import Move
+from odeflow.problem.devices import moved
+from odeflow.problem.errors import InputError
+from odeflow.torch_private.transforms import is_transformed, to_host
+
+
+class DensePath:
+    """Keeps every step's interpolant. At any time it gives what an output at that time would hold."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline, self.system = timeline, timeline.system
+        self._pieces: list[Piece] = []
+        self._ends: list[np.ndarray] = []
+
+    def add(self, move: Move) -> None:
+        """Extends the path by one transition."""
+        self._last = move.state
+        if move.piece is not None and move.covered is not None:
+            _ = move.piece.polynomial  # Built now, while the field is as it was.
+            self._pieces.append(move.piece)
+            self._ends.append(move.covered)
+
+    def close(self) -> None:
+        """Ends the path."""
+        self._sorted_ends = SortedColumns(np.maximum.accumulate([*self._ends, self.timeline.end + np.inf]))
+
+    def __call__(self, times: Tensor) -> list[Tensor]:
+        """The leaves `[N, ...]` at times `[N, 1 or clocks]`."""
+        with without_autocast(self.system.layout.device):
+            return self.system.layout.unpack(self.packed(times))
+
+    def packed(self, times: Tensor) -> Tensor:
+        """The packed states `[N, rows, width]` at times `[N, 1 or clocks]`."""
+        system, layout = self.system, self.system.layout
+        values = self._checked(to_host(times).astype(float), torch.finfo(times.dtype).eps)
+        which = self._sorted_ends.count_below(np.nextafter(values * self.timeline.direction, np.inf)).ravel()
+        shifts = None
+        if times.requires_grad or is_transformed():
+            shifts = (
+                moved(times - times.detach(), layout.device, layout.dtype).expand(values.shape).reshape(-1)
+            )
+        order = np.argsort(which, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(which[order])) + 1) if len(order) else []
+        parts = [self._evaluate(which[slots[0]], slots, values.ravel(), shifts) for slots in groups]
+        empty = self._last.carry.point.y.reshape(system.clocks, -1)[:0]
+        return torch.cat([empty, *parts])[system.tensor(np.argsort(order))].reshape(
+            -1, layout.rows, layout.width
+        )
+
+    def _evaluate(self, which: int, slots: np.ndarray, times: np.ndarray, shifts: Tensor | None) -> Tensor:
+        system, clock = self.system, slots % self.system.clocks
+        if which == len(self._pieces):  # Past an event that stopped the clock, or past a failure.
+            y = self._last.carry.point.y.reshape(system.clocks, -1)
+            return y.where(system.column(self._last.clocks.status == 0), torch.nan)[system.tensor(clock)]
+        piece = self._pieces[which]
+        shift = None if shifts is None else shifts[system.tensor(slots)]
+        return piece.at(clock, times[slots] - piece.start[clock], shift)
+
+    def _checked(self, times: np.ndarray, eps: float) -> np.ndarray:
+        """The times, `[N, clocks]`, with those that rounding put just outside the span moved in."""
+        timeline = self.timeline
+        if times.shape[1] not in (1, self.system.clocks):
+            raise InputError(
+                f"The times have {times.shape[1]} columns, but the solve had {self.system.clocks} clock(s). "
+                "Give one column, or solve with per_sample=True."
+            )
+        positions = times * timeline.direction
+        inside = positions.clip(timeline.start, timeline.end)
+        slack = max(eps, torch.finfo(self.system.problem.t.dtype).eps) * np.abs(inside)
+        if (outside := ~(np.abs(positions - inside) <= slack)).any():
+            row, clock = np.argwhere(outside)[0]
+            first, last, asked = (
+                x[clock] * timeline.direction[clock] for x in (timeline.start, timeline.end, positions[row])
+            )
+            raise InputError(
+                f"The time {asked:g} lies outside the solve, from {first:g} to {last:g}. Solve over it."
+            )
+        return inside * timeline.direction

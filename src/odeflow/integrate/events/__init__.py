@@ -1,0 +1,1 @@
+"""Where in a step the events fire, and what they do."""

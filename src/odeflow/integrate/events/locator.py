@@ -1,0 +1,211 @@
+"""Events: where in a step they fire, what they do to the state, and the gradient of their time.
+
+All events that are due at one moment fire, in the order listed, and before a jump at that time. Each has a
+transition of its own, with no time between them, so that each keeps the gradient of its own root.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.integrate.events.conditions import Conditions
+from odeflow.integrate.events.crossings import Bracket, Sampler, bisect, scan
+from odeflow.integrate.events.sides import Sides
+from odeflow.integrate.interpolation import Piece
+from odeflow.integrate.state import Plan
+from odeflow.integrate.timeline import Timeline
+from odeflow.linalg.orders import exact_to_order
+from odeflow.methods.base import Point
+from odeflow.problem.checks import tightest
+
+_EARLY = 1e-3, 0.8
+"""The fractions of a step between which a root calls for a shorter one."""
+
+_AMPLIFIED = 1000
+"""About how many times the type's epsilon the rounding can be, early in a step that is far too long."""
+
+_ROUGHLY = 2.0**-12
+_OVERSHOOT = 1.01
+_NEAR = 0.01
+"""The share of its peak below which a condition may be at zero, and is worth a closer look."""
+
+
+class Hits(NamedTuple):
+    """Per clock, the event that fired in a step, if any, and where.
+
+    Attributes:
+        rooted: Whether its condition is zero there. An action listed before it may have moved that.
+    """
+
+    fired: np.ndarray
+    event: np.ndarray
+    theta: np.ndarray
+    position: np.ndarray
+    rooted: np.ndarray
+    terminal: np.ndarray
+    piled_up: np.ndarray
+
+
+class Search(NamedTuple):
+    """What was found in a step.
+
+    Attributes:
+        sides: Where the clocks then stand.
+        shorter: Per clock, a size with which to try the step again; 0 if it stands.
+    """
+
+    sides: Sides
+    hits: Hits | None
+    shorter: np.ndarray
+
+
+class Events:
+    """A problem's events. A clock stops on the near side of a root, so its state never crosses."""
+
+    def __init__(self, timeline: Timeline, derivatives: int) -> None:
+        self.timeline, self.system, self.derivatives = timeline, timeline.system, derivatives
+        self.events = self.system.problem.events
+        self._directions = np.array([[event.direction] for event in self.events])
+        self._terminal = np.array([event.action is None for event in self.events])
+        self._eps = torch.finfo(self.system.layout.dtype).eps
+        problem = self.system.problem
+        self._changes_state = bool(problem.jump_deltas) or not self._terminal.all()
+        self._shortens = problem.step_size is None and _AMPLIFIED * self._eps > tightest(problem.rtol)
+
+    def restart(self, sides: Sides | None, fresh: np.ndarray, plan: Plan, piece: Piece) -> Sides:
+        """The sides at the start of a step, where the `fresh` clocks have just passed a discontinuity."""
+        if sides is not None and not fresh.any():
+            return sides
+        sides = sides or Sides.unknown(len(self.events), len(fresh))
+        conditions, start = Conditions(self.timeline, plan, piece), np.zeros(len(fresh))
+        (value,) = conditions.sample(start[None])
+        heading = np.zeros_like(value)
+        if (sides.at_zero(value) & fresh).any():
+            heading = np.sign(np.nan_to_num(conditions.tangents(start).rate)) * self.timeline.direction
+        return sides.restarted(fresh, value, heading)
+
+    def locate(
+        self, sides: Sides, plan: Plan, piece: Piece, accepted: np.ndarray, may_shorten: np.ndarray
+    ) -> Search:
+        """The next event of each clock that has `accepted` its step."""
+        conditions = Conditions(self.timeline, plan, piece)
+        searching = accepted & ~sides.due.any(0)
+        bracket, found, shorter = self._first_root(conditions, sides, searching, may_shorten & self._shortens)
+        sides = sides.moved_to(bracket)
+        crossed = found & bracket.fires(bracket.after, self._directions)
+        # A condition that steps through zero has a wide bracket, but that is no rounding.
+        rounding = np.where(crossed, np.fmin(np.abs(bracket.after - bracket.before), 1e-4 * sides.reach), 0)
+        at_a_break = found | (searching & plan.lands & (shorter == 0))
+        imminent, noise = self._imminent(conditions, sides, bracket.low, rounding, at_a_break)
+        position = conditions.positions(bracket.low)
+        sides, stalled = sides.falling_due(crossed | imminent, position, rounding, noise)
+        fired = accepted & sides.due.any(0)
+        if not fired.any():
+            return Search(sides, None, shorter)
+        # A clock stops only when every action that is due has run.
+        event = (sides.due * (2 - self._terminal[:, None])).argmax(0)
+        firing = fired & (np.arange(len(self.events))[:, None] == event)
+        rooted = searching | (firing & sides.at_zero(sides.value + sides.offset)).any(0)
+        piled_up = stalled.any(0) & ~(sides.due & self._terminal[:, None]).any(0)
+        hits = Hits(
+            fired, event, bracket.low * fired, position, rooted, fired & self._terminal[event], piled_up
+        )
+        return Search(sides._replace(due=sides.due & ~firing), hits, shorter)
+
+    def _first_root(
+        self, conditions: Conditions, sides: Sides, searching: np.ndarray, may_shorten: np.ndarray
+    ) -> tuple[Bracket, np.ndarray, np.ndarray]:
+        """A closed bracket, or else the step's end; which clocks found a root; and `Search.shorter`.
+
+        An action carries the interpolant's error on, and its rounding is far larger early in a long step
+        than at its end. Where that can pass the tolerance, such a step is tried again, to end just past the
+        root.
+        """
+        size, whole = conditions.plan.end - conditions.plan.start, sides.bracket()
+        sample = _offset(conditions.sample, sides.offset)
+        narrowest = 0.1 * self._eps**0.5 * self.timeline.span / np.maximum(size, 1e-100)
+        bracket, found = scan(sample, whole, searching & (size > 0), self._directions, narrowest, self._eps)
+        bracket = bisect(sample, bracket, found, self._directions, _ROUGHLY)
+        acts = (bracket.fires(bracket.after, self._directions) & ~self._terminal[:, None]).any(0)
+        early = found & may_shorten & acts & (_EARLY[0] < bracket.low) & (bracket.high < _EARLY[1])
+        shorter = early * _OVERSHOOT * bracket.high * size
+        bracket = Bracket(*(np.where(early, old, new) for old, new in zip(whole, bracket, strict=True)))
+        found = found & ~early
+        return bisect(sample, bracket, found, self._directions, max(self._eps / 64, 2e-16)), found, shorter
+
+    def _imminent(
+        self,
+        conditions: Conditions,
+        sides: Sides,
+        theta: np.ndarray,
+        rounding: np.ndarray,
+        at_a_break: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The conditions that only rounding holds back from crossing at an event or a stop; and their noise.
+
+        They count as due. Otherwise rounding would decide whether an action or a jump takes their root away.
+
+        Args:
+            rounding: The step by which each condition that has crossed did so.
+        """
+        distance = np.abs(sides.value)
+        near = at_a_break & (distance <= _NEAR * sides.peak) & ~sides.at_zero(sides.value)
+        if not self._changes_state or not (near.any() or rounding.any()):
+            return near & False, np.zeros_like(distance)
+        rate, noise = conditions.tangents(theta)
+        speed, longest = np.nan_to_num(np.abs(rate), posinf=0), self._eps**0.5 * self.timeline.span
+        # A condition that rounds coarsely, as one with a large offset does, blurs the moment itself.
+        moment = np.minimum(2 * rounding / np.where(speed > 0, speed, np.inf), longest).max(0)
+        noise = noise + speed * moment
+        # One that only creeps toward zero, as toward an asymptote, is not about to cross.
+        approach = -sides.side * rate * self.timeline.direction
+        imminent = distance <= np.minimum(noise, approach * longest)
+        return near & imminent & (sides.side * self._directions <= 0), noise
+
+    def apply(
+        self, hits: Hits, plan: Plan, piece: Piece, end: Point, shift: Tensor | None
+    ) -> tuple[Point, Tensor | None]:
+        """The point and the shift after the step, with the clocks that fired taken to their events."""
+        system, conditions = self.system, Conditions(self.timeline, plan, piece)
+        moved = None if piece.shift is None else self._time_shift(hits, conditions, piece.shift)
+        ((t, y),) = conditions.points(hits.theta[None], moved)
+        after = end.y
+        for index, event in enumerate(self.events):
+            if (fired := hits.fired & (hits.event == index)).any():
+                new = (
+                    system.layout.flat(system.call(event.action, t, y), "An action's output")
+                    if event.action
+                    else y
+                )
+                after = new.where(system.column(fired), after)
+        if moved is not None and shift is not None:
+            shift = moved.where(system.tensor(hits.fired), shift)
+        return end._replace(y=after), shift
+
+    def _time_shift(self, hits: Hits, conditions: Conditions, of_start: Tensor) -> Tensor:
+        """Zeros that carry the gradient of the event times, by the implicit function theorem.
+
+        Each Newton correction of g(t, y(t)) = 0 leaves the root in place, and makes one more order of its
+        derivatives exact. An event without a root of its own moves with the one before it.
+        """
+        system, clock = self.system, self.timeline.clocks
+        rate = conditions.tangents(hits.theta).rate[hits.event, clock]
+        rooted = hits.fired & hits.rooted & ((rate != 0) | (hits.theta > 0))
+        rate, rooted = system.tensor(np.where(rooted, rate, 1.0)), system.tensor(rooted)
+        moved = torch.zeros_like(rate)
+        for _ in range(self.derivatives):
+            values = conditions.at(*conditions.points(hits.theta[None], moved)[0])
+            value = values[system.tensor(hits.event), system.tensor(clock)]
+            moved = moved - _zero_like(value, rate).where(rooted, 0)
+        return exact_to_order(moved, self.derivatives, "The time of an event").where(rooted, of_start)
+
+
+def _offset(sample: Sampler, offset: np.ndarray) -> Sampler:
+    return lambda theta: sample(theta) - offset
+
+
+def _zero_like(value: Tensor, rate: Tensor) -> Tensor:
+    """Zeros with the gradient of value / rate. A root that is only touched has no finite one."""
+    return (value - value.detach()) / rate.where(rate != 0, torch.finfo(rate.dtype).tiny)

@@ -1,0 +1,1 @@
+"""Jacobians, linear systems and Newton's method, with derivatives through their roots."""

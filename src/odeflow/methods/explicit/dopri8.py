@@ -1,0 +1,67 @@
+"""The eighth-order method of Dormand and Prince, in the form of DOP853."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.polynomial import Polynomial
+from torch import Tensor
+
+from odeflow.methods.base import Interpolant, Method, Point, Step, Trial, Verdict
+from odeflow.methods.explicit import dopri8_coefficients as coefficients
+from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta, terms_of, weighted_sum
+from odeflow.methods.tableau import Tableau
+
+
+class Dopri8(Method):
+    """Twelve evaluations a step, and three more in a step whose interpolant, of order 7, is used.
+
+    With e₅ and e₃ the distances to embedded solutions of orders 5 and 3, the error is taken as
+    e₅² / √(e₅² + e₃²/100), which shrinks as h⁸. A `Tableau` can express neither that nor the late stages.
+    """
+
+    name = "dopri8"
+    order = 8
+    error_order = 7
+
+    def __init__(self) -> None:
+        self._main = ExplicitRungeKutta(Tableau(coefficients.STAGES, [*coefficients.STAGES[-1], 0]))
+        self._extra = [terms_of(np.array(row)) for row in coefficients.EXTRA_STAGES]
+        self._extra_nodes = np.array([sum(row) for row in coefficients.EXTRA_STAGES])
+        self._errors = [
+            terms_of(np.array(weights))
+            for weights in (coefficients.FIFTH_ORDER_ERROR, coefficients.THIRD_ORDER_ERROR)
+        ]
+
+    @property
+    def stability_limit(self) -> float:
+        return self._main.stability_limit
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """The interpolant's weights `[16, 7]`, from its nested form θ(d₀ + (1 - θ)(d₁ + θ(d₂ + ...)))."""
+        first, last = np.eye(16)[[0, 12]]
+        b = np.pad(self._main.tableau.b, (0, 3))
+        terms = np.array([b, first - b, 2 * b - first - last, *coefficients.BEYOND_HERMITE])
+        theta = Polynomial([0, 1])
+        factors = [theta ** (k // 2) * (1 - theta) ** ((k + 1) // 2) for k in range(7)]
+        return terms.T @ np.array([np.pad(factor.coef, (0, 6 - k)) for k, factor in enumerate(factors)])
+
+    def attempt(self, step: Step, start: Point) -> Trial:
+        slopes, end = self._main.stages(step, start)
+
+        def verdict() -> Verdict:
+            fifth, third = (
+                step.norm(step.h * weighted_sum(terms, slopes), start.y, end.y) for terms in self._errors
+            )
+            both = torch.hypot(fifth, third / 10).clamp_min(torch.finfo(fifth.dtype).tiny)
+            return Verdict(fifth * (fifth / both))
+
+        return Trial(end, verdict, lambda: self._interpolant(step, start.y, slopes))
+
+    def _interpolant(self, step: Step, y: Tensor, slopes: list[Tensor]) -> Interpolant:
+        slopes = list(slopes)
+        for t, row in zip(step.times(self._extra_nodes), self._extra, strict=True):
+            slopes.append(step.system(t, torch.addcmul(y, step.h, weighted_sum(row, slopes))))
+        used = np.flatnonzero(self.weights.any(1))
+        return Interpolant([slopes[index] for index in used], self.weights[used])

@@ -1,0 +1,126 @@
+"""Implicit Runge-Kutta methods on fixed steps.
+
+No step can be refused, and rows may be coupled. So the stage equations are solved to rounding by Newton's
+method without a matrix, on differences of the field, which also serves the adjoint's backward solve.
+"""
+
+from functools import cache
+from math import sqrt
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.linalg.krylov import Inverse, Product, gmres
+from odeflow.linalg.orders import exact_to_order
+from odeflow.methods.base import Point, Step, Trial
+from odeflow.methods.multistep.bashforth import FixedMethod, linear_trial
+from odeflow.methods.order import order_of
+from odeflow.problem.errors import warn
+
+
+def _collocation(*nodes: float) -> np.ndarray:
+    """The rows of a, then b: each integrates the polynomial through the stages, from 0 to its node."""
+    powers = np.arange(1, len(nodes) + 1)
+    integrals = np.array([*nodes, 1.0])[:, None] ** powers / powers
+    return integrals @ np.linalg.inv(np.vander(nodes, increasing=True))
+
+
+_GAMMA = 1 - sqrt(2) / 2
+_TRBDF2 = [sqrt(2) / 4, sqrt(2) / 4, _GAMMA]
+
+IMPLICIT_TABLEAUS = {
+    "implicit_euler": _collocation(1),
+    "implicit_midpoint": _collocation(1 / 2),
+    "trapezoid": _collocation(0, 1),
+    "radauIIA3": _collocation(1 / 3, 1),
+    "radauIIA5": _collocation((4 - sqrt(6)) / 10, (4 + sqrt(6)) / 10, 1),
+    "gl4": _collocation(1 / 2 - sqrt(3) / 6, 1 / 2 + sqrt(3) / 6),
+    "gl6": _collocation(1 / 2 - sqrt(15) / 10, 1 / 2, 1 / 2 + sqrt(15) / 10),
+    "sdirk2": np.array([[_GAMMA, 0], [1 - _GAMMA, _GAMMA], [1 - _GAMMA, _GAMMA]]),
+    "trbdf2": np.array([[0, 0, 0], [_GAMMA, _GAMMA, 0], _TRBDF2, _TRBDF2]),
+}
+
+
+@cache
+def _order(name: str) -> int:
+    return order_of(IMPLICIT_TABLEAUS[name][:-1], IMPLICIT_TABLEAUS[name][-1])
+
+
+class ImplicitRungeKutta(FixedMethod):
+    """Solves kᵢ = f(t + cᵢh, y + h Σⱼ aᵢⱼkⱼ) for all stages at once.
+
+    It leaves `is_implicit` false, so that `odeint_adjoint` solves backward with it until the path drifts.
+    """
+
+    def __init__(self, name: str, max_iters: int) -> None:
+        super().__init__(name, _order(name))
+        tableau, self.max_iters = IMPLICIT_TABLEAUS[name], max_iters
+        self._known = int(not tableau[0].any())
+        self._weights = tableau[self._known :]
+        self._nodes = self._weights[:-1].sum(1).round(14)
+
+    def attempt(self, step: Step, start: Point) -> Trial:
+        assert start.slope is not None
+        weights, times = step.system.tensor(self._weights), step.times(self._nodes)
+        known = start.slope[None][: self._known]
+
+        def means(slopes: Tensor) -> Tensor:
+            return torch.tensordot(weights, torch.cat([known, slopes]), 1)
+
+        def residual(slopes: Tensor) -> Tensor:
+            stages = torch.addcmul(start.y, step.h, means(slopes)[:-1])
+            return slopes - torch.stack([step.system(t, y) for t, y in zip(times, stages, strict=True)])
+
+        with torch.no_grad():
+            slopes = self._newton(residual, start.y.new_zeros(len(times), *start.y.shape), start.y / step.h)
+        if step.derivatives:
+            slopes = _with_derivatives(residual, slopes, step.derivatives)
+        return linear_trial(step, start, means(slopes)[-1])
+
+    def _newton(self, residual: Product, slopes: Tensor, scale: Tensor) -> Tensor:
+        """The root. A change of the slopes by `scale` would change the stages by their own size."""
+        eps, previous, smallest = torch.finfo(slopes.dtype).eps, np.inf, float(scale.abs().max())
+        for _ in range(self.max_iters):
+            value, size = residual(slopes), smallest + float(slopes.abs().max())
+            nudge = eps**0.5 * (size or float(value.abs().max()))
+            correction, left = gmres(_differences(residual, slopes, value, nudge), value, 10 * eps**0.5)
+            slopes, change = slopes - correction, float(correction.abs().max())
+            if not np.isfinite(change):
+                break
+            expected = change * min(max(change / previous, left), 1) if previous < np.inf else change
+            has_stalled = previous / 2 < change <= eps**0.5 * size
+            if left < 0.5 and (expected <= 4 * eps * size or has_stalled):
+                return slopes
+            previous = change
+        warn("The stages of an implicit step did not converge. Lower step_size, or raise max_iters.")
+        return slopes
+
+
+def _differences(function: Product, point: Tensor, value: Tensor, nudge: float) -> Product:
+    def product(direction: Tensor) -> Tensor:
+        length = nudge / direction.abs().max()
+        return (function(point + length * direction) - value) / length
+
+    return product
+
+
+def _with_derivatives(residual: Product, root: Tensor, orders: int) -> Tensor:
+    """The root with its graph. Each Newton correction leaves it in place, and makes one more order exact."""
+    value = residual(root)
+    if not value.requires_grad:
+        return root
+    probed = residual(probe := root.clone().requires_grad_())
+
+    def transposed(cotangent: Tensor) -> Tensor:
+        return torch.autograd.grad(probed, probe, cotangent, True, torch.is_grad_enabled())[0]
+
+    def product(tangent: Tensor) -> Tensor:
+        with torch.enable_grad():
+            cotangent = torch.zeros_like(tangent, requires_grad=True)
+            return torch.autograd.grad(transposed(cotangent), cotangent, tangent)[0]
+
+    for order in range(orders):
+        value = residual(root) if order else value
+        root = root - Inverse.apply(value - value.detach(), product, transposed)
+    return exact_to_order(root, orders, "An implicit step")

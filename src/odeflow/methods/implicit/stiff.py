@@ -1,0 +1,144 @@
+"""What the stiff methods share: consistent starts, and control of the error between a step's ends."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.field.system import System
+from odeflow.linalg.jacobian import equilibrated
+from odeflow.linalg.linearization import Blocks, Linearization, linearize
+from odeflow.linalg.newton import Function, damped_newton, through_root
+from odeflow.methods.base import Interpolant, Method, Point, Step, Trial, Verdict
+from odeflow.methods.explicit.runge_kutta import terms_of, weighted_sum
+from odeflow.problem.errors import InputError
+from odeflow.torch_private.transforms import is_transformed, to_host
+
+_DERIVATIVES = 3
+_CHECKED_AT = np.array([0.3])
+_NEGLIGIBLE = 1e-2
+_SLACK = 3.0  # Errors between the ends are not carried on, so they may be a few tolerances.
+
+
+class StiffMethod(Method):
+    """A method for M·y′ = f whose stages all solve with the matrix M - γhJ."""
+
+    is_implicit = True
+    order = 5
+    error_order = 4
+    gamma: float
+
+    def start(self, system: System, t: Tensor, y: Tensor) -> Point:
+        # The binding learns what the field reads from its first two calls, so neither may be a Jacobian's.
+        system(t, y)
+        point = super().start(system, t, y)
+        point = point if system.problem.mass is None else _consistent(system, t, y)
+        return point._replace(memory=(y.new_zeros(2, system.clocks, 1),))
+
+    def trial(
+        self,
+        step: Step,
+        start: Point,
+        end: Point,
+        path: Interpolant,
+        error: Tensor,
+        blocks: Blocks,
+        solve: Function,
+    ) -> Trial:
+        """The trial whose error ratio is `error`, or that of its interpolant if this is larger.
+
+        A stiff component lands on its slow path however long the step, so the ends say nothing of what lies
+        between. There the defect d = f(u) - M·u′ of the interpolant u is measured: γh (M - γhJ)⁻¹ d tends to
+        the error of u as the stiffness grows. It costs one evaluation.
+        """
+        assert start.slope is not None
+        if blocks.mass is not None:  # A start that could not be made consistent has a slope of NaN.
+            end = end._replace(y=end.y + 0 * start.slope.detach())
+        error = error.detach()[:, None]
+        worst = error if step.system.clocks > 1 else error.amax(0, keepdim=True)
+        now = torch.stack([worst.clamp_min(_NEGLIGIBLE), step.h.detach().abs()])
+
+        def verdict() -> Verdict:
+            orders = np.arange(path.weights.shape[1])
+            mean, speed = (
+                weighted_sum(terms_of(path.weights @ (factor * _CHECKED_AT**orders)), path.slopes)
+                for factor in (_CHECKED_AT, orders + 1)
+            )
+            (t,) = step.times(_CHECKED_AT)
+            defect = step.system(t, torch.addcmul(start.y, step.h, mean)) - blocks.times_mass(speed)
+            between = step.norm(self.gamma / _SLACK * step.h * solve(defect), start.y, end.y)
+            expected = error * _trend(start.memory[0], now, self.error_order)
+            order = torch.full_like(between, self.error_order)
+            return Verdict(torch.maximum(error[:, 0], between), torch.maximum(expected[:, 0], between), order)
+
+        return Trial(end._replace(memory=(now,)), verdict, lambda: path)
+
+
+def _trend(before: Tensor, now: Tensor, order: int) -> Tensor:
+    """By how much the error's coefficient grew between two steps, each given as its error and its size.
+
+    Expecting as much again spares the rejections on the way into a sharp turn (Gustafsson's controller).
+    """
+    growth = now[0] / before[0] * (before[1] / now[1]) ** (order + 1)
+    return growth.where(now[0] > _NEGLIGIBLE, 1).nan_to_num(1, 1).clamp_min(1)
+
+
+def needs_graph(step: Step, start: Point) -> bool:
+    """Whether derivatives can be taken through this step. The slope has read all that the field reads."""
+    tensors = [start.y, start.slope, step.h, step.system.problem.mass]
+    return step.derivatives > 0 and (
+        is_transformed() or any(x is not None and x.requires_grad for x in tensors)
+    )
+
+
+def _consistent(system: System, t: Tensor, given: Tensor) -> Point:
+    """The point that satisfies the algebraic equations, and has the same M·y as the given one."""
+    blocks = Blocks(system)
+    algebraic, zero = blocks.algebraic(), given.new_zeros(1, 1)
+
+    def residual(y: Tensor) -> Tensor:
+        return system(t, y).where(algebraic, blocks.times_mass(y - given))
+
+    def solver_at(y: Tensor) -> Function:
+        return linearize(system, blocks, t, y, False, False).solver(zero)
+
+    floor = given.new_tensor(torch.finfo(given.dtype).tiny ** 0.25)
+    y, found = damped_newton(residual, solver_at, given, floor, system.clocks)
+    linear = linearize(system, blocks, t, y, False, True)
+    found = found & _is_regular(linear).reshape(system.clocks, -1).all(1, keepdim=True)
+    if torch.is_grad_enabled() or is_transformed():
+        # Failed clocks get M = I and no residual, so that they put no NaN into the gradients of the others.
+        with torch.no_grad():
+            safe = _without_failures(linear, found)
+            solve, velocity = safe.solver(zero), safe.velocity(linear.value.where(found, 0)).detach()
+
+        def exact(y: Tensor) -> Tensor:
+            """A zero row of M has a gradient too, through its term of M·y′."""
+            return (residual(y) - blocks.times_mass(velocity).where(algebraic, 0)).where(found, 0)
+
+        y = through_root(y, exact, solve, _DERIVATIVES)
+    return Point(y, system(t, y).where(found, torch.nan))
+
+
+def _is_regular(linear: Linearization) -> Tensor:
+    """Per group, whether the algebraic equations determine their unknowns. Raises if they do in none."""
+    mass = linear.mass().detach()
+    matrix = mass.where((mass != 0).any(-1, keepdim=True), linear.matrix)
+    values = torch.linalg.svdvals(equilibrated(matrix)[0])
+    regular = values[:, -1] > 4 * torch.finfo(mass.dtype).eps * values[:, 0]
+    if not to_host(regular.any() | ~linear.value.isfinite().all()):
+        raise InputError(
+            "The algebraic equations do not determine the algebraic variables: the index is higher than 1, "
+            "or their Jacobian is singular at this state. Differentiate the constraints until those "
+            "variables appear in them, or start from another guess (y0; for solve_implicit, ydot0 too)."
+        )
+    return regular
+
+
+def _without_failures(linear: Linearization, found: Tensor) -> Linearization:
+    """The linearization, with a regular matrix for the clocks that have no consistent state."""
+    mass = linear.mass().detach()
+    null = torch.linalg.svd(mass).Vh
+    # Singular vectors come in falling order, so the k-th zero row takes the k-th vector from the end.
+    rank_from_end = (mass == 0).all(-1).cumsum(-1).clamp_min(1)
+    stand_in = null.gather(-2, (mass.shape[-1] - rank_from_end)[..., None].expand_as(null))
+    return linear._replace(matrix=linear.matrix.where(found[..., None], stand_in))

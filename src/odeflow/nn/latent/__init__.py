@@ -1,0 +1,1 @@
+"""The latent ODE for irregular time series."""

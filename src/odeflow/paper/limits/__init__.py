@@ -1,0 +1,1 @@
+"""What an ODE layer cannot do, and what its gradient costs."""

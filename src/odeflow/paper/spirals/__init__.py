@@ -1,0 +1,1 @@
+"""Table 2: the latent ODE against RNNs."""

@@ -1,0 +1,68 @@
+"""What a solve returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from odeflow.problem.errors import InputError
+from odeflow.problem.tree import Tree
+
+
+@dataclass(slots=True)
+class Stats:
+    """The work done. Read it as `stats.nfe` or `stats["nfe"]`.
+
+    Attributes:
+        nfe: Evaluations of the field on the batch. On the native backend, those of the busiest sample.
+        accepted: Steps taken, per clock.
+        rejected: Steps tried and thrown away, per clock.
+        backward_nfe: Evaluations in the latest backward pass. None before one, and under plain autograd.
+        backward_accepted: Steps that it reversed or took, per clock.
+        backward_rejected: Steps that it threw away, per clock.
+    """
+
+    nfe: int
+    accepted: Tensor
+    rejected: Tensor
+    backward_nfe: int | None = None
+    backward_accepted: Tensor | None = None
+    backward_rejected: Tensor | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.__dataclass_fields__:
+            raise KeyError(name)
+        return getattr(self, name)
+
+
+@dataclass(slots=True, eq=False)
+class Solution:
+    """The result of `solve`. After `dense=True`, call it to evaluate the path at any times.
+
+    Attributes:
+        ys: The states, shaped like `y0` with a leading `T`.
+        ts: The times asked for.
+        status: A `Status` per clock; 0 is success.
+        stats: Evaluations and steps.
+        cost: The integral of `running_cost` to the end, or None.
+        event_t: When an event stopped each clock, else NaN.
+        backend: The name of the backend that ran.
+        backend_reason: Why that one.
+    """
+
+    ys: Tree
+    ts: Tensor
+    status: Tensor
+    stats: Stats
+    cost: Tensor | None
+    event_t: Tensor
+    backend: str
+    backend_reason: str
+    _path: Callable[[Any], Tree] | None = field(default=None, repr=False)
+
+    def __call__(self, times: Tensor | Sequence[float] | float) -> Tree:
+        """The states at `times`: one time, `(N,)`, or `(N, B)` with a clock per sample; in any order."""
+        if self._path is None:
+            raise InputError("This solution holds only its output times. Solve with dense=True to call it.")
+        return self._path(times)

@@ -1,1 +1,0 @@
-"""One transition of a solve: attempt, judge, save, locate events."""

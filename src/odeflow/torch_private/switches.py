@@ -1,0 +1,61 @@
+"""PyTorch's process-wide switches: its compiler, and the precision of float32 products."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from odeflow.torch_private.overrides import Override, Undo
+
+_FRAMES = "torch._dynamo.eval_frame"
+
+_PRODUCTS = [(library, kind) for library in ("cuda", "mkldnn") for kind in ("matmul", "conv", "rnn")]
+
+
+def _turn_compiler_off() -> Undo:
+    frames = sys.modules[_FRAMES]
+    undo = partial(setattr, frames, "_stance", frames._stance)
+    frames._stance = frames.DynamoStance("force_eager")  # type: ignore[attr-defined]
+    return undo
+
+
+_UNCOMPILED = Override(_turn_compiler_off)
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Runs what `torch.compile` has wrapped as the plain Python that it was. It imports no compiler."""
+    return _UNCOMPILED if _FRAMES in sys.modules else nullcontext()
+
+
+def _use_all_of_float32() -> Undo:
+    """PyTorch has older switches beside the newer ones, and refuses to read those while they differ."""
+    get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    before = {product: get(*product) for product in _PRODUCTS}
+    older: list[tuple[Any, Any, Any]] = [
+        (torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, False),
+        (torch._C._get_float32_matmul_precision, torch._C._set_float32_matmul_precision, "highest"),
+    ]
+    undos: list[Undo] = []
+    for read, write, full in older:
+        with suppress(RuntimeError):  # The program uses only the newer switch.
+            if (value := read()) != full:
+                undos.append(partial(write, value))
+                write(full)
+    for product in _PRODUCTS:
+        if get(*product) not in ("none", "ieee"):
+            put(*product, "ieee")
+
+    def undo() -> None:
+        for undo_older in undos:
+            undo_older()
+        for product, precision in before.items():
+            if get(*product) != precision:
+                put(*product, precision)
+
+    return undo
+
+
+FULL_FLOAT32 = Override(_use_all_of_float32)
+"""Keeps convolutions and matrix products from rounding float32 to TF32 or bfloat16."""
