@@ -12,19 +12,20 @@ from odeflow.field.ambient import outside_compile, without_autocast
 from odeflow.linalg.jacobian import equilibrated, jacobian, recording, scattered
 from odeflow.linalg.jacobian import times as product
 from odeflow.linalg.newton import Function, damped_newton, through_root
+from odeflow.linalg.orders import EXACT_ORDERS
 from odeflow.methods.registry import resolve_method
-from odeflow.problem import checks as inputs
-from odeflow.problem import times
+from odeflow.problem.checks import checked_tolerance
 from odeflow.problem.devices import moved, time_device
 from odeflow.problem.errors import InputError
-from odeflow.problem.hybrid import Event, Jumps
+from odeflow.problem.hybrid import wrapped
 from odeflow.problem.layout import Layout, shared_rows
+from odeflow.problem.pose import pose
+from odeflow.problem.problem import Problem
+from odeflow.problem.schedule import Schedule
 from odeflow.problem.solution import Solution
 from odeflow.problem.tree import Tree, leaves_of
 from odeflow.solve import solve
 from odeflow.torch_private.transforms import is_transformed, to_host
-
-_DERIVATIVES = 3
 
 
 @outside_compile
@@ -65,30 +66,23 @@ def solve_implicit(
         >>> round(solution.ys[-1].item(), 4)
         0.3679
     """
-    if "mass" in options or not resolve_method(method).is_implicit:
+    if "mass" in options or not resolve_method(method).is_stiff:
         raise InputError(
             'solve_implicit takes method="rodas5" or "kvaerno5", and any mass inside the residual.'
         )
-    if not isinstance(args, tuple | list):
-        raise InputError(f"args is a {type(args).__name__}. Pass a tuple, as in args=(value,).")
-    y0, leaves = inputs.checked_state(y0, t)
-    t = times.as_times("t", t)
-    given = {
-        "t": t,
-        "stops": options.get("stops"),
-        "Jumps.times": getattr(options.get("jumps"), "times", None),
-    }
-    found = {name: times.as_times(name, value) for name, value in given.items() if value is not None}
-    per_sample = inputs.checked_clocks(
-        per_sample, leaves, {k: x.shape[1] for k, x in found.items() if x.ndim == 2}
-    )
+    given = {name: options[name] for name in ("stops", "jumps", "events") if name in options}
+    problem = pose(residual, y0, t, args, per_sample=per_sample, **given)
+    t = problem.schedule.t
+    per_sample = problem.schedule.per_sample
+    leaves = leaves_of(problem.y0)
     if not any(leaf.numel() for leaf in leaves):
         return solve(residual, y0, t, method=method, per_sample=per_sample, **options)
     with without_autocast(leaves[0].device):
-        form, mass, state = _pose(residual, initial, y0, ydot0, t, args, bool(per_sample))
-    posed = form.options(options)
+        form, mass, state = _first_order(problem, initial, ydot0)
+    posed = form.options(options, problem.schedule)
     posed.update(args=args, method=method, per_sample=per_sample)
-    rtol, atol = form.tolerance("rtol", rtol, 0), form.tolerance("atol", atol, torch.inf)
+    rtol = form.tolerance("rtol", rtol, 0)
+    atol = form.tolerance("atol", atol, torch.inf)
     solution = solve(form.field, state, t, mass=mass, rtol=rtol, atol=atol, **posed)
     path = (lambda at: form.tree(solution(at))) if options.get("dense") else None
     return replace(solution, ys=form.tree(solution.ys), _path=path)
@@ -98,7 +92,9 @@ class _Form:
     """Translates between the user's state y and the packed `[y, v]`."""
 
     def __init__(self, residual: Callable[..., Tree], y0: Tree, per_sample: bool, one_row: bool) -> None:
-        self.residual, self.y0, self.layout = residual, y0, Layout(y0, one_row)
+        self.residual = residual
+        self.y0 = y0
+        self.layout = Layout(y0, one_row)
         self.per_sample = per_sample
 
     def tree(self, state: Tensor) -> Tree:
@@ -118,7 +114,8 @@ class _Form:
 
     def tolerance(self, name: str, given: Any, of_v: float) -> Tensor:
         """The error in v is not controlled: it counts only as far as it moves y."""
-        checked, leaves = inputs.checked_tolerance(name, given, self.y0), leaves_of(self.y0)
+        checked = checked_tolerance(name, given, self.y0)
+        leaves = leaves_of(self.y0)
         parts = (
             [torch.tensor(checked, dtype=torch.float64)] * len(leaves)
             if isinstance(checked, float)
@@ -131,51 +128,46 @@ class _Form:
         of_y = self.layout.pack(spread) * 0.5**0.5  # The error norm is a mean over v too.
         return torch.cat([of_y, torch.full_like(of_y, of_v)], -1)
 
-    def options(self, options: dict[str, Any]) -> dict[str, Any]:
+    def options(self, options: dict[str, Any], schedule: Schedule) -> dict[str, Any]:
         """The options of `solve` that speak of the state, on the packed one."""
-        options, jumps, events = dict(options), options.get("jumps"), options.get("events", ())
+        options = options | {
+            "events": [wrapped(event, self._of_y, self._action) for event in schedule.events]
+        }
         if options.get("running_cost") is not None:
             options["running_cost"] = self._of_y(options["running_cost"])
-        if isinstance(jumps, Jumps):
-            count = len(times.as_times("Jumps.times", jumps.times))
-            deltas = self.layout.pack(times.jump_deltas(jumps, count, self.y0), (count,))
-            options["jumps"] = Jumps(jumps.times, torch.cat([deltas, torch.zeros_like(deltas)], -1))
-        events = [events] if isinstance(events, Event) or callable(events) else events
-        return options | {
-            "events": [self._event(event) if isinstance(event, Event) else event for event in events]
-        }
+        if schedule.jump_deltas:
+            deltas = self.layout.pack(schedule.jump_deltas, (len(schedule.jump_deltas[0]),))
+            options["jumps"] = replace(
+                options["jumps"], deltas=torch.cat([deltas, torch.zeros_like(deltas)], -1)
+            )
+        return options
 
     def _of_y(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         return lambda t, state, *args: function(self.time(t), self.tree(state), *args)
 
-    def _event(self, event: Event) -> Event:
-        def action(t: Tensor, state: Tensor, *args: Any) -> Tensor:
-            assert event.action is not None
+    def _action(self, action: Callable[..., Tree]) -> Callable[..., Tensor]:
+        def packed(t: Tensor, state: Tensor, *args: Any) -> Tensor:
             return self.packed(
-                self._of_y(event.action)(t, state, *args), "An action's output", state.chunk(2, -1)[1]
+                self._of_y(action)(t, state, *args), "An action's output", state.chunk(2, -1)[1]
             )
 
-        return Event(self._of_y(event.condition), action if event.action else None, event.direction)
+        return packed
 
 
-def _pose(
-    residual: Callable[..., Tree],
-    initial: Callable[..., Tree] | None,
-    y0: Tree,
-    ydot0: Tree | None,
-    t: Tensor,
-    args: Sequence[Any],
-    per_sample: bool,
+def _first_order(
+    problem: Problem, initial: Callable[..., Tree] | None, ydot0: Tree | None
 ) -> tuple[_Form, Tensor, Tensor]:
     """The form, its mass matrix and its first state. Rows stay apart unless their derivatives mix."""
-    host = times.output_times(t)
+    y0 = problem.y0
+    args = problem.terms.args
+    per_sample = bool(problem.schedule.per_sample)
+    dtype = problem.schedule.time_dtype
     # Conditions without a row per sample, such as y[0] - 1 on a 1-D state, speak of the state as a whole.
     is_whole = initial is not None and not per_sample and _rows_of(initial(y0, *args)) != _rows_of(y0)
     for one_row in (is_whole, True):
-        form = _Form(residual, y0, per_sample, one_row)
+        form = _Form(problem.terms.field, y0, per_sample, one_row)
         layout = form.layout
-        dtype = times.field_time_dtype(t, host, layout.dtype)
-        ends = moved(t[[0, -1]], time_device(dtype, layout.device, per_sample), dtype)
+        ends = moved(problem.schedule.t[[0, -1]], time_device(dtype, layout.device, per_sample), dtype)
         t0, t1 = ends.reshape(2, -1, 1).expand(-1, layout.rows, 1) if per_sample else ends
         state = form.packed(y0, "y0", None if ydot0 is None else layout.flat(ydot0, "ydot0").detach())
         unused = _unused_derivatives(form, t0.detach(), t1.detach(), state.detach(), args)
@@ -213,7 +205,8 @@ def _unused_derivatives(form: _Form, t0: Tensor, t1: Tensor, state: Tensor, args
 def _null_projector(matrix: Tensor) -> Tensor:
     """A projector on the null space, exact along the columns that are zero. Its gradient keeps the rank."""
     scaled, _, columns = equilibrated(matrix)
-    eps, size = torch.finfo(matrix.dtype).eps, matrix.shape[-1]
+    eps = torch.finfo(matrix.dtype).eps
+    size = matrix.shape[-1]
     atol, rtol = scaled.new_tensor([0, 8 * size * eps])  # Numbers would become float64 on the device.
     projector = torch.eye(size).to(matrix) - torch.linalg.pinv(scaled, atol=atol, rtol=rtol) @ scaled
     rounding = (projector - projector.round()).detach()
@@ -224,7 +217,8 @@ def _first_state(
     form: _Form, initial: Callable[..., Tree], unused: Tensor, t0: Tensor, guess: Tensor, args: Sequence[Any]
 ) -> Tensor:
     """The `[y, v]` at which `initial`, the residual and Q·v all vanish, by the method of Gauss and Newton."""
-    rows, eps = len(guess), torch.finfo(guess.dtype).eps
+    rows = len(guess)
+    eps = torch.finfo(guess.dtype).eps
 
     def equations(state: Tensor) -> Tensor:
         v, value = form.field(t0, state, *args).chunk(2, -1)
@@ -252,12 +246,13 @@ def _first_state(
         loose = to_host(torch.linalg.matrix_rank(scaled) < scaled.shape[-1])
     _check_first_state(unmet, loose, rows)
     connected = torch.is_grad_enabled() or is_transformed()
-    return through_root(state, equations, solver_at(state), _DERIVATIVES) if connected else state
+    return through_root(state, equations, solver_at(state), EXACT_ORDERS) if connected else state
 
 
 def _conditions(value: Tree, state: Tensor) -> Tensor:
     """What `initial` returned, as `[rows, conditions]`."""
-    leaves, rows = leaves_of(value), len(state)
+    leaves = leaves_of(value)
+    rows = len(state)
     if not all(isinstance(leaf, Tensor) and (rows == 1 or leaf.shape[:1] == (rows,)) for leaf in leaves):
         raise InputError(
             "initial must return tensors with a row per sample, which are zero at the first state."

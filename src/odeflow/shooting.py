@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.problem import checks as inputs
-from odeflow.problem import times
+from odeflow.problem import checks, times
 from odeflow.problem.errors import InputError
 from odeflow.problem.layout import shared_rows
 from odeflow.problem.solution import Solution
@@ -54,7 +53,8 @@ def multiple_shooting(
         >>> shots.ys[:, 0].round().tolist(), shots.gaps.round().tolist()
         ([0.0, 1.0, 0.0, 1.0], [[-2.0]])
     """
-    t, first = times.as_times("t", t), inputs.as_tensor("starts", starts).numpy(force=True)
+    t = times.as_times("t", t)
+    first = checks.as_tensor("starts", starts).numpy(force=True)
     _check(states, t, first)
     last = np.append(first[1:], len(t) - 1)
     grid = np.minimum(first + np.arange((last - first).max() + 1)[:, None], last)
@@ -78,7 +78,7 @@ def _check(states: Tree, t: Tensor, first: np.ndarray) -> None:
         raise InputError(
             f"starts is {first.tolist()}. Give rising indices into the {len(t)} times, the first of them 0."
         )
-    leaves = inputs.checked_state(states, t)[1]
+    leaves = checks.checked_state(states, t)[1]
     if shared_rows(leaves) != len(first):
         raise InputError(
             f"states has shapes {[tuple(leaf.shape) for leaf in leaves]} for {len(first)} segments. "

@@ -1,4 +1,4 @@
-"""`solve`: check the input, choose a plan, run it."""
+"""`solve`: poses a problem, checks the options, and hands both to a gradient strategy and a backend."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,26 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.backends.choice import BackendChoice
+from odeflow.backends.choice import resolve_backend
 from odeflow.control.controller import Controller
 from odeflow.field.ambient import outside_compile
-from odeflow.field.cost import with_cost
+from odeflow.field.cost import cost_tolerance, with_cost
 from odeflow.field.mass import with_mass
 from odeflow.gradients.adjoint import Adjoint
 from odeflow.gradients.backprop import Backprop
 from odeflow.gradients.base import Gradient
 from odeflow.gradients.checkpoint import Checkpoint
+from odeflow.integrate.options import Options
 from odeflow.methods.base import Method
 from odeflow.methods.registry import resolve_method
 from odeflow.methods.tableau import Tableau
-from odeflow.problem import checks as inputs
-from odeflow.problem import times
+from odeflow.problem.checks import checked_tolerances
 from odeflow.problem.devices import time_device
 from odeflow.problem.errors import InputError
 from odeflow.problem.hybrid import Event, Jumps
-from odeflow.problem.layout import working_dtype
-from odeflow.problem.problem import Outcome, Problem
-from odeflow.problem.solution import Solution, Stats
+from odeflow.problem.pose import pose
+from odeflow.problem.problem import Problem
+from odeflow.problem.solution import Outcome, Solution, Stats, dense_output
 from odeflow.problem.status import failure
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 
@@ -94,65 +94,33 @@ def solve(
     """
     if on_failure not in ("raise", "status"):
         raise InputError(f'on_failure is {on_failure!r}. Choose "raise" or "status".')
-    strategy, choice = _strategy(gradient), BackendChoice(backend)
-    problem = pose(field, y0, t, args, method, rtol, atol, step_size, max_steps, per_sample, controller)
-    if stops is not None or jumps is not None or events or dense:
-        problem = _hybrid(problem, stops, jumps, events, dense)
+    strategy = _strategy(gradient)
+    runner = resolve_backend(backend)
+    method = resolve_method(method)
+    step_size = _checked_steps(method, step_size, max_steps)
+    problem = pose(
+        field, y0, t, args, per_sample=per_sample, stops=stops, jumps=jumps, events=events, dense=dense
+    )
+    rtol, atol = checked_tolerances(rtol, atol, problem.y0, step_size is None)
     if mass is not None:
         problem = with_mass(problem, mass)
+        _check_singular(problem, method)
     if running_cost is not None:
         problem = with_cost(problem, running_cost)
-    is_empty = not any(leaf.numel() for leaf in leaves_of(problem.y0))
-    outcome = _empty_outcome(problem) if is_empty else choice.settle(lambda: strategy.solve(problem, choice))
-    if on_failure == "raise":
-        raise_failure(outcome)
-    return _solution(problem, outcome, running_cost is not None, choice)
-
-
-def pose(
-    field: Callable[..., Tree],
-    y0: Tree,
-    t: Any,
-    args: Sequence[Any],
-    method: str | Tableau | Method,
-    rtol: Any,
-    atol: Any,
-    step_size: float | None,
-    max_steps: int,
-    per_sample: bool | None,
-    controller: Controller | None,
-) -> Problem:
-    """The plain initial value problem of `solve`'s arguments, checked."""
-    if not callable(field):
-        raise InputError(
-            f"The field is a {type(field).__name__}. Pass a function or module, as in solve(field, y0, t)."
-        )
-    if not isinstance(args, tuple | list):
-        raise InputError(f"args is a {type(args).__name__}. Pass a tuple, as in args=(value,).")
-    y0, leaves = inputs.checked_state(y0, t)
-    t, dtype, method = times.as_times("t", t), working_dtype(leaves), resolve_method(method)
-    per_sample = inputs.checked_clocks(per_sample, leaves, {"t": t.shape[1]} if t.ndim == 2 else {})
-    rtol, atol = inputs.checked_tolerance("rtol", rtol, y0), inputs.checked_tolerance("atol", atol, y0)
-    step_size = _checked_steps(method, step_size, max_steps)
-    if step_size is None:
-        rtol = inputs.within_reach(rtol, atol, leaves, dtype)
-    host = times.output_times(t)
-    time_dtype, controller = times.field_time_dtype(t, host, dtype), controller or _CONTROLLER
-    return Problem(
-        field,
-        tuple(args),
-        y0,
-        t,
-        host,
-        time_dtype,
-        method,
-        controller,
-        rtol,
-        atol,
-        step_size,
-        int(max_steps),
-        per_sample,
+        rtol, atol = map(cost_tolerance, (rtol, atol))
+    options = Options(
+        method=method,
+        rtol=rtol,
+        atol=atol,
+        max_steps=int(max_steps),
+        controller=controller or _CONTROLLER,
+        step_size=step_size,
     )
+    is_empty = not any(leaf.numel() for leaf in leaves_of(problem.y0))
+    outcome = _empty_outcome(problem) if is_empty else strategy.solve(problem, options, runner)
+    if on_failure == "raise":
+        _raise_failure(outcome)
+    return _solution(problem, outcome)
 
 
 def _checked_steps(method: Method, step_size: float | None, max_steps: int) -> float | None:
@@ -177,39 +145,28 @@ def _strategy(gradient: str | Gradient) -> Gradient:
     return strategy
 
 
-def _hybrid(
-    problem: Problem, stops: Any, jumps: Jumps | None, events: Event | Sequence[Event], dense: bool
-) -> Problem:
-    """Completes a problem that is still being posed."""
-    problem.events, problem.dense = leaves_of(events), dense
-    if not all(isinstance(event, Event) for event in problem.events) or not isinstance(jumps, Jumps | None):
+def _check_singular(problem: Problem, method: Method) -> None:
+    if problem.terms.mass is not None and not method.is_stiff:
         raise InputError(
-            "Wrap each condition as odeflow.Event(condition), and jumps as odeflow.Jumps(times, deltas)."
+            f"mass is singular, so some equations are algebraic, and {method.name!r} cannot "
+            'solve those. Use method="rodas5" or "kvaerno5".'
         )
-    given = {"stops": stops, "Jumps.times": jumps and jumps.times}
-    found = {name: times.as_times(name, value) for name, value in given.items() if value is not None}
-    columns = {name: value.shape[1] for name, value in found.items() if value.ndim == 2}
-    problem.per_sample = inputs.checked_clocks(problem.per_sample, leaves_of(problem.y0), columns)
-    if stops is not None and len(found["stops"]):
-        problem.stops = times.stop_times(found["stops"], problem.t)
-    if jumps is not None and (count := len(found["Jumps.times"])):
-        problem.jump_times = times.stop_times(found["Jumps.times"], problem.t)
-        problem.jump_deltas = times.jump_deltas(jumps, count, problem.y0)
-    return problem
 
 
 def _empty_outcome(problem: Problem) -> Outcome:
     leaves = leaves_of(problem.y0)
-    zeros = np.zeros(len(leaves[0]) if problem.per_sample else 1, np.int64)
+    zeros = np.zeros(len(leaves[0]) if problem.schedule.per_sample else 1, np.int64)
 
     def path(times: Tensor) -> list[Tensor]:
         return [leaf.expand(len(times), *leaf.shape).clone() for leaf in leaves]
 
     stats = Stats(0, torch.from_numpy(zeros), torch.from_numpy(zeros))
-    return Outcome(path(problem.t), zeros, zeros, stats, path=path if problem.dense else None)
+    return Outcome(
+        path(problem.schedule.t), zeros, zeros, stats, path=path if problem.schedule.dense else None
+    )
 
 
-def raise_failure(outcome: Outcome) -> None:
+def _raise_failure(outcome: Outcome) -> None:
     """Raises the `SolveError` of the first clock that failed, if one did."""
     if np.count_nonzero(outcome.status):
         failed = np.flatnonzero(outcome.status)
@@ -217,23 +174,21 @@ def raise_failure(outcome: Outcome) -> None:
         raise failure(outcome.status[failed[0]], float(outcome.reached_t[failed[0]]), sample, len(failed))
 
 
-def _solution(problem: Problem, outcome: Outcome, has_cost: bool, choice: BackendChoice) -> Solution:
-    def state(leaves: Sequence[Tensor]) -> Tree:
-        return rebuild(problem.y0[0] if has_cost else problem.y0, leaves)
-
-    def path(at: Any) -> Tree:
-        assert outcome_path is not None
-        at = inputs.as_tensor("The times", at)
-        checked = times.as_times("The times", at)
-        leaves = outcome_path(checked[:, None] if checked.ndim == 1 else checked)
-        return state([leaf if at.ndim else leaf[0] for leaf in leaves])
-
-    outcome_path, event_t = outcome.path, outcome.event_t
+def _solution(problem: Problem, outcome: Outcome) -> Solution:
+    like = problem.y0[0] if problem.terms.has_cost else problem.y0
+    event_t = outcome.event_t
     if event_t is None:
-        device = time_device(problem.time_dtype, outcome.ys[0].device, per_sample=False)
-        event_t = torch.full(outcome.status.shape, torch.nan, dtype=problem.time_dtype, device=device)
-    status, cost = torch.from_numpy(outcome.status), outcome.ys[-1][-1] if has_cost else None
+        dtype = problem.schedule.time_dtype
+        device = time_device(dtype, outcome.ys[0].device, per_sample=False)
+        event_t = torch.full(outcome.status.shape, torch.nan, dtype=dtype, device=device)
     return Solution(
-        state(outcome.ys), problem.t, status, outcome.stats, cost, event_t, choice.name, choice.reason,
-        path if outcome_path else None,
-    )  # fmt: skip
+        ys=rebuild(like, outcome.ys),
+        ts=problem.schedule.t,
+        status=torch.from_numpy(outcome.status),
+        stats=outcome.stats,
+        cost=outcome.ys[-1][-1] if problem.terms.has_cost else None,
+        event_t=event_t,
+        backend=outcome.backend,
+        backend_reason=outcome.reason,
+        _path=outcome.path and dense_output(outcome.path, like),
+    )

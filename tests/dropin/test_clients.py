@@ -94,7 +94,7 @@ def test_unread_parameters_get_zero_and_unlisted_ones_nothing():
 @pytest.mark.parametrize(
     ("field", "y0", "end", "cause"),
     [
-        (lambda t, y: y.square(), [0.1, 1.0], 2.0, "in sample 1: the solution probably blows up"),
+        (lambda t, y: y.square(), [0.1, 1.0], 2.0, "in sample 1: .* the solution probably blows up"),
         (lambda t, y: y.log(), [1.0, -1.0], 1.0, "in sample 1: the field returned NaN"),
         (lambda t, y: -y, [math.nan, 1.0], 1.0, "in sample 0: y0 holds NaN"),
     ],

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import odeflow
+from odeflow.backends.choice import COMPILED
 from tests.support import close
 
 
@@ -69,7 +70,7 @@ def test_auto_falls_back_when_a_step_fails_to_compile(drop_in, monkeypatch):
         raise FileNotFoundError("Python.h")
 
     monkeypatch.setattr("odeflow.backends.graph._compiler", lambda: broken)
-    monkeypatch.setattr("odeflow.backends.choice._WORTH_A_GRAPH", 1)
+    monkeypatch.setattr(COMPILED.candidates[1], "least_entries", 1)
     field, y0, t = Convolutional(), torch.randn(3, 2, 4, 4), torch.tensor([0, 0.5])
 
     def solved(backend):

@@ -3,6 +3,9 @@
 import torch
 
 import odeflow
+from odeflow.backends.native.compiler.frontend import lowered
+from odeflow.field.trace import trace
+from odeflow.problem.pose import pose
 from odeflow.problem.tree import leaves_of
 
 
@@ -37,3 +40,8 @@ def one_step(field, y0, wrt=(), **options):
     """One step of Heun's method, which shows the field and its derivatives and is quick to compile."""
     t = torch.tensor([0.25, 0.375], dtype=leaves_of(y0)[0].dtype, requires_grad=True)
     return agree(field, y0, t, [t, *wrt], method="heun", step_size=1.0, **options)
+
+
+def program(field, y0, *args):
+    """The field as the compiler has it, ready for `kernel_source`."""
+    return lowered(*trace(pose(field, y0, [0, 1], args)), [y0], None)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import odeflow
-from odeflow.gradients.sweep import Sweep
+from odeflow.backends.eager.backward import Sweep
 from tests.native.compare import randn, results
 from tests.support import TIGHT, close, double
 

@@ -15,10 +15,8 @@ from torch import nn
 import odeflow
 from odeflow.backends.native.compiler.source import Passes, kernel_source
 from odeflow.backends.native.runtime.build import cached_file, compiler_name
-from odeflow.backends.native.trace import trace
 from odeflow.methods.explicit.tableaus import TSIT5
-from odeflow.solve import pose
-from tests.native.compare import agree, randn
+from tests.native.compare import agree, program, randn
 from tests.support import close
 
 
@@ -115,10 +113,11 @@ def test_a_new_process_finds_the_kernel_or_mends_it(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="there is no cross compiler for ARM")
-def test_the_kernel_compiles_to_neon():
-    y0 = randn(4, 3, dtype=torch.float32)
-    problem = pose(Network(torch.float32), y0, [0, 1], (), "tsit5", 1e-5, 1e-7, None, 100, None, None)
-    source = kernel_source(trace(problem, [y0])[0], TSIT5, Passes.REVERSIBLE)
-    command = ["aarch64-linux-gnu-g++", "-std=c++17", "-O2", "-S", "-o-", "-xc++", "-"]
-    assembly = subprocess.run(command, input=source.encode(), capture_output=True, check=True).stdout
+def test_the_kernel_compiles_to_neon(tmp_path):
+    field = program(Network(torch.float32), randn(4, 3, dtype=torch.float32))
+    source = kernel_source(field, TSIT5, Passes.REVERSIBLE)
+    for name, text in source.files().items():
+        (tmp_path / name).write_text(text, "utf-8")
+    command = ["aarch64-linux-gnu-g++", "-std=c++17", "-O2", "-S", "-o-", "-xc++", tmp_path / source.entry]
+    assembly = subprocess.run(command, capture_output=True, check=True).stdout
     assert re.search(rb"fmla\s+v\d+\.4s", assembly)

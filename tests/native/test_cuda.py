@@ -12,15 +12,13 @@ import torch
 from torch import nn
 
 import odeflow
+from odeflow.backends.native import forward, residuals
 from odeflow.backends.native.compiler.source import Holder, Passes, cuda_holder, kernel_source
-from odeflow.backends.native.runtime import backward as adjoint
 from odeflow.backends.native.runtime import cuda
-from odeflow.backends.native.runtime import forward as run
 from odeflow.backends.native.runtime.build import compiler_name, load_library
 from odeflow.backends.native.runtime.cuda import CudaKernel, compile_cubin
 from odeflow.methods.explicit.tableaus import TSIT5
-from odeflow.solve import pose
-from tests.native.compare import agree, randn, results
+from tests.native.compare import agree, program, randn, results
 from tests.native.test_random_fields import RandomField
 from tests.support import close
 
@@ -42,7 +40,7 @@ class Field(nn.Module):
 class Emulated(CudaKernel):
     def __init__(self, source, holder):
         shell = Path(__file__).with_name("warp_emulation.h").read_text()
-        self.library = load_library(shell.replace("// KERNEL", source), compiler_name(), False)
+        self.library = load_library(source.files() | {"shell.h": shell}, "shell.h", compiler_name(), False)
         self.library.run.restype = ctypes.c_bool
         self._holder, self._device, self._known_sizes = holder, "cpu", {}
 
@@ -51,16 +49,12 @@ class Emulated(CudaKernel):
 
 
 def emulate(holder, monkeypatch):
-    def emulated(field, tableau, passes, state):
-        return Emulated(kernel_source(field, tableau, passes, holder), holder)
+    def emulated(field, method, passes, state):
+        return Emulated(kernel_source(field, method.tableau, passes, holder), holder)
 
-    for module in (run, adjoint):
+    for module in (forward, residuals):
         monkeypatch.setattr(module, "kernel_for", emulated)
     monkeypatch.setattr(cuda, "MOST_WARPS", 2)  # So that a warp takes several rows.
-
-
-def lowered(field, y0, *args):
-    return run.trace(pose(field, y0, [0, 1], args, "tsit5", 1e-5, 1e-7, None, 100, None, None), [y0])[0]
 
 
 def stack_frames(cubin):
@@ -95,7 +89,7 @@ def solved(backend, gradient, rows, device="cpu"):
 @holders
 def test_nvrtc_compiles_the_kernel_with_a_small_stack(passes, dtype, holder):
     pytest.importorskip("nvidia", reason="it needs the package nvidia-cuda-nvrtc")
-    field = lowered(Field().to(dtype), randn(4, 3, dtype=dtype), randn(4, 1, dtype=dtype))
+    field = program(Field().to(dtype), randn(4, 3, dtype=dtype), randn(4, 1, dtype=dtype))
     frames = stack_frames(compile_cubin(kernel_source(field, TSIT5, passes, holder), (8, 0)))
     assert 0 < max(frames) <= 1024  # The driver's default, which it has reserved anyway.
 
@@ -123,7 +117,7 @@ def test_a_warp_shares_out_a_random_field(seed, monkeypatch):
 def test_the_size_of_a_field_picks_its_holder(monkeypatch):
     def network(state, hidden):
         net = nn.Sequential(nn.Linear(state, hidden), nn.Tanh(), nn.Linear(hidden, state))
-        return lowered(lambda t, y: net(y), torch.ones(2, state))
+        return program(lambda t, y: net(y), torch.ones(2, state))
 
     tiny, wide, huge = network(2, 8), network(8, 400), network(100, 400)
     assert (cuda_holder(tiny), cuda_holder(wide)) == (Holder.THREAD, Holder.WARP)

@@ -67,7 +67,7 @@ static bool launch(int warps, void (*kernel)()) {
   return true;
 }
 
-// KERNEL
+#include "cuda.h"
 
 static const char** given;
 

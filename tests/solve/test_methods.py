@@ -8,7 +8,7 @@ import torch
 from scipy.integrate import solve_ivp
 
 import odeflow
-from odeflow.methods.registry import METHODS
+from odeflow.methods.registry import resolve_method
 from tests.support import close, decay, double
 
 # name: (order, order of the interpolant)
@@ -41,7 +41,7 @@ def test_measured_and_derived_order(method):
 
     coarse, fine = error(1 / 32), error(1 / 64)
     assert math.log2(coarse / fine) == pytest.approx(ORDERS[method][0], abs=0.3)
-    assert METHODS[method].order == ORDERS[method][0]
+    assert resolve_method(method).order == ORDERS[method][0]
 
 
 @pytest.mark.parametrize("method", ORDERS)

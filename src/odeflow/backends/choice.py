@@ -1,88 +1,66 @@
 """Picks the backend for a problem."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
-
-from odeflow.backends.eager import EagerRun
-from odeflow.backends.graph import GraphRun
-from odeflow.backends.native import NativeRun
+from odeflow.backends.eager.forward import EAGER
+from odeflow.backends.graph import GraphBackend
+from odeflow.backends.native.forward import NativeBackend
+from odeflow.backends.protocol import Backend, Keep, Residuals
+from odeflow.integrate.options import Options
 from odeflow.problem.errors import BackendError, InputError
-from odeflow.problem.problem import Problem, Run
-from odeflow.problem.tree import leaves_of
-from odeflow.torch_private.transforms import is_transformed
-
-_COMPILED = ("native", "graph")
-_NAMES = ("eager", *_COMPILED, "auto")
-_Result = TypeVar("_Result")
+from odeflow.problem.problem import Problem
+from odeflow.problem.solution import Outcome
 
 _WORTH_A_GRAPH = 2**18
 """Entries of the state from which fusing a step repays the minute that it can take to compile."""
 
 
-def _suits_graph(problem: Problem) -> bool:
-    """Not on a GPU, where the graph backend has never been run."""
-    leaves = leaves_of(problem.y0)
-    return leaves[0].is_cpu and sum(leaf.numel() for leaf in leaves) >= _WORTH_A_GRAPH
+@dataclass
+class FirstAccepting(Backend):
+    """Tries others in turn, and notes in the outcome which one ran, and why."""
 
+    name: str
+    candidates: Sequence[Backend]
 
-class BackendChoice:
-    """Starts a problem on the backend that was asked for, or on the fastest that accepts it.
-
-    Attributes:
-        name: After a start, the backend that took the problem.
-        reason: Why that one.
-    """
-
-    def __init__(self, wanted: str) -> None:
-        if wanted not in _NAMES:
-            raise InputError(f"Unknown backend {wanted!r}. Choose one of {', '.join(_NAMES)}.")
-        self.wanted, self.name, self.reason = wanted, "eager", "it was asked for"
-        self._refusals: dict[str, str] = {}
-
-    def __call__(self, problem: Problem) -> Run:
-        if self.wanted == "eager":
-            return EagerRun(problem)
-        return self._fastest(problem) if self.wanted == "auto" else self._compiled(self.wanted, problem)
-
-    def settle(self, solve: Callable[[], _Result]) -> _Result:
-        """Calls `solve`, which starts its problem here, until a backend has seen it through.
-
-        A compiled backend can give up midway: its compiler fails, or it meets a value that it cannot hold.
-        It has changed nothing by then, since it takes no field with side effects.
-        """
-        while True:
+    def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
+        refusals = []
+        for backend in self.candidates:
             try:
-                return solve()
-            except BackendError as refusal:
-                if self.wanted in _COMPILED:
-                    raise BackendError(
-                        f"The {self.wanted} backend cannot run this problem: {str(refusal).rstrip('.')}. "
-                        'Use backend="auto" or "eager".'
-                    ) from refusal.__cause__
-                if self.name == "eager":
+                refusal = backend.refusal(problem, options)
+                if refusal:
+                    raise BackendError(refusal)
+                outcome, residuals = backend.forward(problem, options, keep)
+            except BackendError as error:
+                if backend is EAGER:  # The field's own, from a solve inside it.
                     raise
-                self._refusals[self.name], self.name = str(refusal), "eager"
+                if self.name != "auto":
+                    raise BackendError(
+                        f"The {backend.name} backend cannot run this problem: {str(error).rstrip('.')}. "
+                        'Use backend="auto" or "eager".'
+                    ) from error.__cause__
+                refusals.append(f"{backend.name} cannot run this problem: {error}")
+            else:
+                reason = (
+                    "it is the fastest that accepts this problem" if self.name == "auto" else outcome.reason
+                )
+                return outcome._replace(backend=backend.name, reason="; ".join(refusals) or reason), residuals
+        raise BackendError("; ".join(refusals))
 
-    def _fastest(self, problem: Problem) -> Run:
-        for name in _COMPILED:
-            if name not in self._refusals and (name == "native" or _suits_graph(problem)):
-                self.reason = self._explained() or "it is the fastest that accepts this problem"
-                try:
-                    return self._compiled(name, problem)
-                except BackendError as refusal:
-                    self._refusals[name] = str(refusal)
-        self.reason = self._explained()
-        return EagerRun(problem)
 
-    def _explained(self) -> str:
-        return "; ".join(f"{name} cannot run this problem: {why}" for name, why in self._refusals.items())
+COMPILED = FirstAccepting("auto", [NativeBackend(tries_cuda=False), GraphBackend(_WORTH_A_GRAPH)])
+"""The compiled backends, as far as they are known to be faster than the eager one."""
 
-    def _compiled(self, name: str, problem: Problem) -> Run:
-        if is_transformed():
-            raise BackendError("torch.func and forward-mode differentiation need the eager backend")
-        asked = self.wanted == name
-        run = NativeRun(problem, torch.is_grad_enabled(), asked) if name == "native" else GraphRun(problem)
-        self.name = name
-        return run
+_BACKENDS: dict[str, Backend] = {
+    "eager": EAGER,
+    "native": FirstAccepting("native", [NativeBackend(tries_cuda=True)]),
+    "graph": FirstAccepting("graph", [GraphBackend()]),
+    "auto": FirstAccepting("auto", [*COMPILED.candidates, EAGER]),
+}
+
+
+def resolve_backend(name: str) -> Backend:
+    """The backend that `solve`'s argument stands for."""
+    if not isinstance(name, str) or name not in _BACKENDS:
+        raise InputError(f"Unknown backend {name!r}. Choose one of {', '.join(_BACKENDS)}.")
+    return _BACKENDS[name]

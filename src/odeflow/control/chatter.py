@@ -64,14 +64,17 @@ def chatters(probe: Probe, step: np.ndarray) -> np.ndarray:
 
 def _find_jump(probe: Probe, reach: np.ndarray) -> Jump:
     """A smooth change halves with the interval, and a jump does not."""
-    low, high = 0 * reach, reach
-    near, far = probe.slope, probe.field(high, probe.onward(high))
+    low = 0 * reach
+    high = reach
+    near = probe.slope
+    far = probe.field(high, probe.onward(high))
     whole = probe.size(far - near)
     for _ in range(HALVINGS):
         middle = (low + high) / 2
         between = probe.field(middle, probe.onward(middle))
         is_early = probe.size(between - near) >= probe.size(far - between)
-        low, high = np.where(is_early, low, middle), np.where(is_early, middle, high)
+        low = np.where(is_early, low, middle)
+        high = np.where(is_early, middle, high)
         near = near.where(probe.system.column(is_early), between)
         far = between.where(probe.system.column(is_early), far)
         found = probe.size(far - near) > whole / 4
@@ -81,8 +84,11 @@ def _find_jump(probe: Probe, reach: np.ndarray) -> Jump:
 
 
 def _leads_back(probe: Probe, jump: Jump) -> np.ndarray:
-    column, width, change = probe.system.column, jump.high - jump.low, jump.far - jump.near
-    height, beyond = probe.size(change), probe.onward(jump.high)
+    column = probe.system.column
+    width = jump.high - jump.low
+    change = jump.far - jump.near
+    height = probe.size(change)
+    beyond = probe.onward(jump.high)
     # Other entries may have discontinuities of their own close by.
     jumped = (change / probe.scale).abs() > column(height / 2)
 

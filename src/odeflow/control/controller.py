@@ -10,6 +10,9 @@ from odeflow.problem.errors import InputError
 SMALLEST_RATIO = 1e-10
 """Error ratios are raised to this before powers of them are taken."""
 
+SMALLEST_PREVIOUS = 1e-4
+"""The same for that of the step before, so that one lucky step does not hold back the next."""
+
 
 @dataclass(frozen=True)
 class Controller:
@@ -58,8 +61,6 @@ class Controller:
         ratio = np.maximum(ratio, SMALLEST_RATIO)
         factor = self.safety * ratio ** (-(self.integral + self.proportional) * exponent)
         if self.proportional:
-            # The floor keeps one lucky step from holding back the next; a rejection ignores history.
-            factor = factor * np.where(ratio > 1, 1, np.maximum(previous, 1e-4)) ** (
-                self.proportional * exponent
-            )
+            history = np.where(ratio > 1, 1, np.maximum(previous, SMALLEST_PREVIOUS))  # A rejection has none.
+            factor = factor * history ** (self.proportional * exponent)
         return np.minimum(np.maximum(factor, self.min_factor), self.max_factor)

@@ -10,6 +10,13 @@ from odeflow.control.norm import ErrorNorm
 from odeflow.field.system import System
 from odeflow.torch_private.transforms import to_host
 
+NEGLIGIBLE = 1e-5
+FLAT = 1e-15
+FALLBACK = 1e-6
+SHARE = 0.01
+CAUTION = 1e-3
+LEAST_OF_SPAN = 1e-20
+
 
 def first_step(
     system: System,
@@ -34,12 +41,12 @@ def first_step(
         return system.per_clock(np.nan_to_num(rows, nan=1e100, posinf=1e100))
 
     state, speed = sizes(y, slope)
-    guess = np.where((state < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * state / np.maximum(speed, 1e-5))
-    guess = np.maximum(guess, 1e-20 * span)
+    guess = np.where(
+        np.minimum(state, speed) < NEGLIGIBLE, FALLBACK, SHARE * state / np.maximum(speed, NEGLIGIBLE)
+    )
+    guess = np.maximum(guess, LEAST_OF_SPAN * span)
     probe = np.minimum(guess, span)
     curvature = sizes(euler(probe) - slope)[0] / np.maximum(probe, 1e-100)
     change = np.maximum(speed, curvature)
-    size = np.where(
-        change <= 1e-15, np.maximum(1e-6, 1e-3 * guess), (0.01 / (change + 1e-100)) ** (1 / (order + 1))
-    )
-    return np.minimum(100 * guess, size)
+    size = (SHARE / (change + 1e-100)) ** (1 / (order + 1))
+    return np.minimum(guess / SHARE, np.where(change <= FLAT, np.maximum(FALLBACK, CAUTION * guess), size))

@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from odeflow.problem.checks import tightest
 from odeflow.problem.layout import Layout
+
+
+def smallest_atol(dtype: torch.dtype) -> float:
+    """It keeps an entry that stays at zero from giving 0/0 when atol is zero."""
+    return torch.finfo(dtype).tiny ** 0.5
 
 
 class ErrorNorm:
@@ -30,9 +36,9 @@ class ErrorNorm:
         self.eps = max(torch.finfo(dtype).eps for dtype in [*layout.dtypes, autocast or layout.dtype])
         self.is_noisy = self.eps > torch.finfo(torch.float32).eps
         floor = self.eps / 8 if self.is_noisy else 0.0
-        self.rtol, self.tightest_rtol = _spread(layout, rtol).clamp_min(floor), max(tightest(rtol), floor)
-        # The floor keeps an entry that stays at zero from giving 0/0 when atol is zero.
-        self.atol = _spread(layout, atol).clamp_min(torch.finfo(layout.dtype).tiny ** 0.5)
+        self.rtol = _spread(layout, rtol).clamp_min(floor)
+        self.tightest_rtol = max(tightest(rtol), floor)
+        self.atol = _spread(layout, atol).clamp_min(smallest_atol(layout.dtype))
         self._row_widths = [
             max(1, width * layout.rows // max(1, shape[0])) if shape else width
             for shape, width in zip(layout.shapes, layout.widths, strict=True)
@@ -57,6 +63,10 @@ class ErrorNorm:
         if self.is_noisy:
             error = (error.abs() - self.eps / 2 * (y1 - y0).abs().amax(1, keepdim=True)).clamp_min(0)
         return self.size(error / self.scale(y0, y1))
+
+    def worst_row(self, ratios: np.ndarray) -> int:
+        """The row to blame, given the ratios that were measured last."""
+        return int(ratios.argmax())
 
 
 def _spread(layout: Layout, tolerance: float | Sequence[Tensor]) -> Tensor:

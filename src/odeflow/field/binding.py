@@ -66,7 +66,8 @@ class Binding:
     """
 
     def __init__(self, args: Sequence[Any], device: torch.device, inspect: bool = True) -> None:
-        self.args, self.device = args, device
+        self.args = args
+        self.device = device
         self.autocast = autocast_dtype(device)
         self.state = FieldState(device)
         self.quarantine: Quarantine | None = None
@@ -93,7 +94,8 @@ class Binding:
 
     def _sheltering(self) -> Visitor | None:
         """The visitor, followed by the quarantine if there is one."""
-        visitor, quarantine = self._visitor, self.quarantine
+        visitor = self._visitor
+        quarantine = self.quarantine
         if quarantine is None:
             return visitor
 
@@ -128,7 +130,8 @@ class Binding:
 
     def tensors_read(self, calls: Callable[[], Any]) -> list[Tensor]:
         """The tensors that the field takes from outside during `calls`."""
-        visitor, read = self._visitor, WeakTensors()
+        visitor = self._visitor
+        read = WeakTensors()
 
         def visit(tensor: Tensor) -> Tensor:
             read.add(tensor)
@@ -167,8 +170,11 @@ class Binding:
             return self._inspected(field, t, copy_y, copies)
 
     def _inspect(self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree]) -> Tree:
-        state, generators = self.snapshot(), random_state(self.device)
-        watcher, recorded, first_node = self._watcher, torch.is_grad_enabled(), next_node_number()
+        state = self.snapshot()
+        generators = random_state(self.device)
+        watcher = self._watcher
+        recorded = torch.is_grad_enabled()
+        first_node = next_node_number()
         self._inspections += 1
         if self._inspections == 1:
             copy_y = self._carryover.marking(copy_y)
@@ -198,39 +204,42 @@ class Binding:
         finally:
             self._visitor = None
 
-    def reached(self) -> list[Tensor]:
+    def parameters(self) -> list[Tensor]:
         """The outside tensors that require a gradient, of all the calls watched so far."""
         seen = self._watcher.seen.alive() if self._watcher else []
         return [tensor for tensor in seen if tensor.is_leaf or tensor not in self.state.initial.values]
 
     @contextmanager
-    def replaying(self, reached: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> Iterator[None]:
+    def replaying(self, parameters: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> Iterator[None]:
         """Makes calls see the field as it was when watched, and leaves its state and the generators alone."""
         self._carryover.check()
         present = self.state.snapshot(always=True)
-        self._inspections, self._is_replaying = _INSPECTED_CALLS, True
+        self._inspections = _INSPECTED_CALLS
+        self._is_replaying = True
         if self.quarantine:
             self.quarantine.failed = self.quarantine.failed & False
         try:
             former = self._find_former()
             self._former = former or {}
-            swapper = Swapper(reached, stand_ins, self._former)
-            if former != {} or not self._can_stand_for_themselves(reached, stand_ins):
+            swapper = Swapper(parameters, stand_ins, self._former)
+            if former != {} or not self._can_stand_for_themselves(parameters, stand_ins):
                 self._visitor = swapper
             self._verify()
             yield
             if swapper.missed_some():
                 raise field_changed()
         finally:
-            self._visitor, self._is_replaying, self._former = None, False, {}
+            self._visitor = None
+            self._is_replaying = False
+            self._former = {}
             self.state.restore(present)
 
-    def _can_stand_for_themselves(self, reached: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> bool:
+    def _can_stand_for_themselves(self, parameters: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> bool:
         """Whether the costly swap can be skipped: plain parameters, all known to be still in place."""
         checked = self._typical.inspection.versions if self._typical else {}
         return all(
             tensor.is_leaf and stand_in.is_leaf and tensor in checked and not has_hooks(tensor)
-            for tensor, stand_in in zip(reached, stand_ins, strict=True)
+            for tensor, stand_in in zip(parameters, stand_ins, strict=True)
         )
 
     def _find_former(self) -> dict[Tensor, Tensor] | None:
@@ -241,7 +250,8 @@ class Binding:
         """
         if self._typical is None:
             return None
-        before, written = self._typical.inspection, self.state.initial.values
+        before = self._typical.inspection
+        written = self.state.initial.values
         with torch.enable_grad():  # As in the first look, since a field may branch on the mode.
             inspection = self._inspected(*self._typical.arguments(), copies=False)[1]
         inspection.settle()

@@ -24,7 +24,8 @@ class Carryover:
 
     def __init__(self, follows_y: bool) -> None:
         self.keeps_a_value = self._keeps_y = False
-        self._follows_y, self._first_y = follows_y, WeakTensors()
+        self._follows_y = follows_y
+        self._first_y = WeakTensors()
         self._earlier_nodes = range(0)
 
     def marking(self, copy_y: Callable[[], Tree]) -> Callable[[], Tree]:
@@ -51,7 +52,8 @@ class Carryover:
         outside = {tensor.grad_fn for tensor in seen.alive() if node_number(tensor.grad_fn) not in recent}
         for node in upstream(outputs, outside | overwritten):
             self.keeps_a_value |= node_number(node) in self._earlier_nodes and node not in overwritten
-            if (leaf := getattr(node, "variable", None)) is None:
+            leaf = getattr(node, "variable", None)
+            if leaf is None:
                 continue
             if leaf not in self._first_y:
                 seen.add(leaf)

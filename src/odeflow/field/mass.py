@@ -5,7 +5,6 @@ stays on the problem, after a change of equations that makes each algebraic one 
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +23,8 @@ class MixedField:
     """The field, multiplied along its last dimension by a matrix `[n, n]` or `[B, 1, ..., n, n]`."""
 
     def __init__(self, field: Callable[..., Tree], matrix: Tensor) -> None:
-        self.field, self.matrix = field, matrix
+        self.field = field
+        self.matrix = matrix
         # Autocast would round a matrix product, but leaves products of entries alone.
         self.is_shared = matrix.ndim == 2 and autocast_dtype(matrix.device) is None
 
@@ -40,7 +40,7 @@ class MixedField:
 def with_mass(problem: Problem, given: Any) -> Problem:
     """The problem M·y′ = field, from the one that has no mass yet."""
     y0 = problem.y0
-    mass, eps = _checked(given, y0, bool(problem.per_sample))
+    mass, eps = _checked(given, y0, bool(problem.schedule.per_sample))
     if not y0.numel():
         return problem
     with without_autocast(mass.device):
@@ -51,15 +51,18 @@ def with_mass(problem: Problem, given: Any) -> Problem:
         left, values, _ = torch.linalg.svd(mass.detach())
         null = values <= 2 * mass.shape[-1] ** 0.5 * eps * values[..., :1]
         if to_host(null.any()):
-            _check_singular(problem)
+            if y0.is_complex():
+                raise InputError(
+                    "A singular mass needs a real state. Split y0 into its real and imaginary parts."
+                )
             mix, mass = _separated(mass, left, null)
-            problem = replace(problem, mass=mass)
+            problem = problem.with_terms(mass=mass)
         else:
             mix = torch.linalg.inv(mass)
     mix = mix * scaling.mT
     if mix.ndim == 3:
         mix = mix.reshape(len(mix), *[1] * (y0.ndim - 2), *mix.shape[1:])
-    return replace(problem, field=MixedField(problem.field, mix))
+    return problem.with_terms(field=MixedField(problem.terms.field, mix))
 
 
 def _separated(mass: Tensor, left: Tensor, null: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,7 +81,8 @@ def _checked(given: Any, y0: Tree, per_sample: bool) -> tuple[Tensor, float]:
             "mass acts on the last dimension of the state, so y0 must be one tensor with at least one "
             "dimension. Join its members with torch.cat."
         )
-    mass, size = as_tensor("mass", given), y0.shape[-1]
+    mass = as_tensor("mass", given)
+    size = y0.shape[-1]
     shapes = [(size, size), (len(y0), size, size)][: y0.ndim]
     if mass.shape not in shapes:
         raise InputError(
@@ -96,13 +100,3 @@ def _checked(given: Any, y0: Tree, per_sample: bool) -> tuple[Tensor, float]:
     dtype = torch.promote_types(y0.dtype, torch.float32)
     is_coarse = torch.float32 in (mass.real.dtype, dtype.to_real())
     return moved(mass, y0.device, dtype), torch.finfo(torch.float32 if is_coarse else torch.float64).eps
-
-
-def _check_singular(problem: Problem) -> None:
-    if not problem.method.is_implicit:
-        raise InputError(
-            f"mass is singular, so some equations are algebraic, and {problem.method.name!r} cannot "
-            'solve those. Use method="rodas5" or "kvaerno5".'
-        )
-    if problem.y0.is_complex():
-        raise InputError("A singular mass needs a real state. Split y0 into its real and imaginary parts.")

@@ -78,13 +78,16 @@ class Quarantine:
     def __init__(self, rows: int) -> None:
         self.axes: list[Axis] = []
         self.incurable = False
-        self.failed, self.admitted = np.zeros(rows, bool), np.zeros(rows, bool)
-        self._donors, self._times = np.arange(rows), np.zeros(rows)
+        self.failed = np.zeros(rows, bool)
+        self.admitted = np.zeros(rows, bool)
+        self._donors = np.arange(rows)
+        self._times = np.zeros(rows)
 
     def admit(self, rows: np.ndarray, donor: int, time: float) -> None:
         """From their failure on, those rows stand where the donor does now."""
         self.admitted |= rows
-        self._donors[rows], self._times[rows] = donor, time
+        self._donors[rows] = donor
+        self._times[rows] = time
 
     def times(self, times: np.ndarray) -> np.ndarray:
         """The times `[n, rows]` at which the field is called."""

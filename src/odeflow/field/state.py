@@ -26,7 +26,8 @@ class FieldState:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.drew = device, False
+        self.device = device
+        self.drew = False
         self.initial = Snapshot(None, {})
 
     def learn(self, generators: list[Tensor], written: Mapping[Tensor, Tensor]) -> bool:

@@ -1,18 +1,16 @@
-"""A problem as the eager stepper sees it: a function from one real matrix to another."""
+"""A problem as a stepper sees it: a function from one real matrix to another."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.field.ambient import solver_arithmetic
 from odeflow.field.binding import Binding
 from odeflow.problem.devices import moved, time_device
 from odeflow.problem.layout import Layout
 from odeflow.problem.problem import Problem
-from odeflow.problem.tree import Tree
+from odeflow.problem.tree import Tree, leaves_of
 
 
 class System:
@@ -24,19 +22,25 @@ class System:
     """
 
     def __init__(self, problem: Problem, binding: Binding | None = None) -> None:
+        per_sample = bool(problem.schedule.per_sample)
         self.problem = problem
         self.layout = layout = Layout(problem.y0)
-        self.binding = binding or Binding(problem.args, layout.device)
-        self.clocks = layout.rows if problem.per_sample else 1
-        self.time_shape = (layout.rows, *[1] * (len(layout.shapes[0]) - 1)) if problem.per_sample else ()
+        self.binding = binding or Binding(problem.terms.args, layout.device)
+        self.clocks = layout.rows if per_sample else 1
+        self.time_shape = (layout.rows, *[1] * (len(layout.shapes[0]) - 1)) if per_sample else ()
         self.nfe = 0
-        self._time_device = time_device(problem.time_dtype, layout.device, bool(problem.per_sample))
+        self._time_device = time_device(problem.schedule.time_dtype, layout.device, per_sample)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         """The field's value. The copies let a field write into its input, or reuse its output."""
         self.nfe += 1
-        result = self.binding.call_field(self.problem.field, t, lambda: self.layout.tree(y.clone()))
+        result = self.binding.call_field(self.problem.terms.field, t, lambda: self.layout.tree(y.clone()))
         return self.layout.flat(result, "The field's output").clone()
+
+    def initial(self) -> tuple[Tensor, Tensor]:
+        """The first time, as the field takes it, and the packed `y0`."""
+        (t,) = self.times(self.problem.schedule.times[:1] + np.zeros(self.clocks))
+        return t, self.layout.pack(leaves_of(self.problem.y0))
 
     def call(self, function: Callable[..., Tree], t: Tensor, y: Tensor) -> Tree:
         """Another of the user's functions, such as an event's condition, at a packed state."""
@@ -49,22 +53,17 @@ class System:
             dtype = self.layout.dtype if tensor.is_floating_point() else tensor.dtype
         return moved(tensor, self.layout.device, dtype)
 
-    def arithmetic(self) -> AbstractContextManager[None]:
-        """The arithmetic for every pass over this problem. Only fixed explicit steps have no tolerance."""
-        has_tolerance = self.problem.step_size is None or not hasattr(self.problem.method, "tableau")
-        return solver_arithmetic(self.layout.device, has_tolerance)
-
     def time_tensor(self, values: np.ndarray) -> Tensor:
         """Host times in the type, and on the device, in which the field gets them."""
-        return moved(torch.from_numpy(values), self._time_device, self.problem.time_dtype)
+        return moved(torch.from_numpy(values), self._time_device, self.problem.schedule.time_dtype)
 
-    def times(self, values: np.ndarray, shift: Tensor | None = None) -> Sequence[Tensor]:
-        """The `t` of a call for each row of times `[n, clocks]`, carrying the gradient of `shift`."""
+    def times(self, values: np.ndarray, variation: Tensor | None = None) -> Sequence[Tensor]:
+        """The `t` of a call for each row of times `[n, clocks]`, carrying the gradient of `variation`."""
         if self.binding.quarantine:
             values = self.binding.quarantine.times(values)
         times = self.time_tensor(values)
-        if shift is not None:
-            times = times + moved(shift, times.device, times.dtype)
+        if variation is not None:
+            times = times + moved(variation, times.device, times.dtype)
         return times.reshape(len(values), *self.time_shape).unbind()
 
     def column(self, values: np.ndarray) -> Tensor:

@@ -71,7 +71,8 @@ class WeakTensors:
         return reference is not None and reference() is tensor
 
     def alive(self) -> list[Tensor]:
-        return [tensor for reference in self._references.values() if (tensor := reference()) is not None]
+        tensors = (reference() for reference in self._references.values())
+        return [tensor for tensor in tensors if tensor is not None]
 
 
 class Watcher(Visitor):
@@ -82,7 +83,8 @@ class Watcher(Visitor):
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen, self._made = WeakTensors(), WeakTensors()
+        self.seen = WeakTensors()
+        self._made = WeakTensors()
 
     def __enter__(self) -> "Watcher":
         self._made = WeakTensors()
@@ -121,7 +123,8 @@ class Swapper(Visitor):
         super().__init__()
         self._swaps = dict(zip(originals, stand_ins, strict=True))
         self._swaps |= {now: self._swaps.get(then, then) for now, then in former.items()}
-        self._unused, self._met_a_stranger = set(stand_ins), False
+        self._unused = set(stand_ins)
+        self._met_a_stranger = False
 
     def visit(self, tensor: Tensor) -> Tensor:
         stand_in = self._swaps.get(tensor)
@@ -155,8 +158,11 @@ class Inspection(Visitor):
 
     def __init__(self, autograd_is_on: bool, copies: bool) -> None:
         super().__init__()
-        self._autograd_is_on, self._copies = autograd_is_on, copies
-        self.made, self._outside, self._statistics = WeakTensors(), WeakTensors(), WeakTensors()
+        self._autograd_is_on = autograd_is_on
+        self._copies = copies
+        self.made = WeakTensors()
+        self._outside = WeakTensors()
+        self._statistics = WeakTensors()
         self._reads: list[weakref.ref[Tensor] | None] = []
         self._before: list[tuple[weakref.ref[Tensor], int, Tensor | None]] = []
         self._nodes: list[tuple[weakref.ref[Tensor], Node]] = []
@@ -170,7 +176,8 @@ class Inspection(Visitor):
         if not is_known and tensor in self.made:
             self._reads.append(None)
             return tensor
-        self._reads.append(reference := weakref.ref(tensor))
+        reference = weakref.ref(tensor)
+        self._reads.append(reference)
         if not is_known:
             self._outside.add(tensor)
             with unobserved():
@@ -187,11 +194,13 @@ class Inspection(Visitor):
         """Fills in the attributes, once the call's result has let go of its graph."""
         self.reads = [None if reference is None else reference() for reference in self._reads]
         for reference, count, copy in self._before:
-            if (tensor := reference()) is not None:
+            tensor = reference()
+            if tensor is not None:
                 self.versions[tensor] = count
                 if copy is not None:
                     self.values[tensor] = copy
-        self._before, self._nodes = [], []
+        self._before = []
+        self._nodes = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.functions.append(func)

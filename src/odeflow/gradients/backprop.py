@@ -1,20 +1,18 @@
-"""Plain autograd."""
+"""The chain rule through every step, with nothing computed twice."""
 
 import torch
 
-from odeflow.backends.eager import EagerRun
-from odeflow.gradients.base import Gradient, Start, attach
-from odeflow.problem.problem import EVERY_STATE, Outcome, Problem
+from odeflow.backends.protocol import Backend, Keep
+from odeflow.gradients.base import Gradient, attach
+from odeflow.integrate.options import Options
+from odeflow.problem.problem import Problem
+from odeflow.problem.solution import Outcome
 from odeflow.torch_private.transforms import is_transformed
 
 
 class Backprop(Gradient):
-    """Keeps every step. On the eager backend autograd records them; a compiled one reverses them itself."""
+    """The gradient of `Checkpoint`, in memory that grows with the steps. On eager it is plain autograd."""
 
-    def solve(self, problem: Problem, start: Start) -> Outcome:
-        run = start(problem)
-        if not torch.is_grad_enabled() and not is_transformed():
-            return run.forward(None)
-        if isinstance(run, EagerRun):
-            return run.backprop()
-        return attach(run, run.forward(EVERY_STATE), run.reverse)
+    def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
+        keep = Keep(everything=torch.is_grad_enabled() or is_transformed())
+        return attach(*backend.forward(problem, options, keep))

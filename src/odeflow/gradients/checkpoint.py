@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from odeflow.backends.protocol import Backend, Keep
 from odeflow.gradients.backprop import Backprop
-from odeflow.gradients.base import Gradient, Start, attach
+from odeflow.gradients.base import Gradient, attach
+from odeflow.integrate.options import Options
 from odeflow.problem.errors import InputError
-from odeflow.problem.problem import Outcome, Problem
+from odeflow.problem.problem import Problem
+from odeflow.problem.solution import Outcome
 from odeflow.torch_private.transforms import is_transformed
 
 
@@ -19,7 +22,14 @@ def check_budget(states: int) -> None:
 
 @dataclass(frozen=True)
 class Checkpoint(Gradient):
-    """`gradient="checkpoint"`, with options. It gives the same numbers as plain autograd.
+    """`gradient="checkpoint"`, with options: the discrete adjoint, which gives plain autograd's numbers.
+
+    With steps yₙ₊₁ = Φₙ(yₙ, θ), whose sizes count as constants, it goes from the last to the first:
+
+        λₙ = λₙ₊₁ᵀ ∂Φₙ/∂yₙ,    ∂L/∂θ = Σₙ λₙ₊₁ᵀ ∂Φₙ/∂θ,
+
+    and takes in the gradient of each output on the way. Each step is repeated from a stored state, on the
+    online schedule of Wang, Moin and Iaccarino (2009).
 
     Attributes:
         states: The most states to hold. A solve of more steps recomputes the others, each at most r times
@@ -31,9 +41,8 @@ class Checkpoint(Gradient):
     def __post_init__(self) -> None:
         check_budget(self.states)
 
-    def solve(self, problem: Problem, start: Start) -> Outcome:
+    def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
         # A dense solution keeps every step anyway, and torch.func must see each operation.
-        if not torch.is_grad_enabled() or problem.dense or is_transformed():
-            return Backprop().solve(problem, start)
-        run = start(problem)
-        return attach(run, run.forward(self.states), run.reverse)
+        if not torch.is_grad_enabled() or problem.schedule.dense or is_transformed():
+            return Backprop().solve(problem, options, backend)
+        return attach(*backend.forward(problem, options, Keep(self.states)))

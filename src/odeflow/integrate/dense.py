@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from odeflow.field.ambient import without_autocast
-from odeflow.integrate.interpolation import Piece
+from odeflow.integrate.interpolation import LocalInterpolation
+from odeflow.integrate.state import Move, State
 from odeflow.integrate.timeline import SortedColumns, Timeline
-from odeflow.integrate.transition import Move
 from odeflow.problem.devices import moved
 from odeflow.problem.errors import InputError
 from odeflow.torch_private.transforms import is_transformed, to_host
@@ -17,20 +17,21 @@ class DensePath:
     """Keeps every step's interpolant. At any time it gives what an output at that time would hold."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self.timeline, self.system = timeline, timeline.system
-        self._pieces: list[Piece] = []
+        self.timeline = timeline
+        self.system = timeline.system
+        self._steps: list[LocalInterpolation] = []
         self._ends: list[np.ndarray] = []
 
     def add(self, move: Move) -> None:
-        """Extends the path by one transition."""
-        self._last = move.state
-        if move.piece is not None and move.covered is not None:
-            _ = move.piece.polynomial  # Built now, while the field is as it was.
-            self._pieces.append(move.piece)
+        """Extends the path by one step."""
+        if move.path is not None and move.covered is not None:
+            _ = move.path.polynomial  # Built now, while the field is as it was.
+            self._steps.append(move.path)
             self._ends.append(move.covered)
 
-    def close(self) -> None:
+    def close(self, last: State) -> None:
         """Ends the path."""
+        self._last = last
         self._sorted_ends = SortedColumns(np.maximum.accumulate([*self._ends, self.timeline.end + np.inf]))
 
     def __call__(self, times: Tensor) -> list[Tensor]:
@@ -40,30 +41,34 @@ class DensePath:
 
     def packed(self, times: Tensor) -> Tensor:
         """The packed states `[N, rows, width]` at times `[N, 1 or clocks]`."""
-        system, layout = self.system, self.system.layout
+        system = self.system
+        layout = self.system.layout
         values = self._checked(to_host(times).astype(float), torch.finfo(times.dtype).eps)
         which = self._sorted_ends.count_below(np.nextafter(values * self.timeline.direction, np.inf)).ravel()
-        shifts = None
+        variations = None
         if times.requires_grad or is_transformed():
-            shifts = (
+            variations = (
                 moved(times - times.detach(), layout.device, layout.dtype).expand(values.shape).reshape(-1)
             )
         order = np.argsort(which, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(which[order])) + 1) if len(order) else []
-        parts = [self._evaluate(which[slots[0]], slots, values.ravel(), shifts) for slots in groups]
+        parts = [self._evaluate(which[slots[0]], slots, values.ravel(), variations) for slots in groups]
         empty = self._last.carry.point.y.reshape(system.clocks, -1)[:0]
         return torch.cat([empty, *parts])[system.tensor(np.argsort(order))].reshape(
             -1, layout.rows, layout.width
         )
 
-    def _evaluate(self, which: int, slots: np.ndarray, times: np.ndarray, shifts: Tensor | None) -> Tensor:
-        system, clock = self.system, slots % self.system.clocks
-        if which == len(self._pieces):  # Past an event that stopped the clock, or past a failure.
+    def _evaluate(
+        self, which: int, slots: np.ndarray, times: np.ndarray, variations: Tensor | None
+    ) -> Tensor:
+        system = self.system
+        clock = slots % self.system.clocks
+        if which == len(self._steps):  # Past an event that stopped the clock, or past a failure.
             y = self._last.carry.point.y.reshape(system.clocks, -1)
             return y.where(system.column(self._last.clocks.status == 0), torch.nan)[system.tensor(clock)]
-        piece = self._pieces[which]
-        shift = None if shifts is None else shifts[system.tensor(slots)]
-        return piece.at(clock, times[slots] - piece.start[clock], shift)
+        step = self._steps[which]
+        variation = None if variations is None else variations[system.tensor(slots)]
+        return step.at(clock, times[slots] - step.start[clock], variation)
 
     def _checked(self, times: np.ndarray, eps: float) -> np.ndarray:
         """The times, `[N, clocks]`, with those that rounding put just outside the span moved in."""
@@ -75,12 +80,12 @@ class DensePath:
             )
         positions = times * timeline.direction
         inside = positions.clip(timeline.start, timeline.end)
-        slack = max(eps, torch.finfo(self.system.problem.t.dtype).eps) * np.abs(inside)
-        if (outside := ~(np.abs(positions - inside) <= slack)).any():
+        slack = max(eps, torch.finfo(timeline.schedule.t.dtype).eps) * np.abs(inside)
+        outside = ~(np.abs(positions - inside) <= slack)
+        if outside.any():
             row, clock = np.argwhere(outside)[0]
-            first, last, asked = (
-                x[clock] * timeline.direction[clock] for x in (timeline.start, timeline.end, positions[row])
-            )
+            first, last = timeline.outputs[[0, -1], clock] * timeline.direction[clock]
+            asked = positions[row, clock] * timeline.direction[clock]
             raise InputError(
                 f"The time {asked:g} lies outside the solve, from {first:g} to {last:g}. Solve over it."
             )

@@ -1,4 +1,4 @@
-"""The outputs that a transition writes, and their assembly into `ys`."""
+"""The outputs that a step writes, and their assembly into `ys`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from odeflow.field.system import System
-from odeflow.integrate.interpolation import Piece
+from odeflow.integrate.interpolation import LocalInterpolation
 from odeflow.integrate.timeline import Timeline
 
 
@@ -27,19 +27,24 @@ def _pairs(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def interpolate(
-    timeline: Timeline, piece: Piece, y_end: Tensor, first: np.ndarray, last: np.ndarray
+    timeline: Timeline, path: LocalInterpolation, y_end: Tensor, first: np.ndarray, last: np.ndarray
 ) -> Saved:
     """Each clock's outputs from `first` up to `last`, which lie in the step that ends at `y_end`."""
     index, clock = _pairs(first, last)
-    elapsed = timeline.outputs[index, clock] * timeline.direction[clock] - piece.start[clock]
+    elapsed = timeline.outputs[index, clock] * timeline.direction[clock] - path.start[clock]
     slots = index * len(first) + clock
-    if piece.shift is not None:
-        shift = timeline.output_shifts.reshape(-1)[timeline.system.tensor(slots)]
-        return Saved(slots, piece.at(clock, elapsed, shift))
-    at_start, at_end = elapsed == 0, elapsed == piece.h[clock]
-    if len(first) == 1 and (at_start | at_end).all():
-        return Saved(slots, torch.cat([piece.y if early else y_end.reshape(1, -1) for early in at_start]))
-    return Saved(slots, piece.at(clock, elapsed))
+    at_end = elapsed == path.h[clock]
+    if path.variation:
+        variation = timeline.output_variations.reshape(-1)[timeline.system.tensor(slots)]
+        values = path.at(clock, elapsed, variation)
+    elif len(first) == 1 and ((elapsed == 0) | at_end).all():
+        return Saved(slots, torch.cat([y_end.reshape(1, -1) if time else path.y for time in elapsed]))
+    else:
+        values = path.at(clock, elapsed)
+    if len(first) == 1 and index[-1] == len(timeline.outputs) - 1 and at_end[-1]:
+        # The last output is the step's own end, which has the same bits however it is asked for.
+        values = torch.cat([values[:-1], y_end.reshape(1, -1)])
+    return Saved(slots, values)
 
 
 def hold(system: System, y: Tensor, first: np.ndarray, last: np.ndarray) -> Saved:
@@ -50,11 +55,13 @@ def hold(system: System, y: Tensor, first: np.ndarray, last: np.ndarray) -> Save
 
 def assemble(system: System, saved: Sequence[Saved]) -> Tensor:
     """`[T, rows, width]`, with NaN in the slots that no clock reached."""
-    layout, count = system.layout, len(system.problem.times)
+    layout = system.layout
+    count = len(system.problem.schedule.times)
     shape = (count, layout.rows, layout.width)
     if not saved:
         return torch.full(shape, torch.nan, dtype=layout.dtype, device=layout.device)
-    slots, values = np.concatenate([part.slots for part in saved]), torch.cat([part.values for part in saved])
+    slots = np.concatenate([part.slots for part in saved])
+    values = torch.cat([part.values for part in saved])
     if system.clocks > 1 or len(slots) < count:
         source = np.full(count * system.clocks, len(slots))
         source[slots] = np.arange(len(slots))

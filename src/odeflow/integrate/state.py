@@ -1,7 +1,7 @@
-"""Everything that passes from one transition to the next. Nothing here is changed in place.
+"""Everything that passes from one step to the next. Nothing here is changed in place.
 
 Decisions are made on the host, in float64, from one read of the error per attempt. To autograd they are
-constants, so a transition is an ordinary differentiable function of its `Carry`.
+constants, so a step is an ordinary differentiable function of its `Carry`.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from odeflow.field.state import Snapshot
+from odeflow.integrate.events.locator import Hits
+from odeflow.integrate.events.sides import Sides
+from odeflow.integrate.interpolation import LocalInterpolation
+from odeflow.integrate.outputs import Saved
+from odeflow.integrate.timeline import Interval
 from odeflow.methods.base import Point
 
 
@@ -48,7 +54,8 @@ class Clocks(NamedTuple):
     @classmethod
     def at(cls, start: np.ndarray, size: float) -> "Clocks":
         """Clocks that have not moved yet."""
-        zero, no = np.zeros(len(start), np.int64), np.zeros(len(start), bool)
+        zero = np.zeros(len(start), np.int64)
+        no = zero > 0
         return cls(start, zero + size, zero + 1.0, no, zero, zero, ~no, ~no, no, zero, zero, zero, start)
 
     def retry(self, sizes: np.ndarray) -> "Clocks":
@@ -61,45 +68,63 @@ class Clocks(NamedTuple):
         )
 
     def fail(self, failed: np.ndarray, status: int | np.ndarray) -> "Clocks":
-        """Stops those clocks. They count as fresh so that a harmless state replaces theirs."""
-        return self._replace(
-            running=self.running & ~failed,
-            fresh=self.fresh | failed,
-            status=np.where(failed, status, self.status),
-        )
+        """Stops those clocks, if there are any. They count as fresh, so a harmless state replaces theirs."""
+        if not failed.any():
+            return self
+        status = np.where(failed, status, self.status)
+        return self._replace(running=self.running & ~failed, fresh=self.fresh | failed, status=status)
 
 
 class Carry(NamedTuple):
     """The differentiable side of a solve.
 
     Attributes:
-        shift: `[clocks]` zeros that carry the gradient of the current time, if any time needs one. Step
-            sizes are constants, so a change in the last stop or event moves every step after it.
+        variation: δt, `[clocks]` zeros that carry the gradient of the current time, if any time needs one.
+            Step sizes are constants, so a change in the last stop or event moves every step after it.
     """
 
     point: Point
-    shift: Tensor | None
+    variation: Tensor | None
 
     def tensors(self) -> list[Tensor | None]:
         """Its parts as a flat list."""
-        return [self.point.y, self.point.slope, self.shift, *self.point.memory]
-
-    @classmethod
-    def of(cls, tensors: list[Tensor | None]) -> "Carry":
-        """The inverse of `tensors`."""
-        y, slope, shift, *memory = tensors
-        assert y is not None
-        return cls(Point(y, slope, tuple(part for part in memory if part is not None)), shift)
+        return [self.point.y, self.point.slope, self.variation, *self.point.memory]
 
 
-class Plan(NamedTuple):
-    """One attempt, per clock: from `start` to `end`, which is the next stop if it `lands`."""
+class State(NamedTuple):
+    """A solve between two steps. `resting` marks the entries at rest, and `sides` is the events' own."""
 
-    start: np.ndarray
-    end: np.ndarray
-    lands: np.ndarray
-    segment: np.ndarray
+    clocks: Clocks
+    carry: Carry
+    resting: Tensor | None = None
+    sides: Sides | None = None
 
-    def only(self, moving: np.ndarray) -> "Plan":
-        """The same plan, with all other clocks standing still."""
-        return Plan(self.start, np.where(moving, self.end, self.start), self.lands & moving, self.segment)
+
+class Record(NamedTuple):
+    """What it takes to repeat a step without deciding anything again.
+
+    Attributes:
+        state: The carry from before it, beside clocks and watches that already reflect its decisions.
+        field_states: The field's own state before the step's first evaluation, and before its attempt.
+            Rejected attempts and the guards' probes lie between the two.
+    """
+
+    state: State
+    interval: Interval
+    accepted: np.ndarray
+    field_states: tuple[Snapshot | None, Snapshot | None]
+    hits: Hits | None = None
+
+
+class Move(NamedTuple):
+    """The result of a step.
+
+    Attributes:
+        covered: Per clock, the position below which `path` holds.
+    """
+
+    state: State
+    saved: list[Saved]
+    record: Record | None = None
+    path: LocalInterpolation | None = None
+    covered: np.ndarray | None = None

@@ -16,7 +16,8 @@ class Tape(Generic[Item]):
     """
 
     def __init__(self, budget: int) -> None:
-        self.budget, self.length = budget, 0
+        self.budget = budget
+        self.length = 0
         self._held: list[tuple[int, float, Item]] = []
 
     def append(self, item: Item) -> None:
@@ -35,7 +36,8 @@ class Tape(Generic[Item]):
     def _dispensable(self) -> int | None:
         highest = 0.0
         for position in range(len(self._held) - 1, 0, -1):
-            if (level := self._held[position][1]) < highest:
+            level = self._held[position][1]
+            if level < highest:
                 return position
             highest = level
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from odeflow.field.system import System
 from odeflow.problem.devices import moved
-from odeflow.torch_private.transforms import to_host
+from odeflow.problem.schedule import Stops, directions
 
 
 class SortedColumns:
@@ -31,97 +32,117 @@ class SortedColumns:
 def _keys(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
     """NumPy orders complex numbers by real part first, which sorts by column and then by value."""
     keys = np.empty(values.shape, complex)
-    keys.real, keys.imag = columns, values
+    keys.real = columns
+    keys.imag = values
     return keys
 
 
-class Timeline:
-    """Output times and stops, per clock, as *positions*: times multiplied by the clock's direction.
+class Interval(NamedTuple):
+    """One attempt, per clock: from the position `start` to `end`, which is the next stop if it `lands`."""
 
-    Stops are the user's stops, the jump times and the end, in the order in which they are met. Segment k
-    ends at stop k. Stops that coincide bound a segment of no length, so each keeps its own gradient.
+    start: np.ndarray
+    end: np.ndarray
+    lands: np.ndarray
+    segment: np.ndarray
+
+    def only(self, moving: np.ndarray) -> "Interval":
+        """The same, with all other clocks standing still."""
+        return Interval(self.start, np.where(moving, self.end, self.start), self.lands & moving, self.segment)
+
+
+class Timeline:
+    """A schedule's positions, with a column for every clock, and the variations of its times.
+
+    Args:
+        grid: `[K, 1]`, points that take the place of the stops, but at which the field is smooth.
+        perturb: As in `Options`.
 
     Attributes:
         outputs: `[T, clocks]`.
-        stops: `[K, clocks]`.
-        last: Per clock, the index of the stop that is its end.
-        source: `[K, clocks]`, each stop's row in the user's stops, jump times and end laid end to end.
+        stops: `[K, clocks]`, where each segment ends, and `starts` where it begins.
+        last: Per clock, the segment that ends its solve.
         jump: `[K, clocks]`, each stop's index among the jumps, or -1.
     """
 
-    def __init__(self, system: System, stops: Tensor | None = None) -> None:
-        """`stops`, if given, stand in for the problem's."""
-        self.system, problem = system, system.problem
+    def __init__(self, system: System, grid: Tensor | None = None, perturb: bool = False) -> None:
+        self.system = system
+        self.schedule = schedule = system.problem.schedule
         self.clocks = np.arange(system.clocks)
-        self.direction = np.where(problem.times[-1] < problem.times[0], -1.0, np.ones(system.clocks))
-        self.outputs = problem.times * self.direction
-        self.start, self.end = self.outputs[0], self.outputs[-1]
-        self.span = self.end - self.start
+        times = schedule.times * np.ones(system.clocks)
+        self.direction = directions(times)
+        self.outputs = times * self.direction
         self.sorted_outputs = SortedColumns(self.outputs)
-        stops = problem.stops if stops is None else stops
-        self._given = [times for times in (stops, problem.jump_times) if times is not None]
-        self._sort_stops()
-        self._low, self._high = self._windows()
+        self.start = self.outputs[0]
+        self.end = self.outputs[-1]
+        self.is_smooth = grid is not None
+        self._groups = schedule.stops if grid is None else grid, schedule.jump_times
+        order = Stops.forward(times, *self._groups)
+        self.stops = order.positions
+        self.starts = np.concatenate([self.start[None], self.stops[:-1]])
+        self.last = order.last
+        self.jump = order.changes
+        self._source = order.source
+        self._low, self._high = self._windows(perturb)
 
-    def _sort_stops(self) -> None:
-        stops = np.concatenate([*(to_host(times) * self.direction for times in self._given), self.end[None]])
-        inside = (stops >= self.start) & (stops <= self.end)
-        self.source = np.argsort(np.where(inside, stops, np.inf), 0, kind="stable")
-        self.stops = np.where(inside, stops, self.end)[self.source, self.clocks]
-        self.last = inside.sum(0) - 1
-        jump_times = self.system.problem.jump_times
-        first_jump = len(stops) - 1 - (0 if jump_times is None else len(jump_times))
-        self.jump = np.where(
-            (self.source >= first_jump) & (self.source < len(stops) - 1), self.source - first_jump, -1
-        )
+    def span(self, position: np.ndarray) -> np.ndarray:
+        """The length of each clock's solve. One without an end is as long as it has run by `position`."""
+        scale = self.schedule.time_scale
+        return self.end - self.start if scale is None else np.maximum(position - self.start, scale)
 
-    def _windows(self) -> tuple[np.ndarray, np.ndarray]:
+    def _windows(self, perturb: bool) -> tuple[np.ndarray, np.ndarray]:
         """Per segment, the positions between which the field is called.
 
         They lie one unit in the last place inside the stops, where the field may be discontinuous.
         """
-        if not self._given:
-            return self.start[None], self.stops
-        kind = np.float32 if self.system.problem.time_dtype == torch.float32 else np.float64
-        rounded = self.stops.astype(kind)
-        low = np.concatenate([self.start[None], np.nextafter(rounded[:-1], kind(np.inf))])
-        is_end = np.arange(len(rounded))[:, None] >= self.last
-        high = np.where(is_end, self.stops, np.nextafter(rounded, kind(-np.inf)))
+        if not (perturb or self.schedule.has_stops):
+            return self.starts, self.stops
+        kind = np.float32 if self.schedule.time_dtype == torch.float32 else np.float64
+        segment = np.arange(len(self.starts))[:, None]
+        after_starts = np.nextafter(self.starts.astype(kind), kind(np.inf))
+        before_stops = np.nextafter(self.stops.astype(kind), kind(-np.inf))
+        low = np.where((segment > 0) | perturb, after_starts, self.starts)
+        high = np.where((segment < self.last) | perturb, before_stops, self.stops)
         return np.where(low > high, self.stops, low), np.where(low > high, self.stops, high)
 
     def inside(self, positions: np.ndarray, segment: np.ndarray) -> np.ndarray:
         """The times for positions `[..., clocks]`, kept inside each clock's segment."""
-        low, high = self._low[segment, self.clocks], self._high[segment, self.clocks]
-        return np.minimum(np.maximum(positions, low), high) * self.direction
+        low = self._low[segment, self.clocks]
+        return np.minimum(np.maximum(positions, low), self._high[segment, self.clocks]) * self.direction
 
     def field_times(
-        self, positions: np.ndarray, segment: np.ndarray, shift: Tensor | None = None
+        self, positions: np.ndarray, segment: np.ndarray, variation: Tensor | None = None
     ) -> Sequence[Tensor]:
-        """The field's `t` for each row of positions `[n, clocks]`, carrying the gradient of `shift`."""
-        return self.system.times(self.inside(positions, segment), shift)
+        """The field's `t` for each row of positions `[n, clocks]`, carrying the gradient of `variation`."""
+        return self.system.times(self.inside(positions, segment), variation)
+
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether any of its times does."""
+        return any(t is not None and t.requires_grad for t in (self.schedule.t, *self._groups))
 
     @cached_property
-    def output_shifts(self) -> Tensor:
+    def output_variations(self) -> Tensor:
         """`[T, clocks]` zeros that carry the gradient of the output times."""
-        return self._shifts(self.system.problem.t.reshape(len(self.outputs), -1))
+        return self._variations(self.schedule.t.reshape(len(self.outputs), -1))
 
-    def stop_shifts(self, segment: np.ndarray) -> Tensor:
+    def stop_variations(self, segment: np.ndarray) -> Tensor:
         """`[clocks]` zeros that carry the gradient of the stop that ends each clock's segment."""
-        return self._stop_shifts[
-            self.system.tensor(self.source[segment, self.clocks]), self.system.tensor(self.clocks)
-        ]
+        source = self.system.tensor(self._source[segment, self.clocks])
+        return self._given_variations[source, self.system.tensor(self.clocks)]
 
     @cached_property
-    def _stop_shifts(self) -> Tensor:
-        return torch.cat([*map(self._shifts, self._given), self.output_shifts[-1:]])
+    def _given_variations(self) -> Tensor:
+        given = [self._variations(times) for times in self._groups if times is not None]
+        return torch.cat([*given, self.output_variations[-1:]])
 
-    def _shifts(self, times: Tensor) -> Tensor:
+    def _variations(self, times: Tensor) -> Tensor:
         times = moved(times, self.system.layout.device, self.system.layout.dtype)
         return torch.where(times.isfinite(), times - times.detach(), 0).expand(-1, len(self.clocks))
 
     def jump_deltas(self, jump: np.ndarray) -> Tensor:
         """The packed change of state when each clock meets its jump `jump[clock]`, or none at -1."""
-        system, index = self.system, np.maximum(jump, 0)
+        system = self.system
+        index = np.maximum(jump, 0)
         rows = (int(index[0]),) if system.clocks == 1 else (system.tensor(index), system.tensor(self.clocks))
-        deltas = system.layout.pack([leaf[rows] for leaf in system.problem.jump_deltas])
+        deltas = system.layout.pack([leaf[rows] for leaf in self.schedule.jump_deltas])
         return torch.where(system.column(jump >= 0), deltas * system.column(self.direction), 0)

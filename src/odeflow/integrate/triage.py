@@ -13,8 +13,10 @@ from odeflow.torch_private.transforms import to_host
 @torch.no_grad()
 def quarantine_failed(timeline: Timeline, clocks: Clocks, y: Tensor, donor: int) -> None:
     """Examines the clocks that have just failed. `y` already holds the `donor`'s state in their rows."""
-    system, binding = timeline.system, timeline.system.binding
-    failed, before = clocks.status > 0, binding.state.snapshot(always=True)
+    system = timeline.system
+    binding = timeline.system.binding
+    failed = clocks.status > 0
+    before = binding.state.snapshot(always=True)
 
     def slopes() -> Tensor:
         """The same call each time, which leaves no trace on the field."""
@@ -28,11 +30,14 @@ def quarantine_failed(timeline: Timeline, clocks: Clocks, y: Tensor, donor: int)
 
     reference = slopes()
     quarantine = binding.quarantine or Quarantine(system.clocks)
-    if not (rows := broken(reference) & ~quarantine.admitted).any():
+    rows = broken(reference) & ~quarantine.admitted
+    if not rows.any():
         return
-    quarantine.failed, binding.quarantine = failed, quarantine
+    quarantine.failed = failed
+    binding.quarantine = quarantine
     quarantine.admit(rows, donor, timeline.inside(clocks.position, clocks.segment)[donor])
-    known, running = quarantine.axes, system.column(clocks.running)
+    known = quarantine.axes
+    running = system.column(clocks.running)
 
     def tried(axes: list[Axis]) -> Tensor:
         quarantine.axes = known + axes

@@ -28,7 +28,8 @@ class Recording:
     """One call of a function, ready to be differentiated. Use it under `recording`."""
 
     def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], connected: bool) -> None:
-        self.connected, self._pullback = connected, None
+        self.connected = connected
+        self._pullback = None
         if is_transformed():
             self.value, self._pullback, *_ = torch.func.vjp(function, *inputs)
         else:
@@ -54,7 +55,8 @@ class Recording:
         return torch.stack([self._pull(cotangent.clone(), False) for cotangent in cotangents])
 
     def _pull(self, cotangent: Tensor, batched: bool) -> Tensor:
-        x, found = self._inputs[0], None
+        x = self._inputs[0]
+        found = None
         if self.value.requires_grad:
             (found,) = torch.autograd.grad(
                 self.value, x, cotangent, True, self.connected, allow_unused=True, is_grads_batched=batched
@@ -66,7 +68,8 @@ class Recording:
 
         A pullback is linear, so its own pullback is the product with the Jacobian from the other side.
         """
-        if (pullback := self._pullback) is not None:
+        pullback = self._pullback
+        if pullback is not None:
             zeros = torch.zeros_like(self.value)
             total, transposed, *_ = torch.func.vjp(lambda cotangent: pullback(cotangent)[1].sum(), zeros)
             return self.kept(transposed(torch.ones_like(total))[0])
@@ -151,7 +154,8 @@ def _probes(output: Tensor, structural: bool) -> Tensor:
 def _are_coupled(blocks: Tensor, probes: Tensor, pulled: Tensor) -> bool:
     """Whether the pulled probes differ from what the blocks make of them."""
     terms = probes[..., None] * blocks
-    expected, size = terms.sum(-2), blocks.abs().sum(-2)
+    expected = terms.sum(-2)
+    size = blocks.abs().sum(-2)
     slack = 64 * torch.finfo(blocks.dtype).eps * (size + size.amax(-1, keepdim=True))
     return bool(to_host((expected.isfinite() & ~((pulled - expected).abs() <= slack)).any()))
 

@@ -27,23 +27,24 @@ def gmres(product: Product, target: Tensor, tolerance: float) -> tuple[Tensor, f
     if not 0 < size < np.inf:
         return target.clone(), 0.0
     most = min(target.numel(), _LARGEST_BASIS)
-    basis, hessenberg, residual = (
-        moved(precise / size, target.device, target.dtype).reshape(1, -1),
-        np.zeros((most + 1, most)),
-        1.0,
-    )
+    basis = moved(precise / size, target.device, target.dtype).reshape(1, -1)
+    hessenberg = np.zeros((most + 1, most))
+    residual = 1.0
     # The residual is one over the length of the Hessenberg matrix's left null vector that starts with 1.
     null = np.ones(1)
     for count in range(1, most + 1):
-        vector, column = product(basis[-1].view_as(target)).reshape(-1), hessenberg[:, count - 1]
+        vector = product(basis[-1].view_as(target)).reshape(-1)
+        column = hessenberg[:, count - 1]
         for _ in range(2):  # One pass of Gram-Schmidt loses orthogonality.
             overlaps = basis @ vector
-            vector, column[:count] = vector - overlaps @ basis, column[:count] + overlaps.numpy(force=True)
+            vector = vector - overlaps @ basis
+            column[:count] = column[:count] + overlaps.numpy(force=True)
         column[count] = float(vector.norm())
         if not np.isfinite(column).all():
             return target * torch.nan, 0.0
         null = np.append(null, -null @ column[:count] / max(column[count], 1e-100))
-        if (residual := 1 / float(np.linalg.norm(null))) <= tolerance or not column[count]:
+        residual = 1 / float(np.linalg.norm(null))
+        if residual <= tolerance or not column[count]:
             break
         basis = torch.cat([basis, vector[None] / column[count]])
     weights = np.linalg.lstsq(hessenberg[: count + 1, :count], size * np.eye(count + 1)[0], rcond=0)[0]
@@ -59,7 +60,8 @@ def _solved(product: Product, target: Tensor) -> Tensor:
         if residual <= tolerance:
             break
         correction, gain = gmres(product, target - product(solution), tolerance / residual)
-        solution, residual = solution + correction, residual * gain
+        solution = solution + correction
+        residual = residual * gain
     if residual > tolerance**0.5:
         warn("The gradient of an implicit step did not converge. Lower step_size, or use odeflow.solve.")
     return solution

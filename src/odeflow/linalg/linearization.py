@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
-from odeflow.field.cost import FieldWithCost
 from odeflow.field.system import System
 from odeflow.linalg.jacobian import jacobian, recording, times
 from odeflow.problem.layout import shared_rows
@@ -26,22 +25,25 @@ class Blocks:
     """
 
     def __init__(self, system: System) -> None:
-        problem, self.layout = system.problem, system.layout
-        has_cost = isinstance(problem.field, FieldWithCost)
+        problem = system.problem
+        self.layout = system.layout
+        has_cost = problem.terms.has_cost
         leaves = leaves_of(problem.y0[0] if has_cost else problem.y0)
-        is_whole = problem.mass is not None and leaves[0].ndim == 1 and not problem.per_sample
+        is_whole = problem.terms.mass is not None and leaves[0].ndim == 1 and not problem.schedule.per_sample
         self.rows = 1 if is_whole else shared_rows(leaves) or 1
         self.has_tail = has_cost and self.rows != self.layout.rows
         self._widths = [width * self.layout.rows // self.rows for width in self.layout.widths]
         self._widths = self._widths[:-1] if self.has_tail else self._widths
-        self.mass = None if problem.mass is None else self._spread(problem.mass)
+        self.mass = None if problem.terms.mass is None else self._spread(problem.terms.mass)
 
     def _spread(self, mass: Tensor) -> Tensor:
         """`[rows, width, width]`: M along each row's last dimension, and the identity on its cost."""
         mass = mass.to(self.layout.dtype).expand(self.rows, *mass.shape[-2:])
-        if (repeats := self._widths[0] // mass.shape[-1]) > 1:
+        repeats = self._widths[0] // mass.shape[-1]
+        if repeats > 1:
             mass = _block_diagonal(mass[:, None].expand(-1, repeats, -1, -1))
-        if extra := sum(self._widths[1:]):
+        extra = sum(self._widths[1:])
+        if extra:
             ones = pad(mass.new_ones(extra), (self._widths[0], 0))
             mass = pad(mass, (0, extra, 0, extra)) + ones.diag()
         return mass
@@ -107,8 +109,11 @@ class Linearization(NamedTuple):
         Where the weight is zero, algebraic equations get -1 in its place. That is the matrix of Newton's
         method for them, with the rest of the state held, and it is regular if the index is 1.
         """
-        blocks, matrix, weights = self.blocks, self.matrix, weight[..., None]
-        if (mass := blocks.mass) is None:
+        blocks = self.blocks
+        matrix = self.matrix
+        weights = weight[..., None]
+        mass = blocks.mass
+        if mass is None:
             mass = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
         else:
             mass = self.mass()
@@ -155,7 +160,8 @@ class _Exits(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _EXITS and args[0].requires_grad:
-            self.taken, args = True, (args[0].detach(), *args[1:])
+            self.taken = True
+            args = (args[0].detach(), *args[1:])
         return func(*args, **(kwargs or {}))
 
 
@@ -189,7 +195,7 @@ def linearize(
         def pull(cotangents: Tensor) -> Tensor:
             return blocks.split(call.pull(blocks.join(cotangents)))[0]
 
-        matrix = jacobian(pull, main, bool(system.problem.per_sample), connected)
+        matrix = jacobian(pull, main, bool(system.problem.schedule.per_sample), connected)
         if tail is not None:
             units = blocks.join(main.new_zeros(len(tail), *main.shape), torch.eye(len(tail)).to(tail))
             tail = _finite(blocks.split(call.pull(units))[0].flatten(1))

@@ -29,7 +29,8 @@ def damped_newton(
         floor: Entries smaller than this are measured as if they were this large.
         groups: 1, or the number of rows if each is a problem of its own.
     """
-    x, eps = guess.detach(), torch.finfo(guess.dtype).eps
+    x = guess.detach()
+    eps = torch.finfo(guess.dtype).eps
     done = failed = torch.zeros(groups, 1, dtype=torch.bool, device=x.device)
     for _ in range(_ITERATIONS):
         solve = solver_at(x)
@@ -48,7 +49,8 @@ def damped_newton(
             if not to_host(worse.any()):
                 break
             delta = delta.where(~worse, delta / 2)
-        x, failed = x - delta, failed | worse
+        x = x - delta
+        failed = failed | worse
     found = done & ~failed
     return x.where(found, guess.detach()), found
 

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from odeflow.problem.errors import GradientError
 
+EXACT_ORDERS = 3
+"""How many orders of derivative plain autograd gets exactly through a root, such as an event's time."""
+
 
 def exact_to_order(root: Tensor, orders: int, what: str) -> Tensor:
     """`root`, whose first `orders` derivatives are as they were, and whose next one raises.

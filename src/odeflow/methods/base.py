@@ -1,15 +1,16 @@
 """What a method is given, and what it gives back."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from odeflow.control.controller import Controller
+from odeflow.control.norm import ErrorNorm
 from odeflow.field.system import System
+from odeflow.methods.tableau import Tableau
 
 
 class Point(NamedTuple):
@@ -27,30 +28,28 @@ class Point(NamedTuple):
     memory: tuple[Tensor, ...] = ()
 
 
-class Norm(Protocol):
-    """`control.norm.ErrorNorm`, as methods use it."""
-
-    def scale(self, y0: Tensor, y1: Tensor) -> Tensor: ...
-    def size(self, scaled: Tensor) -> Tensor: ...
-    def __call__(self, error: Tensor, y0: Tensor, y1: Tensor) -> Tensor: ...
-
-
 class Step(NamedTuple):
     """One attempt.
 
     Attributes:
-        h: The signed size `[clocks, 1]`. It is zero for clocks that stand still, and between stops that
-            coincide; a method must stay finite there.
+        increments: That of time, and then that of each of the problem's controlled terms.
         times: Gives the field's `t` at each of the fractions `nodes` of the step.
         derivatives: How many orders of derivative may be taken through the step. An iteration that has
             converged without autograd needs that many differentiable corrections.
+        controller: None on fixed steps.
     """
 
     system: System
-    norm: Norm
-    h: Tensor
+    norm: ErrorNorm
+    increments: Sequence[Tensor]
     times: Callable[[np.ndarray], Sequence[Tensor]]
     derivatives: int
+    controller: Controller | None
+
+    @property
+    def h(self) -> Tensor:
+        """The signed size `[clocks, 1]`. A method must stay finite at zero, where a clock stands still."""
+        return self.increments[0]
 
 
 class Interpolant(NamedTuple):
@@ -60,7 +59,7 @@ class Interpolant(NamedTuple):
     weights: np.ndarray
 
 
-class Verdict(NamedTuple):
+class ErrorEstimate(NamedTuple):
     """A step's ratio of error to tolerance, per row.
 
     A method of variable order adds the ratio and the error order by which to size the next step.
@@ -72,36 +71,34 @@ class Verdict(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """The result of an attempt. The verdict and the interpolant are computed only if they are asked for."""
+    """The result of an attempt. The interpolant and the error are computed only if they are asked for."""
 
     end: Point
-    verdict: Callable[[], Verdict]
     interpolant: Callable[[], Interpolant]
+    error: Callable[[], ErrorEstimate] | None = None
 
 
 class Method(ABC):
-    """A rule for one step. It keeps no state, and never writes into a tensor that it did not make."""
+    """A rule for one step. It never writes into a tensor that it did not make.
+
+    A step may be rejected or repeated, so whatever passes from one to the next goes in `Point.memory`.
+
+    Attributes:
+        order: That of the solution.
+        error_order: That of the error estimate (at the start, if it varies); None if there is none.
+        stability_limit: The largest stable h·|λ| on y′ = λy with λ < 0.
+        is_stiff: Whether it is meant for stiff problems, and takes a singular mass matrix.
+        tableau: One that describes the method whole, from which the compiled backends generate their code.
+    """
 
     name: str
-    is_implicit = False
-    """Whether it solves linear systems, and so can take stiff problems and a singular mass matrix."""
+    order: int
+    error_order: int | None = None
+    stability_limit = np.inf
+    is_stiff = False
+    tableau: Tableau | None = None
 
-    @property
-    @abstractmethod
-    def order(self) -> int:
-        """The order of the solution."""
-
-    @property
-    @abstractmethod
-    def error_order(self) -> int | None:
-        """The order of the error estimate (at the start, if it varies); None if there is none."""
-
-    @property
-    def stability_limit(self) -> float:
-        """The largest stable h·|λ| on y′ = λy with λ < 0."""
-        return np.inf
-
-    def start(self, system: System, t: Tensor, y: Tensor) -> Point:
+    def start(self, system: System, t: Tensor, y: Tensor, is_adaptive: bool) -> Point:
         """The first point, at the start and after each stop, jump or event."""
         return Point(y, system(t, y))
 

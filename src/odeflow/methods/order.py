@@ -33,9 +33,13 @@ def conditions(a: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _weigh(a: np.ndarray, tree: RootedTree) -> tuple[np.ndarray, float, int]:
-    row, target, size = np.ones(len(a)), 1.0, 1
+    row = np.ones(len(a))
+    target = 1.0
+    size = 1
     for branch_row, branch_target, branch_size in (_weigh(a, branch) for branch in tree):
-        row, target, size = row * (a @ branch_row), target * branch_target, size + branch_size
+        row = row * (a @ branch_row)
+        target = target * branch_target
+        size = size + branch_size
     return row, target / size, size
 
 

@@ -1,6 +1,7 @@
 """The solver's work: along one solve, and over the course of training."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,46 +9,43 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from odeflow.backends.eager import EagerRun
-from odeflow.gradients.base import Gradient, Start
-from odeflow.integrate.state import Clocks, Plan
-from odeflow.integrate.stepper import Stepper
-from odeflow.methods.base import Point, Trial
+from odeflow.backends.eager.forward import EAGER
+from odeflow.backends.protocol import Backend, Keep
+from odeflow.field.system import System
+from odeflow.gradients.base import Gradient
+from odeflow.integrate.options import Attempt, Options
+from odeflow.methods.base import Point
 from odeflow.problem.errors import InputError
-from odeflow.problem.problem import Outcome, Problem
-from odeflow.problem.solution import Stats
+from odeflow.problem.problem import Problem
+from odeflow.problem.solution import Outcome, Stats
 from odeflow.problem.status import Status
 from odeflow.problem.tree import Tree
 from odeflow.solve import solve
 
 
-class _Attempts(Gradient):
-    """Stands in for a gradient strategy, to note one clock's attempts as (time, size, accepted)."""
+class _Log(Gradient):
+    """Stands in for a gradient strategy, to observe one clock's attempts as (time, size, accepted)."""
 
     def __init__(self, clock: int) -> None:
         self.clock = clock
         self.rows: list[tuple[float, float, bool]] = []
 
-    def solve(self, problem: Problem, start: Start) -> Outcome:
-        clock, rows = self.clock, self.rows
-
-        class Noting(Stepper):
-            def _judge(
-                self, clocks: Clocks, plan: Plan, start: Point, trial: Trial
-            ) -> tuple[Clocks, np.ndarray]:
-                after, accepted = super()._judge(clocks, plan, start, trial)
-                size, stands = plan.end[clock] - plan.start[clock], after.status is clocks.status
-                if size > 0 and (after.rejected[clock] > clocks.rejected[clock] or stands & accepted[clock]):
-                    rows.append((plan.start[clock] * self.timeline.direction[clock], size, accepted[clock]))
-                return after, accepted
-
-        run = EagerRun(problem, Noting)
-        if not 0 <= clock < run.system.clocks:
+    def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
+        clocks = System(problem).clocks
+        if not 0 <= self.clock < clocks:
             raise InputError(
-                f"sample is {clock}, but the solve has {run.system.clocks} clock(s), counted from 0. "
+                f"sample is {self.clock}, but the solve has {clocks} clock(s), counted from 0. "
                 "Pass per_sample=True to give each row its own."
             )
-        return run.forward(None)
+        return EAGER.forward(problem, replace(options, observer=self), Keep())[0]
+
+    def before(self, attempt: Attempt) -> None:
+        pass
+
+    def after(self, attempt: Attempt, start: Point, end: Point, outcome: np.ndarray) -> None:
+        size = abs(attempt.t1[self.clock] - attempt.t0[self.clock])
+        if size and outcome[self.clock]:
+            self.rows.append((attempt.t0[self.clock], size, outcome[self.clock] > 0))
 
 
 def steps(
@@ -69,15 +67,17 @@ def steps(
         ax: Where to draw.
         options: Passed on to `solve`.
     """
-    attempts = _Attempts(sample)
+    attempts = _Log(sample)
     options.update(gradient=attempts, on_failure="status")
     solution = solve(field, y0, t, **options)
     time, size, accepted = np.reshape(attempts.rows, (-1, 3)).T
-    kept, ax = accepted > 0, ax or pyplot.gca()
+    kept = accepted > 0
+    ax = ax or pyplot.gca()
     ax.plot(time[kept], size[kept], ".-", linewidth=0.8, label=f"accepted ({kept.sum()})")
     ax.plot(time[~kept], size[~kept], "x", color="C3", label=f"rejected ({(~kept).sum()})")
     ax.set(xlabel="t", ylabel="step size", yscale="log")
-    if status := int(solution.status[sample]):
+    status = int(solution.status[sample])
+    if status:
         ax.set_title(f"failed: {Status(status).name}")
     ax.legend()
     return ax

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from odeflow.problem.devices import float64_device, moved, widest_float
 from odeflow.problem.errors import InputError, PrecisionWarning
-from odeflow.problem.layout import shared_rows
+from odeflow.problem.layout import shared_rows, working_dtype
 from odeflow.problem.tree import Tree, leaves_like, leaves_of, rebuild
 from odeflow.torch_private.transforms import to_host
 
@@ -22,12 +22,14 @@ def checked_state(y0: Tree, t: Any) -> tuple[Tree, list[Tensor]]:
     if isinstance(y0, Tensor) and y0.is_floating_point():
         return y0, [y0]
     leaves = leaves_of(y0)
-    if strays := [leaf for leaf in leaves if not isinstance(leaf, Tensor)] or ([] if leaves else [y0]):
+    strays = [leaf for leaf in leaves or [y0] if not isinstance(leaf, Tensor)]
+    if strays:
         raise InputError(
             f"y0 holds a {type(strays[0]).__name__} where a tensor belongs. "
             "Pass a tensor, as from torch.as_tensor(...), or a tuple, list or dict of tensors."
         )
-    if len(devices := {str(leaf.device) for leaf in leaves}) > 1:
+    devices = {str(leaf.device) for leaf in leaves}
+    if len(devices) > 1:
         raise InputError(
             f"The members of y0 are on {' and '.join(sorted(devices))}. Move them to one device."
         )
@@ -38,9 +40,10 @@ def checked_state(y0: Tree, t: Any) -> tuple[Tree, list[Tensor]]:
 
 
 def checked_clocks(
-    per_sample: bool | None, leaves: Sequence[Tensor], columns: Mapping[str, int]
+    per_sample: bool | None, leaves: Sequence[Tensor], times: Mapping[str, Any]
 ) -> bool | None:
-    """Whether each row has its own clock, given the times that came with a column per sample."""
+    """Whether each row has its own clock, given the times by name, of which some may have a column each."""
+    columns = {name: t.shape[1] for name, t in times.items() if t is not None and t.ndim == 2}
     if per_sample is False and columns:
         raise InputError(
             f"{next(iter(columns))} has a column per sample, but per_sample=False asks for one clock. "
@@ -58,6 +61,13 @@ def checked_clocks(
         if count != rows:
             raise InputError(f"{name} has {count} columns, but y0 has {rows} rows. Give a column per sample.")
     return True
+
+
+def checked_tolerances(rtol: Any, atol: Any, y0: Tree, is_adaptive: bool) -> tuple[Any, Any]:
+    """Both as `checked_tolerance` gives them, and under error control within reach of the state's type."""
+    rtol = checked_tolerance("rtol", rtol, y0)
+    atol = checked_tolerance("atol", atol, y0)
+    return _within_reach(rtol, atol, leaves_of(y0)) if is_adaptive else rtol, atol
 
 
 def checked_tolerance(name: str, tolerance: Any, y0: Tree) -> float | list[Tensor]:
@@ -114,10 +124,9 @@ def tightest(tolerance: float | Sequence[Tensor]) -> float:
     return min((float(leaf.min()) for leaf in tolerance if leaf.numel()), default=math.inf)
 
 
-def within_reach(
-    rtol: float | list[Tensor], atol: float | list[Tensor], leaves: Sequence[Tensor], dtype: torch.dtype
-) -> float | list[Tensor]:
-    """`rtol`, raised with a warning if the tolerances ask for more digits than `dtype` has."""
+def _within_reach(rtol: float | list[Tensor], atol: Any, leaves: Sequence[Tensor]) -> float | list[Tensor]:
+    """`rtol`, raised with a warning if the tolerances ask for more digits than the state has."""
+    dtype = working_dtype(leaves)
     eps = torch.finfo(dtype).eps
     if tightest(rtol) >= eps / 16:
         return rtol

@@ -22,7 +22,9 @@ class SolveError(OdeflowError, RuntimeError):
 
     def __init__(self, message: str, status: int = -1, time: float | None = None, sample: int | None = None):
         super().__init__(message)
-        self.status, self.time, self.sample = status, time, sample
+        self.status = status
+        self.time = time
+        self.sample = sample
 
 
 class GradientError(OdeflowError, RuntimeError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -45,3 +46,8 @@ class Event:
             raise InputError(
                 f"An event's direction is {self.direction!r}. Use 1 (rising), -1 (falling) or 0."
             )
+
+
+def wrapped(event: Event, condition: Callable[..., Any], action: Callable[..., Any]) -> Event:
+    """The same event, with each of its functions passed through a wrapper."""
+    return Event(condition(event.condition), event.action and action(event.action), event.direction)

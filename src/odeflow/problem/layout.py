@@ -34,7 +34,8 @@ class Layout:
         self.like = rebuild(y0, [None] * len(leaves))
         self.shapes = [leaf.shape for leaf in leaves]
         self.dtypes = [leaf.dtype for leaf in leaves]
-        self.dtype, self.device = working_dtype(leaves), leaves[0].device
+        self.dtype = working_dtype(leaves)
+        self.device = leaves[0].device
         rows = None if one_row else shared_rows(leaves)
         self.rows = 1 if rows is None else rows
         self.widths = [

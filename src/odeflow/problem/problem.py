@@ -1,125 +1,94 @@
-"""A checked problem, and the contract between it, a backend and a gradient strategy."""
-
-from __future__ import annotations
+"""What is to be solved: terms, an initial state and a schedule. How is a matter of `Options`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from odeflow.problem.hybrid import Event
-from odeflow.problem.solution import Stats
+from odeflow.problem.schedule import Schedule
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 
-if TYPE_CHECKING:
-    from odeflow.control.controller import Controller
-    from odeflow.methods.base import Method
 
-EVERY_STATE = 2**30
-"""As a budget of stored states: as many as the solve turns out to need."""
-
-
-@dataclass(slots=True, eq=False)
-class Problem:
-    """The arguments of `solve`, checked. Treat it as immutable, and vary it with `dataclasses.replace`.
+class ControlTerm(NamedTuple):
+    """One more summand of dy: field(t, y, *args) dX, for a path X such as a Brownian motion.
 
     Attributes:
-        field: `field(t, y, *args)`. A running cost is already part of it, and of `y0`.
-        y0: A tree of floating or complex tensors.
-        t: The output times as a tensor, `(T,)` or `(T, B)`; it may require a gradient.
-        times: The same on the host, in float64, `[T, 1 or B]`. Each column is monotone.
-        time_dtype: The type of the `t` that the field sees.
-        rtol: A float, or per leaf of `y0` a tensor that broadcasts against it. `atol` likewise.
-        step_size: A positive fixed step, or None for error control.
-        per_sample: True or False, or None where the backend may choose.
-        stops: `[K, 1 or B]` float64, in any order; those outside a clock's span, or NaN, are ignored.
-        jump_times: Likewise.
-        jump_deltas: Per leaf of `y0`, a tensor `[K, *leaf.shape]`.
+        increment: X(t₁) - X(t₀), from each clock's two times. A step may be repeated, so it keeps no state.
     """
 
     field: Callable[..., Tree]
-    args: tuple[Any, ...]
-    y0: Tree
-    t: Tensor
-    times: np.ndarray
-    time_dtype: torch.dtype
-    method: Method
-    controller: Controller
-    rtol: float | Sequence[Tensor]
-    atol: float | Sequence[Tensor]
-    step_size: float | None
-    max_steps: int
-    per_sample: bool | None
-    stops: Tensor | None = None
-    jump_times: Tensor | None = None
-    jump_deltas: Sequence[Tensor] = ()
-    events: Sequence[Event] = ()
-    mass: Tensor | None = None
-    dense: bool = False
-
-    def inputs(self) -> list[Tensor | None]:
-        """The tensors that the problem itself holds, in the order in which their gradients are returned."""
-        return [*leaves_of(self.y0), self.t, self.stops, self.jump_times, self.mass, *self.jump_deltas]
-
-    def with_inputs(self, inputs: Sequence[Any]) -> Problem:
-        """The same problem on other tensors of the same values, given in the order of `inputs()`."""
-        count = len(leaves_of(self.y0))
-        t, stops, jump_times, mass, *deltas = inputs[count:]
-        y0 = rebuild(self.y0, inputs[:count])
-        return replace(self, y0=y0, t=t, stops=stops, jump_times=jump_times, mass=mass, jump_deltas=deltas)
+    increment: Callable[[np.ndarray, np.ndarray], Tensor]
 
 
-@dataclass(slots=True, eq=False)
-class Outcome:
-    """What a backend's forward pass gives.
+@dataclass(frozen=True, slots=True, eq=False)
+class Terms:
+    """The equation M dy = field(t, y, *args) dt, plus its `controlled` terms.
 
     Attributes:
-        ys: Per leaf of `y0`, `[T, *leaf.shape]`; NaN from where a clock failed.
-        status: A `Status` per clock, as int64.
-        reached_t: How far each clock got, as float64.
-        culprit: Under one clock, the row to blame for a failure.
-        event_t: `[clocks]`, where the problem has events.
-        path: The dense output, if it was asked for: from times `[N, 1 or clocks]` to leaves `[N, ...]`.
+        mass: M, if it is singular. A regular one is part of the field.
+        has_cost: Whether the state is `(y, c)`, where c integrates a running cost.
     """
 
-    ys: Sequence[Tensor]
-    status: np.ndarray
-    reached_t: np.ndarray
-    stats: Stats
-    culprit: int | None = None
-    event_t: Tensor | None = None
-    path: Callable[[Tensor], Sequence[Tensor]] | None = None
+    field: Callable[..., Tree]
+    args: Sequence[Any] = ()
+    controlled: Sequence[ControlTerm] = ()
+    mass: Tensor | None = None
+    has_cost: bool = False
 
 
-class Run(Protocol):
-    """One problem on one backend. Building it raises `BackendError` if the backend cannot take the problem.
+class Inputs(NamedTuple):
+    """The tensors that a solve depends on, or their gradients, among which None is zero or not needed.
 
-    Autograd records nothing here: `odeflow.gradients` ties `forward` and `reverse` into the graph.
+    Attributes:
+        parameters: What the user's functions read and requires a gradient, each tensor once.
     """
 
-    problem: Problem
+    y0: Sequence[Any]
+    jump_deltas: Sequence[Any]
+    t: Any = None
+    stops: Any = None
+    jump_times: Any = None
+    mass: Any = None
+    parameters: Sequence[Any] = ()
 
-    @property
-    def reached(self) -> Sequence[Tensor]:
-        """After `forward`: every tensor that requires a gradient and that the user's functions read, once."""
+    def flat(self) -> list[Any]:
+        """Every entry, as autograd takes them."""
+        return [*self.y0, *self.jump_deltas, self.t, self.stops, self.jump_times, self.mass, *self.parameters]
 
-    def forward(self, states: int | None) -> Outcome:
-        """Solves. If `states` is given and a gradient is needed, keeps at most that many for `reverse`."""
+    def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
+        """With `function` applied to each tensor."""
+        return rebuild(self, [None if tensor is None else function(tensor) for tensor in self.flat()])
 
-    def check_unchanged(self) -> None:
-        """Raises `GradientError` if a tensor of `reached` has other values than in `forward`.
+    def need_gradients(self) -> bool:
+        """Whether any tensor requires one."""
+        return any(tensor is not None and tensor.requires_grad for tensor in self.flat())
 
-        It comes before the user's field is called again. Autograd's own count of writes misses those through
-        `.data`, and those of fused optimizers.
-        """
 
-    def reverse(self, cotangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        """The exact reverse of the steps taken; it may be called more than once.
+@dataclass(frozen=True, slots=True, eq=False)
+class Problem:
+    """A checked initial value problem. `y0` is a tree of floating or complex tensors."""
 
-        Takes a cotangent for each of `ys` (then for `event_t`, if there is one), and returns the gradients
-        of `problem.inputs()` followed by those of `reached`. None stands for zero, or for not needed.
-        Fills in the backward part of the outcome's `stats`.
-        """
+    terms: Terms
+    y0: Tree
+    schedule: Schedule
+
+    def with_terms(self, **changes: Any) -> "Problem":
+        return Problem(replace(self.terms, **changes), self.y0, self.schedule)
+
+    def with_schedule(self, **changes: Any) -> "Problem":
+        return Problem(self.terms, self.y0, replace(self.schedule, **changes))
+
+    def inputs(self, parameters: Sequence[Any]) -> Inputs:
+        """Its own tensors, beside the parameters that a backend has found."""
+        schedule = self.schedule
+        times = schedule.t, schedule.stops, schedule.jump_times
+        return Inputs(leaves_of(self.y0), schedule.jump_deltas, *times, self.terms.mass, parameters)
+
+    def with_inputs(self, inputs: Inputs) -> "Problem":
+        """The same problem on other tensors of the same values."""
+        problem = replace(self, y0=rebuild(self.y0, inputs.y0)).with_terms(mass=inputs.mass)
+        return problem.with_schedule(
+            t=inputs.t, stops=inputs.stops, jump_times=inputs.jump_times, jump_deltas=inputs.jump_deltas
+        )

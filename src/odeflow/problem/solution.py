@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
+from odeflow.problem.checks import as_tensor
 from odeflow.problem.errors import InputError
-from odeflow.problem.tree import Tree
+from odeflow.problem.times import as_times
+from odeflow.problem.tree import Tree, rebuild
 
 
 @dataclass(slots=True)
@@ -34,6 +37,29 @@ class Stats:
         if name not in self.__dataclass_fields__:
             raise KeyError(name)
         return getattr(self, name)
+
+
+class Outcome(NamedTuple):
+    """What a backend's forward pass gives, from which `solve` makes a `Solution`.
+
+    Attributes:
+        ys: Per leaf of `y0`, `[T, *leaf.shape]`; NaN from where a clock failed.
+        status: A `Status` per clock, as int64.
+        reached_t: How far each clock got, as float64.
+        culprit: Under one clock, the row to blame for a failure.
+        event_t: `[clocks]`, where the problem has events.
+        path: The dense output, if it was asked for: from times `[N, 1 or clocks]` to leaves `[N, ...]`.
+    """
+
+    ys: Sequence[Tensor]
+    status: np.ndarray
+    reached_t: np.ndarray
+    stats: Stats
+    culprit: int | None = None
+    event_t: Tensor | None = None
+    path: Callable[[Tensor], Sequence[Tensor]] | None = None
+    backend: str = "eager"
+    reason: str = "it was asked for"
 
 
 @dataclass(slots=True, eq=False)
@@ -66,3 +92,15 @@ class Solution:
         if self._path is None:
             raise InputError("This solution holds only its output times. Solve with dense=True to call it.")
         return self._path(times)
+
+
+def dense_output(path: Callable[[Tensor], Sequence[Tensor]], like: Tree) -> Callable[[Any], Tree]:
+    """An outcome's `path` as users call it: on any form of times, for states of the structure of `like`."""
+
+    def states(times: Any) -> Tree:
+        times = as_tensor("The times", times)
+        checked = as_times("The times", times)
+        leaves = path(checked[:, None] if checked.ndim == 1 else checked)
+        return rebuild(like, [leaf if times.ndim else leaf[0] for leaf in leaves])
+
+    return states

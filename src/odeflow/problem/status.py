@@ -19,7 +19,7 @@ class Status(IntEnum):
     CHATTER = 8
 
 
-_ADVICE = {
+ADVICE = {
     Status.MAX_STEPS: (
         "it used up max_steps. Raise max_steps or loosen the tolerances; if the problem is stiff, use "
         'method="rodas5" or "kvaerno5"'
@@ -40,7 +40,7 @@ _ADVICE = {
         "events pile up without end, as under a ball that has come to rest. Add an event without an action "
         "that stops the clock first, or end the solve earlier"
     ),
-    Status.BAD_START: ("y0 holds NaN or infinity. Check what produced it"),
+    Status.BAD_START: "y0 holds NaN or infinity. Check what produced it",
     Status.INCONSISTENT: (
         "no state near this one satisfies the algebraic equations, with index 1 and a finite field. Give a "
         "nearer guess for the algebraic variables, and check that the equations have a solution"
@@ -58,7 +58,7 @@ def failure(status: int, time: float, sample: int | None, failed: int = 1) -> So
     where = "" if sample is None else f" in sample {sample}"
     others = f" (and {failed - 1} more)" if failed > 1 else ""
     message = (
-        f"The solve failed at t = {time:.9g}{where}{others}: {_ADVICE[Status(status)]}. "
+        f"The solve failed at t = {time:.9g}{where}{others}: {ADVICE[Status(status)]}. "
         'With on_failure="status" and per_sample=True, the other samples go on.'
     )
     return SolveError(message, Status(status), time, sample)

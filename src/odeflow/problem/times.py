@@ -48,7 +48,8 @@ def output_times(t: Tensor) -> np.ndarray:
             f"t[{_place(t, ~np.isfinite(times))}] is not finite. Give finite times; pad a short column by "
             "repeating its last time."
         )
-    if (unordered := (gaps > 0).any(0) & (gaps < 0).any(0)).any():
+    unordered = (gaps > 0).any(0) & (gaps < 0).any(0)
+    if unordered.any():
         first = np.sign(np.take_along_axis(gaps, (gaps != 0).argmax(0)[None], 0))
         turns = np.concatenate([np.zeros_like(unordered)[None], gaps * first < 0])
         raise InputError(
@@ -67,9 +68,11 @@ def field_time_dtype(t: Tensor, times: np.ndarray, dtype: torch.dtype) -> torch.
     if dtype == torch.float64 or not times.size:
         return dtype
     if times.shape[1] == 1:
-        offset, span = abs(times.item(0)), abs(times.item(-1) - times.item(0))
+        offset = abs(times.item(0))
+        span = abs(times.item(-1) - times.item(0))
     else:
-        offset, span = np.abs(times[0]).max(), np.abs(times[-1] - times[0]).max()
+        offset = np.abs(times[0]).max()
+        span = np.abs(times[-1] - times[0]).max()
     if span == 0 or offset < _COARSE * span:
         return dtype
     if t.dtype == torch.float32:
@@ -82,12 +85,14 @@ def field_time_dtype(t: Tensor, times: np.ndarray, dtype: torch.dtype) -> torch.
     return t.dtype
 
 
-def stop_times(times: Tensor, t: Tensor) -> Tensor:
-    """Stops or jump times as float64 `[K, columns]`.
+def stop_times(times: Tensor | None, t: Tensor) -> Tensor | None:
+    """Stops or jump times as float64 `[K, columns]`, or None if there are none.
 
     One that differs from an output time only by rounding takes its value. Otherwise rounding would
     decide whether the output at 0.7 includes the jump at 0.7.
     """
+    if times is None or not len(times):
+        return None
     eps = max(torch.finfo(times.dtype).eps, torch.finfo(t.dtype).eps)
     t = in_float64(t.detach())
     stops = moved(times[:, None] if times.ndim == 1 else times, t.device, torch.float64)
@@ -95,7 +100,8 @@ def stop_times(times: Tensor, t: Tensor) -> Tensor:
         return stops
     outputs = t.reshape(len(t), -1)
     columns = max(stops.shape[1], outputs.shape[1])
-    stops, outputs = stops.expand(-1, columns), outputs.expand(-1, columns).T.sort().values.contiguous()
+    stops = stops.expand(-1, columns)
+    outputs = outputs.expand(-1, columns).T.sort().values.contiguous()
     exact = stops.detach().T.contiguous()
     slack = 2 * eps * exact.abs()
     nearest = outputs.gather(1, torch.searchsorted(outputs, exact - slack).clamp_max(len(t) - 1))
@@ -104,11 +110,11 @@ def stop_times(times: Tensor, t: Tensor) -> Tensor:
 
 def jump_deltas(jumps: Jumps, count: int, y0: Tree) -> Sequence[Tensor]:
     """Per leaf of `y0`, the `count` deltas at full shape."""
+    if not count:
+        return ()
     deltas = []
     for given, leaf in zip(leaves_like(y0, jumps.deltas, "Jumps.deltas"), leaves_of(y0), strict=True):
         delta = as_tensor("Jumps.deltas", given)
-        if not count:
-            delta = leaf.new_zeros(0)
         if delta.shape[:1] != (count,):
             raise InputError(
                 f"Jumps.deltas has shape {tuple(delta.shape)} for {count} times. Give {(count, *leaf.shape)}."

@@ -12,20 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch.utils._python_dispatch import TorchDispatchMode
-
-__all__ = [
-    "Guarded",
-    "TorchDispatchMode",
-    "arguments",
-    "calls_subgraphs",
-    "decomposition",
-    "dependent_sizes",
-    "extension_path",
-    "output_examples",
-    "storage_of",
-    "writes",
-]
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 VARIANTS = 32
 """Traces kept per `Guarded`. One more drops them all, so Dynamo's recompile limit is never met."""
@@ -155,7 +142,7 @@ def output_examples(graph: torch.fx.GraphModule) -> list[Tensor]:
     return [torch.empty(_shape(x), dtype=x.dtype, device=x.device) for x in examples]
 
 
-def dependent_sizes(graph: torch.fx.GraphModule, inputs: Container[int]) -> list[int]:
+def dependent_sizes(graph: torch.fx.GraphModule, inputs: Container[int | None]) -> list[int]:
     """How many entries each tensor had that the traced call computed from the inputs at those places."""
     placeholders = graph.graph.find_nodes(op="placeholder")
     dependent = {node for place, node in enumerate(placeholders) if place in inputs}
@@ -163,7 +150,8 @@ def dependent_sizes(graph: torch.fx.GraphModule, inputs: Container[int]) -> list
     for node in graph.graph.nodes:
         if dependent.intersection(node.all_input_nodes):
             dependent.add(node)
-            if isinstance(example := node.meta.get("example_value"), Tensor) and not example._is_view():
+            example = node.meta.get("example_value")
+            if isinstance(example, Tensor) and not example._is_view():
                 sizes.append(math.prod(_shape(example)))
     return sizes
 

@@ -17,7 +17,9 @@ class Override:
     """
 
     def __init__(self, change: Callable[[], Undo]) -> None:
-        self._change, self._lock, self._depth = change, threading.Lock(), 0
+        self._change = change
+        self._lock = threading.Lock()
+        self._depth = 0
 
     def __enter__(self) -> None:
         with self._lock:

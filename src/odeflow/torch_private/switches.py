@@ -31,7 +31,8 @@ def uncompiled() -> AbstractContextManager[Any]:
 
 def _use_all_of_float32() -> Undo:
     """PyTorch has older switches beside the newer ones, and refuses to read those while they differ."""
-    get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    get = torch._C._get_fp32_precision_getter
+    put = torch._C._set_fp32_precision_setter
     before = {product: get(*product) for product in _PRODUCTS}
     older: list[tuple[Any, Any, Any]] = [
         (torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, False),
@@ -40,7 +41,8 @@ def _use_all_of_float32() -> Undo:
     undos: list[Undo] = []
     for read, write, full in older:
         with suppress(RuntimeError):  # The program uses only the newer switch.
-            if (value := read()) != full:
+            value = read()
+            if value != full:
                 undos.append(partial(write, value))
                 write(full)
     for product in _PRODUCTS:

@@ -7,11 +7,24 @@ from odeflow.problem.errors import warn
 from odeflow.torchdiffeq import _impl as _impl
 from odeflow.torchdiffeq import api
 from odeflow.torchdiffeq.api import odeint, odeint_adjoint, odeint_dense, odeint_event
+from odeflow.torchdiffeq.errors import UnsupportedImport
 
 __all__ = ["install", "odeint", "odeint_adjoint", "odeint_dense", "odeint_event"]
 
 __version__ = "0.2.5"
 """The release of torchdiffeq whose interface this is."""
+
+
+class _Unsupported:
+    """The last finder of modules. It explains why torchdiffeq's other private ones are not found."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name.startswith("torchdiffeq._impl."):
+            raise UnsupportedImport(
+                f"odeflow's drop-in has no {name}: subclasses of torchdiffeq's solvers, and their helpers, "
+                "are not supported. Pass an odeflow.Tableau to odeflow.solve, or leave out install()."
+            )
 
 
 def install(backend: str = "eager") -> None:
@@ -27,3 +40,5 @@ def install(backend: str = "eager") -> None:
         del sys.modules[name]
     for suffix in ("", "._impl", "._impl.odeint", "._impl.adjoint"):
         sys.modules["torchdiffeq" + suffix] = importlib.import_module(__name__ + suffix)
+    if _Unsupported not in sys.meta_path:
+        sys.meta_path.append(_Unsupported)

@@ -7,26 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from odeflow.backends.choice import BackendChoice
+from odeflow.backends.choice import resolve_backend
 from odeflow.field.ambient import outside_compile
-from odeflow.gradients.backprop import Backprop
-from odeflow.problem.checks import as_tensor, tightest
+from odeflow.problem.checks import as_tensor, checked_tolerance, checked_tolerances, tightest
 from odeflow.problem.devices import moved
 from odeflow.problem.errors import InputError
+from odeflow.problem.pose import pose
 from odeflow.problem.problem import Problem
+from odeflow.problem.schedule import strictly_within
+from odeflow.problem.solution import dense_output
 from odeflow.problem.times import as_times
 from odeflow.problem.tree import Tree, leaves_of, rebuild
-from odeflow.solve import pose, solve
+from odeflow.solve import solve
 from odeflow.torch_private.transforms import is_transformed
-from odeflow.torchdiffeq.backward import RecipeAdjoint, adjoint_norm
+from odeflow.torchdiffeq.adjoint import RecipeAdjoint, adjoint_norm, declared
+from odeflow.torchdiffeq.call import Call
 from odeflow.torchdiffeq.errors import InputAssertion
 from odeflow.torchdiffeq.events import event_time, until_event
-from odeflow.torchdiffeq.recipe import UNLIMITED
-from odeflow.torchdiffeq.running import Call, declared
 from odeflow.torchdiffeq.solvers import read_recipe
 from odeflow.torchdiffeq.states import LenientField, contiguous, promoted, tolerance
 
-Options = Mapping[str, Any] | None
+Given = Mapping[str, Any] | None
 
 _default_backend = "eager"
 
@@ -34,7 +35,7 @@ _default_backend = "eager"
 def set_default_backend(backend: str) -> None:
     """Chooses the backend of the calls whose `options` name none."""
     global _default_backend
-    _default_backend = BackendChoice(backend).wanted
+    _default_backend = resolve_backend(backend).name
 
 
 @outside_compile
@@ -46,7 +47,7 @@ def odeint(
     rtol: Any = 1e-7,
     atol: Any = 1e-9,
     method: str | None = None,
-    options: Options = None,
+    options: Given = None,
     event_fn: Callable[..., Tensor] | None = None,
 ) -> Any:
     """Solves y′ = func(t, y) from y(t[0]) = y0, and differentiates the steps taken.
@@ -67,9 +68,8 @@ def odeint(
         0.3679
     """
     call = _call(func, y0, t, rtol, atol, method, options)
-    if call.recipe.scipy and torch.is_grad_enabled():
-        adjoint = RecipeAdjoint(recipe=call.recipe, options={}, parameters=(), controls_all=False)
-        call = replace(call, gradient=adjoint)
+    if call.recipe.is_scipy and torch.is_grad_enabled():
+        call = replace(call, adjoint=RecipeAdjoint(call.recipe, call.tolerances, False, call.outputs, {}))
     return _result(call, event_fn)
 
 
@@ -82,12 +82,12 @@ def odeint_adjoint(
     rtol: Any = 1e-7,
     atol: Any = 1e-9,
     method: str | None = None,
-    options: Options = None,
+    options: Given = None,
     event_fn: Callable[..., Tensor] | None = None,
     adjoint_rtol: Any = None,
     adjoint_atol: Any = None,
     adjoint_method: str | None = None,
-    adjoint_options: Options = None,
+    adjoint_options: Given = None,
     adjoint_params: Iterable[Tensor] | None = None,
 ) -> Any:
     """`odeint`, with its gradient from a solve backward in time, in memory that does not grow with the steps.
@@ -114,13 +114,11 @@ def odeint_adjoint(
         adjoint_options = {name: value for name, value in (options or {}).items() if name != "norm"}
     listed = func.parameters() if adjoint_params is None else adjoint_params  # type: ignore[attr-defined]
     parameters = [parameter for parameter in listed if parameter.requires_grad]
-    adjoint = _adjoint(
-        call, adjoint_rtol, adjoint_atol, adjoint_method or method, adjoint_options, parameters
+    tolerances = adjoint_rtol, adjoint_atol
+    adjoint = _adjoint(call, tolerances, adjoint_method or method, adjoint_options, parameters)
+    return _result(
+        replace(call, adjoint=adjoint, listed=None if adjoint_params is None else parameters), event_fn
     )
-    has_hooks = any(adjoint.recipe.callbacks) or not adjoint.controls_all
-    call.gradient, call.needs_eager = adjoint, "adjoint callbacks or a custom norm" if has_hooks else None
-    call.parameters = None if adjoint_params is None else parameters
-    return _result(call, event_fn, adjoint)
 
 
 def odeint_event(
@@ -155,74 +153,85 @@ def odeint_dense(
     rtol: Any = 1e-7,
     atol: Any = 1e-9,
     method: str | None = None,
-    options: Options = None,
+    options: Given = None,
 ) -> Callable[[Any], Tree]:
     """Solves from `t0` to `t1`, and returns the solution as a function of a time, or of a tensor of times."""
     call = _call(func, y0, as_tensor("t0 and t1", [t0, t1]).reshape(2), rtol, atol, method, options)
-    if call.recipe.scipy:
+    if call.recipe.is_scipy:
         raise InputError('"scipy_solver" has no dense output. Use a method such as "dopri5".')
-    call.problem.dense = True
-    path, like = call.solve()[0].path, call.problem.y0
+    path = replace(call, problem=call.problem.with_schedule(dense=True)).solve()[0].path
+    assert path is not None
+    states = dense_output(path, call.problem.y0)
 
     def solution(t_eval: Any) -> Tree:
-        assert path is not None
         times = as_tensor("t_eval", t_eval)
-        leaves = path(as_times("t_eval", times).reshape(-1, 1))
-        return contiguous(rebuild(like, [leaf if times.ndim else leaf[0] for leaf in leaves]))
+        return contiguous(states(times.flatten() if times.ndim else times))
 
     return solution
 
 
-def _call(func: Any, y0: Tree, t: Any, rtol: Any, atol: Any, method: str | None, options: Options) -> Call:
+def _call(func: Any, y0: Tree, t: Any, rtol: Any, atol: Any, method: str | None, options: Given) -> Call:
     try:
-        y0, t = promoted(y0), as_times("t", t)
+        t = as_times("t", t)
         if t.ndim != 1:
             raise InputError(f"t must be one dimensional, but has shape {tuple(t.shape)}.")
         recipe = read_recipe(method, options, func, t.dtype)
-        rtol, atol = tolerance("rtol", rtol, y0), tolerance("atol", atol, y0)
-        step_size = 1.0 if recipe.is_fixed else None  # `Recipe.applied` replaces it.
-        problem = pose(func, y0, t, (), recipe.method, rtol, atol, step_size, UNLIMITED, False, None)
+        problem = pose(func, promoted(y0), t, per_sample=False)
+        given = tolerance("rtol", rtol, problem.y0), tolerance("atol", atol, problem.y0)
+        tolerances = checked_tolerances(*given, problem.y0, not recipe.is_fixed)
     except InputError as error:
         raise InputAssertion(str(error)) from None
-    recipe.outputs = problem.times
-    return Call(problem, recipe, (options or {}).get("backend", _default_backend), Backprop())
+    times = problem.schedule.times[:, 0]
+    if recipe.stops is not None:
+        problem = problem.with_schedule(stops=strictly_within(recipe.stops, times))
+    return Call(problem, recipe, tolerances, (options or {}).get("backend", _default_backend), times)
 
 
 def _adjoint(
-    call: Call, rtol: Any, atol: Any, method: str | None, options: Mapping[str, Any], parameters: list[Tensor]
+    call: Call, given: Iterable[Any], method: str | None, options: Mapping[str, Any], parameters: list[Tensor]
 ) -> RecipeAdjoint:
     chosen = options.get("norm")
     if not (chosen is None or callable(chosen) or chosen == "seminorm"):
         raise InputError(f'The adjoint\'s norm is {chosen!r}. Give a function, or "seminorm".')
-    rtol, atol = (
-        None if value is None else tightest([as_tensor("An adjoint tolerance", x) for x in leaves_of(value)])
-        for value in (rtol, atol)
-    )
+    problem = call.problem
+    recipe = read_recipe(method, options, problem.terms.field, problem.schedule.t.dtype, "_adjoint")
+    pairs = zip(given, call.tolerances, strict=True)
     return RecipeAdjoint(
-        rtol=rtol,
-        atol=atol,
-        recipe=read_recipe(method, options, call.problem.field, call.recipe.t_dtype, "_adjoint"),
-        options={**options, "norm": adjoint_norm(chosen, call.recipe.norm, call.problem.y0)},
+        recipe=recipe,
+        tolerances=[forward if own is None else _tightest(own) for own, forward in pairs],
+        is_fixed=recipe.is_fixed or call.recipe.is_fixed,
+        outputs=call.outputs,
+        options={**options, "norm": adjoint_norm(chosen, call.recipe.norm, problem.y0)},
         parameters=parameters,
         controls_all=not callable(chosen),
     )
 
 
+def _tightest(given: Any) -> Any:
+    name = "An adjoint tolerance"
+    return checked_tolerance(name, tightest([as_tensor(name, part) for part in leaves_of(given)]), None)
+
+
 def _without_span(problem: Problem) -> Tree:
     """Every output is y0, but has a gradient by the times. Any method's step of no length gives it."""
-    field = LenientField(problem.field, problem.y0, None)
-    return solve(field, problem.y0, problem.t, step_size=1.0, gradient="backprop").ys
+    field = LenientField(problem.terms.field, problem.y0, None)
+    return solve(field, problem.y0, problem.schedule.t, step_size=1.0, gradient="backprop").ys
 
 
-def _result(call: Call, event_fn: Callable[..., Tensor] | None, adjoint: RecipeAdjoint | None = None) -> Any:
-    y0, t, times = call.problem.y0, call.problem.t, call.problem.times
+def _result(call: Call, event_fn: Callable[..., Tensor] | None) -> Any:
+    y0 = call.problem.y0
+    t = call.problem.schedule.t
+    has_span = call.outputs[0] != call.outputs[-1]
     posed = call if event_fn is None else until_event(call, event_fn)
-    if times[0] == times[-1] and (t.requires_grad or is_transformed()):
+    if not has_span and (t.requires_grad or is_transformed()):
         return contiguous(_without_span(call.problem))
-    if posed is None or times[0] == times[-1] or not any(leaf.numel() for leaf in leaves_of(y0)):
+    if posed is None or not has_span or not any(leaf.numel() for leaf in leaves_of(y0)):
         ys = rebuild(y0, [torch.stack([leaf] * len(t)) for leaf in leaves_of(y0)])
         return ys if event_fn is None else (t[0].clone(), ys)
-    outcome, run = posed.solve()
-    leaves = outcome.ys if adjoint is None else declared(outcome, run, adjoint.parameters, adjoint.options)
-    ys = rebuild(y0, leaves) if adjoint else contiguous(rebuild(y0, leaves))
+    outcome, read = posed.solve()
+    ys = (
+        declared(call.adjoint, y0, outcome.ys, read)
+        if call.adjoint and call.adjoint.options
+        else contiguous(rebuild(y0, outcome.ys))
+    )
     return ys if event_fn is None else (moved(event_time(outcome), t.device, t.dtype), ys)

@@ -10,10 +10,11 @@ from torch import Tensor
 from odeflow.problem.devices import in_float64
 from odeflow.problem.errors import InputError, warn
 from odeflow.problem.hybrid import Event
-from odeflow.problem.problem import Outcome
+from odeflow.problem.schedule import strictly_within
+from odeflow.problem.solution import Outcome
 from odeflow.problem.status import Status
+from odeflow.torchdiffeq.call import Call
 from odeflow.torchdiffeq.errors import InputAssertion, SolveAssertion
-from odeflow.torchdiffeq.running import Call
 from odeflow.torchdiffeq.states import contiguous
 
 _HORIZON = 1e30
@@ -22,36 +23,42 @@ _MOST_FIXED_STEPS = 20_000
 
 def until_event(call: Call, event_fn: Callable[..., Tensor]) -> Call | None:
     """The call with its end moved out of reach, or None if the event is met at the start."""
-    problem, recipe = call.problem, call.recipe
-    if len(problem.times) != 2 or problem.times[0] == problem.times[1]:
+    schedule = call.problem.schedule
+    grid = call.recipe.grid
+    if len(schedule.times) != 2 or schedule.times[0] == schedule.times[1]:
         raise InputError(
-            f"An event needs len(t) == 2, the start and a time that gives the direction. t is {problem.t}."
+            f"An event needs len(t) == 2, the start and a time that gives the direction. t is {schedule.t}."
         )
-    if recipe.scipy:
+    if call.recipe.is_scipy:
         raise InputError('"scipy_solver" cannot stop at an event. Use a method such as "dopri5".')
-    if recipe.is_fixed and recipe.step_size is None:
+    if grid and grid.step_size is None:
         raise InputAssertion(
             'An event under fixed steps requires a step_size. Pass options={"step_size": ...}.'
         )
     with torch.no_grad():
-        signs = event_fn(problem.t[0], problem.y0).sign()
+        signs = event_fn(schedule.t[0], call.problem.y0).sign()
     if not signs.all():
         warn(
             "event_fn is zero at the start, so the solve ends there. To find the next crossing, start "
             "a little off zero, or use odeflow.solve with an odeflow.Event."
         )
         return None
-    start, given_end = problem.times[:, 0]
-    reach = recipe.step_size * _MOST_FIXED_STEPS if recipe.step_size else _HORIZON
+    start, given_end = schedule.times[:, 0]
+    reach = grid.step_size * _MOST_FIXED_STEPS if grid and grid.step_size else _HORIZON
     times = np.array([start, start + np.copysign(reach, given_end - start)])
-    first = in_float64(problem.t[:1])
+    first = in_float64(schedule.t[:1])
     t = torch.cat([first, first.new_tensor(times[1:])])
     # With each condition made positive, the smallest is the first to cross zero.
     event = Event(lambda t, y: (event_fn(t, contiguous(y)) * signs).min())
+    problem = call.problem.with_schedule(
+        t=t,
+        times=times[:, None],
+        stops=strictly_within(call.recipe.stops, times),
+        events=[event],
+        time_scale=abs(given_end - start),
+    )
     return replace(
-        call,
-        problem=replace(problem, t=t, times=times[:, None], events=[event]),
-        recipe=replace(recipe, t_dtype=torch.float64, time_scale=abs(given_end - start)),
+        call, problem=problem, recipe=replace(call.recipe, grid=grid and replace(grid, dtype=torch.float64))
     )
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from odeflow.control.norm import ErrorNorm
-from odeflow.field.system import System
 from odeflow.problem.tree import Tree, leaves_of
 from odeflow.torch_private.transforms import to_host
 
@@ -36,8 +36,8 @@ def state_norm(state: Tree) -> Tensor:
 class WholeNorm(ErrorNorm):
     """Measures the whole state at once by a `Norm`, so its sizes have one entry where rows would be."""
 
-    def __init__(self, system: System, norm: Norm) -> None:
-        super().__init__(system.layout, system.problem.rtol, system.problem.atol, system.binding.autocast)
+    def __init__(self, norm: Norm, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._norm = norm
 
     def size(self, scaled: Tensor) -> Tensor:
@@ -46,6 +46,6 @@ class WholeNorm(ErrorNorm):
         self._latest = scaled
         return torch.as_tensor(self._norm(self.layout.tree(scaled))).abs().to(scaled).reshape(1)
 
-    def worst_row(self) -> int:
+    def worst_row(self, ratios: np.ndarray) -> int:
         """The row with the largest entry in what was measured last."""
         return int(to_host(self._latest.abs().amax(1)).argmax())

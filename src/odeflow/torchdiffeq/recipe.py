@@ -1,88 +1,66 @@
-"""A method's name and its `options`, read into what the engine needs."""
+"""A method's name and its `options`, read into the parts of a solve."""
 
-from __future__ import annotations
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from odeflow.control.controller import Controller
-from odeflow.integrate.stepper import Stepper
+from odeflow.integrate.options import Observer, Options
 from odeflow.methods.base import Method
-from odeflow.problem.problem import Problem
-from odeflow.torchdiffeq.norms import Norm, state_norm
+from odeflow.torchdiffeq.callbacks import UNLIMITED, Callbacks
+from odeflow.torchdiffeq.grid import Grid
+from odeflow.torchdiffeq.norms import Norm, WholeNorm, state_norm
+from odeflow.torchdiffeq.scipy_solver import ScipyMethod
 
-UNLIMITED = 2**31 - 1
-
-
-class Callbacks(NamedTuple):
-    """Each is called as `callback(t0, y0, dt)`, with `dt` positive."""
-
-    step: Callable[..., Any] | None = None
-    accept_step: Callable[..., Any] | None = None
-    reject_step: Callable[..., Any] | None = None
+_PATIENCE = 100_000
+"""The steps that chatter may take, unless `max_num_steps` is given."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
-    """How to solve. Treat it as immutable, and vary it with `dataclasses.replace`.
+    """How to solve, whatever the problem and the tolerances.
 
     Attributes:
-        stepper: Called with the recipe, then with the arguments of a `Stepper`.
-        t_dtype: The type of the caller's times, in which a grid is laid out.
-        dtype: That of the times which an adaptive method's callbacks get. The solver's own are on the host.
-        is_fixed: Whether there is no error control.
-        outputs: The times from each of which `max_num_steps` counts anew. The adjoint's checks are not.
+        dtype: That of the times which callbacks get, if it is given. The solver's own are on the host.
         stops: `[K]` float64, the times of `step_t` and `jump_t`.
-        perturb: Whether the field is called just inside the stops or the grid's points, never on them.
-        time_scale: For a solve that runs until an event, the length that stands in for its span.
-        checks_grid: Whether to warn of output times that are too far apart to serve as the grid.
-        scipy: The options of `solve_ivp`.
     """
 
-    stepper: Callable[..., Stepper]
     method: Method
-    t_dtype: torch.dtype
+    grid: Grid | None = None
     dtype: torch.dtype | None = None
-    is_fixed: bool = False
     controller: Controller = field(default_factory=Controller)
     norm: Norm = state_norm
     min_step: float = 0.0
     max_num_steps: int = UNLIMITED
-    outputs: np.ndarray = field(default_factory=lambda: np.zeros(0))
     stops: Tensor | None = None
-    step_size: float | None = None
-    grid_constructor: Callable[..., Tensor] | None = None
     perturb: bool = False
     callbacks: Callbacks = field(default_factory=Callbacks)
-    time_scale: float | None = None
-    checks_grid: bool = True
-    scipy: Mapping[str, Any] | None = None
 
     @property
-    def is_on_outputs(self) -> bool:
-        """Whether a fixed-step method's grid is the output times."""
-        return self.step_size is None and self.grid_constructor is None
+    def is_scipy(self) -> bool:
+        return isinstance(self.method, ScipyMethod)
 
-    def applied(self, problem: Problem) -> Problem:
-        """The problem, to be solved this way. A fixed step is as long as the grid lets it be."""
-        stops = self.stops
-        if stops is not None:
-            stops = stops[(stops > problem.times.min()) & (stops < problem.times.max())]
-            stops = stops[:, None] if len(stops) else None
-        step_size = math.inf if self.is_fixed else None
-        return replace(
-            problem, method=self.method, controller=self.controller, step_size=step_size, stops=stops
-        )
+    @property
+    def is_fixed(self) -> bool:
+        """Whether there is no error control."""
+        return self.grid is not None and not self.is_scipy
 
-    def steppers(self) -> Callable[..., Stepper]:
-        """A factory for `EagerRun`. Only its first stepper calls back: the others repeat those steps."""
-        unused = [self]
-        return lambda *arguments: self.stepper(
-            unused.pop() if unused else replace(self, callbacks=Callbacks()), *arguments
+    def options(
+        self, rtol: float | Sequence[Tensor], atol: float | Sequence[Tensor], observer: Observer | None
+    ) -> Options:
+        return Options(
+            method=self.method,
+            rtol=rtol,
+            atol=atol,
+            max_steps=UNLIMITED,
+            controller=self.controller,
+            grid=self.grid,
+            norm=partial(WholeNorm, self.norm),
+            observer=observer,
+            forced_step=self.min_step,
+            perturb=self.perturb or self.stops is not None,
+            patience=_PATIENCE if self.max_num_steps == UNLIMITED else self.max_num_steps,
         )

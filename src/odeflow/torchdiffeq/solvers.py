@@ -13,20 +13,21 @@ from odeflow.control.controller import Controller
 from odeflow.methods.base import Method
 from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta
 from odeflow.methods.explicit.tableaus import DOPRI5, EULER, HEUN, MIDPOINT
-from odeflow.methods.implicit.runge_kutta import IMPLICIT_TABLEAUS, ImplicitRungeKutta
-from odeflow.methods.multistep.bashforth import Adams, Cubic
+from odeflow.methods.implicit.runge_kutta import IMPLICIT_NAMES, ImplicitRungeKutta
+from odeflow.methods.interpolation import Reinterpolated
+from odeflow.methods.multistep.bashforth import FixedAdams
 from odeflow.methods.registry import resolve_method
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.errors import InputError, warn
 from odeflow.problem.times import as_times
-from odeflow.torchdiffeq.adaptive import AdaptiveStepper
+from odeflow.torchdiffeq.callbacks import UNLIMITED, Callbacks
 from odeflow.torchdiffeq.errors import InputAssertion
-from odeflow.torchdiffeq.grid import GridStepper
+from odeflow.torchdiffeq.grid import Grid
 from odeflow.torchdiffeq.norms import state_norm
-from odeflow.torchdiffeq.recipe import UNLIMITED, Callbacks, Recipe
-from odeflow.torchdiffeq.scipy_solver import ScipyStepper
+from odeflow.torchdiffeq.recipe import Recipe
+from odeflow.torchdiffeq.scipy_solver import ScipyMethod
 
-Options: TypeAlias = dict[str, Any]
+Given: TypeAlias = dict[str, Any]
 """Each reader below removes the options that it takes."""
 
 _HIGHEST_ADAMS_ORDER = 12
@@ -49,27 +50,24 @@ def _shampine() -> Method:
 @cache
 def _linear(tableau: Tableau) -> Method:
     """The method without an error estimate, and with a linear interpolant."""
-    a, b = tableau.a.tolist(), tableau.b.tolist()
+    a = tableau.a.tolist()
+    b = tableau.b.tolist()
     return ExplicitRungeKutta(Tableau(a, b, None, [[weight] for weight in b], tableau.name))
 
 
-def _adaptive(method: Callable[[], Method], options: Options, t_dtype: torch.dtype) -> Recipe:
+def _adaptive(method: Callable[[], Method], options: Given, t_dtype: torch.dtype) -> Recipe:
     names = {"safety": "safety", "dfactor": "min_factor", "ifactor": "max_factor"}
     names |= {"first_step": "first_step", "max_step": "max_step"}
     given = {ours: options.pop(theirs, None) for theirs, ours in names.items()}
     controller = Controller(**{name: float(value) for name, value in given.items() if value is not None})
-    stops = _stops(options.pop("step_t", None), options.pop("jump_t", None))
     return Recipe(
-        AdaptiveStepper,
         method(),
-        t_dtype,
         dtype=options.pop("dtype", None),
         controller=controller,
         norm=options.pop("norm", state_norm),
         min_step=min(float(options.pop("min_step", 0)), controller.max_step),
         max_num_steps=int(min(options.pop("max_num_steps", UNLIMITED), UNLIMITED)),
-        stops=stops,
-        perturb=stops is not None,
+        stops=_stops(options.pop("step_t", None), options.pop("jump_t", None)),
     )
 
 
@@ -86,57 +84,56 @@ def _stops(step_t: Any, jump_t: Any) -> Tensor | None:
     return stops
 
 
-def _fixed(method: Callable[[Options], Method], options: Options, t_dtype: torch.dtype) -> Recipe:
-    step_size, grid_constructor = options.pop("step_size", None), options.pop("grid_constructor", None)
-    interp, perturb = options.pop("interp", "linear"), bool(options.pop("perturb", False))
+def _fixed(method: Callable[[Given], Method], options: Given, t_dtype: torch.dtype) -> Recipe:
+    size = options.pop("step_size", None)
+    constructor = options.pop("grid_constructor", None)
+    interp = options.pop("interp", "linear")
     options.pop("norm", None)
-    if step_size is not None and grid_constructor is not None:
+    if size is not None and constructor is not None:
         raise InputError("step_size and grid_constructor are mutually exclusive. Give one of them.")
-    if step_size is not None and not 0 < (step_size := float(step_size)) < math.inf:
-        raise InputError(f"step_size is {step_size}. Give a positive size; the direction follows from t.")
+    if size is not None and not 0 < size < math.inf:
+        raise InputError(f"step_size is {size}. Give a positive size; the direction follows from t.")
     if interp not in ("linear", "cubic"):
         raise InputError(f'Unknown interpolation {interp!r}. Choose "linear" or "cubic".')
-    return Recipe(
-        GridStepper,
-        Cubic(method(options)) if interp == "cubic" else method(options),
-        t_dtype,
-        is_fixed=True,
-        step_size=step_size,
-        grid_constructor=grid_constructor,
-        perturb=perturb,
+    chosen = method(options)
+    grid = Grid(
+        t_dtype, size and float(size), constructor, isinstance(chosen, FixedAdams) and chosen.order > 3
     )
+    chosen = Reinterpolated(chosen, True) if interp == "cubic" else chosen
+    return Recipe(chosen, grid, t_dtype, perturb=bool(options.pop("perturb", False)))
 
 
-def _adams(name: str, is_implicit: bool, options: Options) -> Method:
-    max_order, max_iters = int(options.pop("max_order", _HIGHEST_ADAMS_ORDER)), options.pop("max_iters", 4)
+def _adams(name: str, is_implicit: bool, options: Given) -> Method:
+    max_order = int(options.pop("max_order", _HIGHEST_ADAMS_ORDER))
+    max_iters = options.pop("max_iters", 4)
     if max_order > _HIGHEST_ADAMS_ORDER:
         raise InputAssertion(f"max_order must be at most {_HIGHEST_ADAMS_ORDER}, but is {max_order}.")
     if max_order < 4:
         warn('max_order is below 4, so every step is one of "rk4". Raise it, or choose that method.')
-    return Adams(name, _linear(_THREE_EIGHTHS), max(max_order, 1), int(max_iters) if is_implicit else 0)
+    return FixedAdams(name, _linear(_THREE_EIGHTHS), max(max_order, 1), int(max_iters) if is_implicit else 0)
 
 
-def _implicit(name: str, options: Options) -> Method:
-    return ImplicitRungeKutta(name, int(options.pop("max_iters", 100)))
-
-
-def _scipy(options: Options, t_dtype: torch.dtype) -> Recipe:
-    limits: Options = {name: float(options.pop(name)) for name in ("min_step", "max_step") if name in options}
-    options.pop("norm", None)
-    return Recipe(
-        ScipyStepper, _shampine(), t_dtype, scipy={"method": options.pop("solver", "LSODA"), **limits}
+def _implicit(name: str, options: Given) -> Method:
+    return Reinterpolated(
+        ImplicitRungeKutta(name, int(options.pop("max_iters", 100)), is_lenient=True), False
     )
 
 
-def _embedded(method: str | Tableau) -> Callable[[Options, torch.dtype], Recipe]:
+def _scipy(options: Given, t_dtype: torch.dtype) -> Recipe:
+    limits: Given = {name: float(options.pop(name)) for name in ("min_step", "max_step") if name in options}
+    options.pop("norm", None)
+    return Recipe(ScipyMethod({"method": options.pop("solver", "LSODA"), **limits}), Grid(torch.float64))
+
+
+def _embedded(method: str | Tableau) -> Callable[[Given, torch.dtype], Recipe]:
     return partial(_adaptive, cache(lambda: resolve_method(method)))
 
 
-def _explicit(tableau: Tableau) -> Callable[[Options, torch.dtype], Recipe]:
+def _explicit(tableau: Tableau) -> Callable[[Given, torch.dtype], Recipe]:
     return partial(_fixed, lambda options: _linear(tableau))
 
 
-SOLVERS: dict[str, Callable[[Options, torch.dtype], Recipe]] = {
+SOLVERS: dict[str, Callable[[Given, torch.dtype], Recipe]] = {
     "dopri8": _embedded("dopri8"),
     "dopri5": partial(_adaptive, _shampine),
     "tsit5": _embedded("tsit5"),
@@ -152,7 +149,7 @@ SOLVERS: dict[str, Callable[[Options, torch.dtype], Recipe]] = {
         name: partial(_fixed, partial(_adams, name, name != "explicit_adams"))
         for name in ("explicit_adams", "implicit_adams", "fixed_adams")
     },
-    **{name: partial(_fixed, partial(_implicit, name)) for name in IMPLICIT_TABLEAUS},
+    **{name: partial(_fixed, partial(_implicit, name)) for name in IMPLICIT_NAMES},
     "scipy_solver": _scipy,
 }
 
@@ -166,15 +163,16 @@ def read_recipe(
         raise InputError(f'Invalid method "{method}". Choose one of {", ".join(SOLVERS)}.')
     if isinstance(SOLVERS[method], type):
         raise InputError(
-            f'"{method}" is a solver class added to SOLVERS, which odeflow cannot run. '
-            "Pass an odeflow.Tableau to odeflow.solve instead."
+            f'"{method}" is a solver class added to SOLVERS. Solver subclasses are not supported: '
+            "pass an odeflow.Tableau to odeflow.solve instead."
         )
     rest = {name: value for name, value in (options or {}).items() if name != "backend"}
     recipe = SOLVERS[method](rest, t_dtype)
     if rest:
         warn(f"{method}: Unexpected arguments {sorted(rest)}. This method ignores them; leave them out.")
     found = {name: getattr(func, f"callback_{name}{suffix}", None) for name in Callbacks._fields}
-    supported = Callbacks._fields[: 0 if recipe.scipy else 1 if recipe.is_fixed else None]
-    if unsupported := [f"callback_{name}{suffix}" for name in found if found[name] and name not in supported]:
+    supported = Callbacks._fields[: 0 if recipe.is_scipy else 1 if recipe.is_fixed else None]
+    unsupported = [f"callback_{name}{suffix}" for name in found if found[name] and name not in supported]
+    if unsupported:
         warn(f"Solver '{method}' does not support callbacks {unsupported}. Use an adaptive method for them.")
     return replace(recipe, callbacks=Callbacks(*(found[name] for name in supported)))

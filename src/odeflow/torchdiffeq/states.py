@@ -20,7 +20,8 @@ def flatten(leaves: Sequence[Tensor], lead: tuple[int, ...] = ()) -> Tensor:
 
 def unflatten(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     """The inverse of `flatten`."""
-    leaves, start = [], 0
+    leaves = []
+    start = 0
     for shape in shapes:
         leaves.append(flat[..., start : start + shape.numel()].view((*flat.shape[:-1], *shape)))
         start += shape.numel()
@@ -70,7 +71,8 @@ class LenientField:
     """
 
     def __init__(self, func: Callable[..., Any], y0: Tree, time_dtype: torch.dtype | None) -> None:
-        self.func, self.time_dtype = func, time_dtype
+        self.func = func
+        self.time_dtype = time_dtype
         self.shape = y0.shape if isinstance(y0, Tensor) else None
         is_sequence = isinstance(y0, tuple | list) and all(isinstance(member, Tensor) for member in y0)
         self.shapes = [member.shape for member in y0] if is_sequence else None
@@ -82,9 +84,10 @@ class LenientField:
             slope = self.func(t, y)
             return slope if getattr(slope, "shape", None) == self.shape else _broadcast(slope, y)
         slopes = self.func(t, contiguous(y))
-        if self.shapes is None or len(slopes := tuple(slopes)) != len(self.shapes):
+        if self.shapes is None:
             return slopes
-        return tuple(map(_reshaped, slopes, self.shapes))
+        slopes = tuple(slopes)
+        return tuple(map(_reshaped, slopes, self.shapes)) if len(slopes) == len(self.shapes) else slopes
 
 
 def _broadcast(slope: Any, y: Tensor) -> Any:

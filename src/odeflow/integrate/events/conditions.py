@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.integrate.interpolation import Piece
-from odeflow.integrate.state import Plan
-from odeflow.integrate.timeline import Timeline
+from odeflow.integrate.interpolation import LocalInterpolation
+from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.linalg.jacobian import recording
 from odeflow.problem.devices import moved
 from odeflow.problem.errors import InputError
@@ -33,32 +32,37 @@ class Tangents(NamedTuple):
 
 
 class Conditions:
-    """Evaluates the conditions on the path `piece`, which follows `plan`."""
+    """Evaluates the conditions on the path along one interval."""
 
-    def __init__(self, timeline: Timeline, plan: Plan, piece: Piece) -> None:
-        self.timeline, self.system = timeline, timeline.system
-        self.plan, self.piece = plan, piece
+    def __init__(self, timeline: Timeline, interval: Interval, path: LocalInterpolation) -> None:
+        self.timeline = timeline
+        self.system = timeline.system
+        self.interval = interval
+        self.path = path
 
     def positions(self, theta: np.ndarray) -> np.ndarray:
         """Unlike the field, a condition is called on a stop itself, so that a root there is seen."""
-        return np.minimum(self.plan.start + theta * np.abs(self.piece.h), self.plan.end)
+        return np.minimum(self.interval.start + theta * np.abs(self.path.h), self.interval.end)
 
-    def points(self, theta: np.ndarray, shift: Tensor | None = None) -> list[tuple[Tensor, Tensor]]:
+    def points(self, theta: np.ndarray, variation: Tensor | None = None) -> list[tuple[Tensor, Tensor]]:
         """The time and state at each row of fractions `[n, clocks]`."""
         layout = self.system.layout
         clock = np.tile(self.timeline.clocks, len(theta))
-        times = self.system.times(self.positions(theta) * self.timeline.direction, shift)
-        ys = self.piece.at(clock, (theta * self.piece.h).ravel(), shift)
+        times = self.system.times(self.positions(theta) * self.timeline.direction, variation)
+        ys = self.path.at(clock, (theta * self.path.h).ravel(), variation)
         return list(zip(times, ys.reshape(len(theta), layout.rows, layout.width), strict=True))
 
     def at(self, t: Tensor, y: Tensor) -> Tensor:
         """The values `[events, clocks]` at a packed state."""
         system = self.system
-        values = [self._checked(system.call(event.condition, t, y)) for event in system.problem.events]
+        values = [
+            self._checked(system.call(event.condition, t, y)) for event in system.problem.schedule.events
+        ]
         return torch.stack([moved(value, y.device, y.dtype).expand(system.clocks) for value in values])
 
     def _checked(self, result: Tensor | float) -> Tensor:
-        value, clocks = torch.as_tensor(result).reshape(-1), self.system.clocks
+        value = torch.as_tensor(result).reshape(-1)
+        clocks = self.system.clocks
         if len(value) not in (1, clocks) or not value.is_floating_point():
             raise InputError(
                 f"An event's condition gave {len(value)} values of {value.dtype} for {clocks} clock(s). "
@@ -77,9 +81,9 @@ class Conditions:
 
     def tangents(self, theta: np.ndarray) -> Tangents:
         """The rates and the noise at fractions `[clocks]`."""
-        piece = self.piece
+        path = self.path
         # A state inside a step is a sum, and is as uncertain as its terms are large.
-        travel = piece.polynomial[0].detach().abs().amax(0) * self.system.column(np.abs(theta * piece.h))
+        travel = path.polynomial[0].detach().abs().amax(0) * self.system.column(np.abs(theta * path.h))
 
         def nudged(nudges: Tensor) -> Tensor:
             """Per clock: a shift along the path, then the roundings of t and of each entry."""
@@ -88,7 +92,7 @@ class Conditions:
             of_y = nudges[:, 2:].reshape(y.shape) * (y.detach().abs() + travel.reshape(y.shape))
             return self.at(t + _resolution(t.dtype) * of_t, y + _resolution(y.dtype) * of_y)
 
-        nudges = piece.y.new_zeros(len(theta), 2 + piece.y.shape[1])
+        nudges = path.y.new_zeros(len(theta), 2 + path.y.shape[1])
         with recording(nudged, [nudges], connected=False) as recorded:
             values = recorded.value
             picks = torch.eye(len(values), dtype=values.dtype, device=values.device)

@@ -3,14 +3,14 @@
 Arrays of values are `[..., events, clocks]`, and `theta` is a fraction of the step, per clock.
 """
 
-import warnings
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 
-from odeflow.problem.errors import OdeflowWarning
+from odeflow.problem.errors import warn
 
 Sampler: TypeAlias = Callable[[np.ndarray], np.ndarray]
 """From fractions `[n, clocks]` to values `[n, events, clocks]`."""
@@ -65,21 +65,28 @@ def scan(
     A step suits the state, not the conditions, so it may hold many roots. The walk goes in windows, halved
     until a polynomial through the samples shows that no root can hide between them.
     """
-    found, width, windows = active & ~active, np.ones(len(active)), 0
-    while (walking := active & ~found & (bracket.low < 1)).any():
+    found = active & False
+    width = np.ones(len(active))
+    for windows in itertools.count(1):
+        walking = active & ~found & (bracket.low < 1)
+        if not walking.any():
+            break
         width = np.minimum(width, 1 - bracket.low)
         thetas = np.where(width < 1 - bracket.low, bracket.low + width * _NODES[1:, None], _rest(bracket.low))
         values = sample(thetas)
         rough = _may_hide_a_root(np.concatenate([bracket.before[None], values]), eps).any(0)
         split = walking & rough & (width > narrowest)
-        if (windows := windows + 1) > _MOST_WINDOWS and split.any():
-            split = split & ~split
-            message = "An event's condition varies too fast within a step, so a crossing may be missed. "
-            warnings.warn(message + "Pass controller=Controller(max_step=...).", OdeflowWarning, stacklevel=1)
+        if windows > _MOST_WINDOWS and split.any():
+            split = split & False
+            warn(
+                "An event's condition varies too fast within a step, so a crossing may be missed. "
+                "Pass controller=Controller(max_step=...)."
+            )
         for theta, value in zip(thetas, values, strict=True):
             looking = walking & ~split & ~found
             fired = looking & bracket.fires(value, directions).any(0)
-            bracket, found = bracket.move(theta, value, looking & ~fired, fired), found | fired
+            bracket = bracket.move(theta, value, looking & ~fired, fired)
+            found = found | fired
         width = np.where(split, width / 2, width * 2)
     return bracket, found
 
@@ -92,7 +99,8 @@ def _rest(low: np.ndarray) -> np.ndarray:
 def _may_hide_a_root(values: np.ndarray, eps: float) -> np.ndarray:
     values = np.nan_to_num(values, posinf=0, neginf=0)
     coefficients = np.tensordot(_TO_CHEBYSHEV, values, 1)
-    fine, sizes = np.tensordot(_TO_FINE_GRID, coefficients, 1), np.abs(coefficients)
+    fine = np.tensordot(_TO_FINE_GRID, coefficients, 1)
+    sizes = np.abs(coefficients)
     tail = sizes[-2:].sum(0)
     unresolved = (tail > 1e-3 * sizes[1:].max(0) + 16 * eps * sizes[0]) & (20 * tail > np.abs(fine).min(0))
     rises = np.diff(fine, axis=0)
@@ -108,9 +116,11 @@ def bisect(
     sample: Sampler, bracket: Bracket, found: np.ndarray, directions: np.ndarray, eps: float
 ) -> Bracket:
     """Closes each bracket that was found to the precision `eps`."""
-    while (wide := found & (bracket.high - bracket.low > eps)).any():
+    while True:
+        wide = found & (bracket.high - bracket.low > eps)
+        if not wide.any():
+            return bracket
         theta = (bracket.low + bracket.high) / 2
         (values,) = sample(theta[None])
         fired = bracket.fires(values, directions).any(0)
         bracket = bracket.move(theta, values, wide & ~fired, wide & fired)
-    return bracket

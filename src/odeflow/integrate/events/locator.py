@@ -1,7 +1,7 @@
 """Events: where in a step they fire, what they do to the state, and the gradient of their time.
 
 All events that are due at one moment fire, in the order listed, and before a jump at that time. Each has a
-transition of its own, with no time between them, so that each keeps the gradient of its own root.
+step of its own, with no time between them, so that each keeps the gradient of its own root.
 """
 
 from typing import NamedTuple
@@ -13,9 +13,9 @@ from torch import Tensor
 from odeflow.integrate.events.conditions import Conditions
 from odeflow.integrate.events.crossings import Bracket, Sampler, bisect, scan
 from odeflow.integrate.events.sides import Sides
-from odeflow.integrate.interpolation import Piece
-from odeflow.integrate.state import Plan
-from odeflow.integrate.timeline import Timeline
+from odeflow.integrate.interpolation import LocalInterpolation
+from odeflow.integrate.options import Options
+from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.linalg.orders import exact_to_order
 from odeflow.methods.base import Point
 from odeflow.problem.checks import tightest
@@ -61,25 +61,29 @@ class Search(NamedTuple):
     shorter: np.ndarray
 
 
-class Events:
+class EventLocator:
     """A problem's events. A clock stops on the near side of a root, so its state never crosses."""
 
-    def __init__(self, timeline: Timeline, derivatives: int) -> None:
-        self.timeline, self.system, self.derivatives = timeline, timeline.system, derivatives
-        self.events = self.system.problem.events
+    def __init__(self, timeline: Timeline, options: Options, derivatives: int) -> None:
+        self.timeline = timeline
+        self.system = timeline.system
+        self.derivatives = derivatives
+        self.events = timeline.schedule.events
         self._directions = np.array([[event.direction] for event in self.events])
         self._terminal = np.array([event.action is None for event in self.events])
         self._eps = torch.finfo(self.system.layout.dtype).eps
-        problem = self.system.problem
-        self._changes_state = bool(problem.jump_deltas) or not self._terminal.all()
-        self._shortens = problem.step_size is None and _AMPLIFIED * self._eps > tightest(problem.rtol)
+        self._changes_state = bool(timeline.schedule.jump_deltas) or not self._terminal.all()
+        self._shortens = options.is_adaptive and _AMPLIFIED * self._eps > tightest(options.rtol)
 
-    def restart(self, sides: Sides | None, fresh: np.ndarray, plan: Plan, piece: Piece) -> Sides:
+    def restart(
+        self, sides: Sides | None, fresh: np.ndarray, interval: Interval, path: LocalInterpolation
+    ) -> Sides:
         """The sides at the start of a step, where the `fresh` clocks have just passed a discontinuity."""
         if sides is not None and not fresh.any():
             return sides
         sides = sides or Sides.unknown(len(self.events), len(fresh))
-        conditions, start = Conditions(self.timeline, plan, piece), np.zeros(len(fresh))
+        conditions = Conditions(self.timeline, interval, path)
+        start = np.zeros(len(fresh))
         (value,) = conditions.sample(start[None])
         heading = np.zeros_like(value)
         if (sides.at_zero(value) & fresh).any():
@@ -87,17 +91,22 @@ class Events:
         return sides.restarted(fresh, value, heading)
 
     def locate(
-        self, sides: Sides, plan: Plan, piece: Piece, accepted: np.ndarray, may_shorten: np.ndarray
+        self,
+        sides: Sides,
+        interval: Interval,
+        path: LocalInterpolation,
+        accepted: np.ndarray,
+        may_shorten: np.ndarray,
     ) -> Search:
         """The next event of each clock that has `accepted` its step."""
-        conditions = Conditions(self.timeline, plan, piece)
+        conditions = Conditions(self.timeline, interval, path)
         searching = accepted & ~sides.due.any(0)
         bracket, found, shorter = self._first_root(conditions, sides, searching, may_shorten & self._shortens)
         sides = sides.moved_to(bracket)
         crossed = found & bracket.fires(bracket.after, self._directions)
         # A condition that steps through zero has a wide bracket, but that is no rounding.
         rounding = np.where(crossed, np.fmin(np.abs(bracket.after - bracket.before), 1e-4 * sides.reach), 0)
-        at_a_break = found | (searching & plan.lands & (shorter == 0))
+        at_a_break = found | (searching & interval.lands & (shorter == 0))
         imminent, noise = self._imminent(conditions, sides, bracket.low, rounding, at_a_break)
         position = conditions.positions(bracket.low)
         sides, stalled = sides.falling_due(crossed | imminent, position, rounding, noise)
@@ -123,9 +132,12 @@ class Events:
         than at its end. Where that can pass the tolerance, such a step is tried again, to end just past the
         root.
         """
-        size, whole = conditions.plan.end - conditions.plan.start, sides.bracket()
+        size = conditions.interval.end - conditions.interval.start
+        whole = sides.bracket()
         sample = _offset(conditions.sample, sides.offset)
-        narrowest = 0.1 * self._eps**0.5 * self.timeline.span / np.maximum(size, 1e-100)
+        narrowest = (
+            0.1 * self._eps**0.5 * self.timeline.span(conditions.interval.start) / np.maximum(size, 1e-100)
+        )
         bracket, found = scan(sample, whole, searching & (size > 0), self._directions, narrowest, self._eps)
         bracket = bisect(sample, bracket, found, self._directions, _ROUGHLY)
         acts = (bracket.fires(bracket.after, self._directions) & ~self._terminal[:, None]).any(0)
@@ -155,7 +167,8 @@ class Events:
         if not self._changes_state or not (near.any() or rounding.any()):
             return near & False, np.zeros_like(distance)
         rate, noise = conditions.tangents(theta)
-        speed, longest = np.nan_to_num(np.abs(rate), posinf=0), self._eps**0.5 * self.timeline.span
+        speed = np.nan_to_num(np.abs(rate), posinf=0)
+        longest = self._eps**0.5 * self.timeline.span(conditions.interval.start)
         # A condition that rounds coarsely, as one with a large offset does, blurs the moment itself.
         moment = np.minimum(2 * rounding / np.where(speed > 0, speed, np.inf), longest).max(0)
         noise = noise + speed * moment
@@ -165,35 +178,39 @@ class Events:
         return near & imminent & (sides.side * self._directions <= 0), noise
 
     def apply(
-        self, hits: Hits, plan: Plan, piece: Piece, end: Point, shift: Tensor | None
+        self, hits: Hits, interval: Interval, path: LocalInterpolation, end: Point, variation: Tensor | None
     ) -> tuple[Point, Tensor | None]:
-        """The point and the shift after the step, with the clocks that fired taken to their events."""
-        system, conditions = self.system, Conditions(self.timeline, plan, piece)
-        moved = None if piece.shift is None else self._time_shift(hits, conditions, piece.shift)
+        """The point and the variation after the step, with the clocks that fired taken to their events."""
+        system = self.system
+        conditions = Conditions(self.timeline, interval, path)
+        moved = path.variation and self._time_variation(hits, conditions, path.variation.t)
         ((t, y),) = conditions.points(hits.theta[None], moved)
         after = end.y
         for index, event in enumerate(self.events):
-            if (fired := hits.fired & (hits.event == index)).any():
+            fired = hits.fired & (hits.event == index)
+            if fired.any():
                 new = (
                     system.layout.flat(system.call(event.action, t, y), "An action's output")
                     if event.action
                     else y
                 )
                 after = new.where(system.column(fired), after)
-        if moved is not None and shift is not None:
-            shift = moved.where(system.tensor(hits.fired), shift)
-        return end._replace(y=after), shift
+        if moved is not None and variation is not None:
+            variation = moved.where(system.tensor(hits.fired), variation)
+        return end._replace(y=after), variation
 
-    def _time_shift(self, hits: Hits, conditions: Conditions, of_start: Tensor) -> Tensor:
+    def _time_variation(self, hits: Hits, conditions: Conditions, of_start: Tensor) -> Tensor:
         """Zeros that carry the gradient of the event times, by the implicit function theorem.
 
         Each Newton correction of g(t, y(t)) = 0 leaves the root in place, and makes one more order of its
         derivatives exact. An event without a root of its own moves with the one before it.
         """
-        system, clock = self.system, self.timeline.clocks
+        system = self.system
+        clock = self.timeline.clocks
         rate = conditions.tangents(hits.theta).rate[hits.event, clock]
         rooted = hits.fired & hits.rooted & ((rate != 0) | (hits.theta > 0))
-        rate, rooted = system.tensor(np.where(rooted, rate, 1.0)), system.tensor(rooted)
+        rate = system.tensor(np.where(rooted, rate, 1.0))
+        rooted = system.tensor(rooted)
         moved = torch.zeros_like(rate)
         for _ in range(self.derivatives):
             values = conditions.at(*conditions.points(hits.theta[None], moved)[0])

@@ -1,4 +1,4 @@
-"""The eighth-order method of Dormand and Prince, in the form of DOP853."""
+"""The eighth-order method of Dormand and Prince, as DOP853 (Hairer, Nørsett and Wanner I, section II.10)."""
 
 from functools import cached_property
 
@@ -7,9 +7,9 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-from odeflow.methods.base import Interpolant, Method, Point, Step, Trial, Verdict
+from odeflow.methods.base import ErrorEstimate, Interpolant, Method, Point, Step, Trial
 from odeflow.methods.explicit import dopri8_coefficients as coefficients
-from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta, terms_of, weighted_sum
+from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta, nonzero, weighted_sum
 from odeflow.methods.tableau import Tableau
 
 
@@ -25,17 +25,16 @@ class Dopri8(Method):
     error_order = 7
 
     def __init__(self) -> None:
-        self._main = ExplicitRungeKutta(Tableau(coefficients.STAGES, [*coefficients.STAGES[-1], 0]))
-        self._extra = [terms_of(np.array(row)) for row in coefficients.EXTRA_STAGES]
+        main = Tableau(coefficients.STAGES, [*coefficients.STAGES[-1], 0])
+        main.order = self.order  # It takes long to derive.
+        self._main = ExplicitRungeKutta(main)
+        self.stability_limit = main.stability_limit
+        self._extra = [nonzero(np.array(row)) for row in coefficients.EXTRA_STAGES]
         self._extra_nodes = np.array([sum(row) for row in coefficients.EXTRA_STAGES])
         self._errors = [
-            terms_of(np.array(weights))
+            nonzero(np.array(weights))
             for weights in (coefficients.FIFTH_ORDER_ERROR, coefficients.THIRD_ORDER_ERROR)
         ]
-
-    @property
-    def stability_limit(self) -> float:
-        return self._main.stability_limit
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -50,14 +49,14 @@ class Dopri8(Method):
     def attempt(self, step: Step, start: Point) -> Trial:
         slopes, end = self._main.stages(step, start)
 
-        def verdict() -> Verdict:
+        def error() -> ErrorEstimate:
             fifth, third = (
                 step.norm(step.h * weighted_sum(terms, slopes), start.y, end.y) for terms in self._errors
             )
             both = torch.hypot(fifth, third / 10).clamp_min(torch.finfo(fifth.dtype).tiny)
-            return Verdict(fifth * (fifth / both))
+            return ErrorEstimate(fifth * (fifth / both))
 
-        return Trial(end, verdict, lambda: self._interpolant(step, start.y, slopes))
+        return Trial(end, lambda: self._interpolant(step, start.y, slopes), error)
 
     def _interpolant(self, step: Step, y: Tensor, slopes: list[Tensor]) -> Interpolant:
         slopes = list(slopes)

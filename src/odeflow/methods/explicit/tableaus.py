@@ -85,3 +85,6 @@ TSIT5 = Tableau(
     ],
     name="tsit5",
 )
+
+TABLEAUS = [EULER, MIDPOINT, HEUN, RK4, BOSH3, DOPRI5, TSIT5]
+"""Those that `solve` knows by name."""

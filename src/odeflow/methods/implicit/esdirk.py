@@ -9,7 +9,7 @@ from torch import Tensor
 from odeflow.linalg.linearization import Blocks, Linearization, linearize
 from odeflow.linalg.newton import Function, SolverAt, through_root
 from odeflow.methods.base import Interpolant, Point, Step, Trial
-from odeflow.methods.explicit.runge_kutta import Terms, terms_of, weighted_sum
+from odeflow.methods.explicit.runge_kutta import Weights, nonzero, weighted_sum
 from odeflow.methods.implicit.stiff import StiffMethod, needs_graph
 from odeflow.methods.order import conditions
 from odeflow.torch_private.transforms import to_host
@@ -42,10 +42,10 @@ def _lagrange(nodes: np.ndarray, at: float) -> np.ndarray:
     return np.linalg.solve(nodes ** orders[:, None], at**orders)
 
 
-def _predictor(stage: int) -> Terms:
+def _predictor(stage: int) -> Weights:
     """A guess at a stage's slope from the three nearest before it. The last must repeat the sixth's state."""
     if stage == 6:
-        return terms_of((A[5, :6] - A[6, :6]) / _GAMMA)
+        return nonzero((A[5, :6] - A[6, :6]) / _GAMMA)
     nearest = np.argsort(np.abs(_NODES[:stage] - _NODES[stage]))[:3]
     return list(zip(nearest.tolist(), _lagrange(_NODES[nearest], _NODES[stage]).tolist(), strict=True))
 
@@ -58,9 +58,9 @@ def _interpolant() -> np.ndarray:
     return np.column_stack([lower, A[-1] - lower.sum(1)])
 
 
-_STAGES = [(terms_of(A[stage, :stage]), _predictor(stage)) for stage in range(1, 7)]
+_STAGES = [(nonzero(A[stage, :stage]), _predictor(stage)) for stage in range(1, 7)]
 _WEIGHTS = _interpolant()
-_ERROR = terms_of(A[6] - A[5])
+_ERROR = nonzero(A[6] - A[5])
 
 
 class Kvaerno5(StiffMethod):
@@ -88,7 +88,8 @@ class Kvaerno5(StiffMethod):
             y = y.where(~stages.failed, torch.nan)
         error = step.norm(step.h * weighted_sum(_ERROR, slopes), start.y, y)
         error = error.where(~stages.failed[:, 0], 100 + 0 * error)  # Cuts the step to about a third.
-        end, path = Point(y, blocks.times_mass(slopes[-1])), Interpolant(slopes, _WEIGHTS)
+        end = Point(y, blocks.times_mass(slopes[-1]))
+        path = Interpolant(slopes, _WEIGHTS)
         return self.trial(step, start, end, path, error, blocks, stages.solve)
 
 
@@ -100,11 +101,14 @@ class _Stages:
     """
 
     def __init__(self, step: Step, start: Point, linear: Linearization) -> None:
-        self.step, self.system, self.blocks = step, step.system, linear.blocks
-        self.is_adaptive = step.system.problem.step_size is None
+        self.step = step
+        self.system = step.system
+        self.blocks = linear.blocks
+        self.is_adaptive = step.controller is not None
         self.uses_time = linear.rate is not None or linear.is_opaque
         self.derivatives = step.derivatives if needs_graph(step, start) else 0
-        self.y, self.weight = start.y.detach(), _GAMMA * step.h
+        self.y = start.y.detach()
+        self.weight = _GAMMA * step.h
         with torch.no_grad():
             self.solve = linear.solver(self.weight)
         self.failed = torch.zeros_like(step.h, dtype=torch.bool)
@@ -127,12 +131,15 @@ class _Stages:
     @torch.no_grad()
     def _iterate(self, residual: Function, solver_at: SolverAt, known: Tensor, k: Tensor) -> Tensor:
         """Adaptive steps keep the first Jacobian, and can retreat. Fixed ones renew it at each iteration."""
-        weight, active, last = self.weight.detach(), ~self.failed, None
+        weight = self.weight.detach()
+        active = ~self.failed
+        last = None
         goal = _NEWTON_TOLERANCE if self.is_adaptive else _NEWTON_TOLERANCE**2
         for _ in range(_CHORD_ITERATIONS if self.is_adaptive else _FULL_ITERATIONS):
             delta = (self.solve if self.is_adaptive else solver_at(k))(residual(k)).detach()
             size = self._size(weight * delta, torch.addcmul(known, weight, k))
-            left, stalled = size, ~size.isfinite()
+            left = size
+            stalled = ~size.isfinite()
             if last is not None:
                 # The corrections to come sum to θ/(1 - θ) of this one, if each is θ times the last.
                 left = size.where(size >= last / 2, size * size / (last - size))
@@ -140,7 +147,8 @@ class _Stages:
             k = k - delta.where(active & ~stalled, 0)
             # A stall within the tolerance is rounding.
             self.failed = self.failed | (active & stalled & ~(size <= 1))
-            active, last = active & ~stalled & (left > goal), size
+            active = active & ~stalled & (left > goal)
+            last = size
             if not to_host(active.any()):
                 return k
         self.failed = self.failed | active
@@ -160,7 +168,7 @@ class _Stages:
         held = ahead < node * span - 8 * torch.finfo(t.dtype).eps * (t.detach().abs().reshape(-1, 1) + span)
         if not to_host(held.any()):
             return lambda y: self.system(t, y)
-        terms = terms_of(_lagrange(_INSIDE, node))
+        terms = nonzero(_lagrange(_INSIDE, node))
         return lambda y: weighted_sum(terms, [self.system(s, y) for s in inside]).where(
             held, self.system(t, y)
         )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from odeflow.linalg.linearization import Blocks, linearize
 from odeflow.methods.base import Interpolant, Point, Step, Trial
-from odeflow.methods.explicit.runge_kutta import terms_of, weighted_sum
+from odeflow.methods.explicit.runge_kutta import nonzero, weighted_sum
 from odeflow.methods.implicit.stiff import StiffMethod, needs_graph
 
 # The coefficients, as OrdinaryDiffEq.jl lists them.
@@ -48,7 +48,7 @@ _BEYOND_LINEAR = np.array([
 ])
 # fmt: on
 _WEIGHTS = np.diff(np.vstack([[-b for b in [*_SIXTH, 1, 1, 1]], _BEYOND_LINEAR, np.zeros(8)]), axis=0).T
-_STAGES = [(terms_of(np.array(a)), terms_of(np.array(c))) for a, c in zip(_A, _C, strict=True)]
+_STAGES = [(nonzero(np.array(a)), nonzero(np.array(c))) for a, c in zip(_A, _C, strict=True)]
 
 
 class Rodas5(StiffMethod):
@@ -64,20 +64,25 @@ class Rodas5(StiffMethod):
     gamma = _D[0]
 
     def attempt(self, step: Step, start: Point) -> Trial:
-        system, h, blocks = step.system, step.h, Blocks(step.system)
+        system = step.system
+        h = step.h
+        blocks = Blocks(step.system)
         t, *later = step.times(_NODES)
         linear = linearize(system, blocks, t, start.y, needs_graph(step, start), True)
         rate = _rate_by_differences(step, start.y, linear.value) if linear.is_opaque else linear.rate
-        change, solve = None if rate is None else h * rate, linear.solver(self.gamma * h)
+        change = None if rate is None else h * rate
+        solve = linear.solver(self.gamma * h)
 
         def stage(force: Tensor, d: float) -> Tensor:
             return self.gamma * solve(force if change is None or not d else force.add(change, alpha=d))
 
-        slopes, y = [stage(linear.value, _D[0])], start.y
+        slopes = [stage(linear.value, _D[0])]
+        y = start.y
         for t, (a, c), d in zip(later, _STAGES, _D[1:], strict=True):
             y = torch.addcmul(start.y, h, weighted_sum(a, slopes))
             slopes.append(stage(system(t, y) + blocks.times_mass(weighted_sum(c, slopes)), d))
-        end, path = Point(torch.addcmul(y, h, slopes[-1])), Interpolant(slopes, _WEIGHTS)
+        end = Point(torch.addcmul(y, h, slopes[-1]))
+        path = Interpolant(slopes, _WEIGHTS)
         return self.trial(step, start, end, path, step.norm(h * slopes[-1], start.y, end.y), blocks, solve)
 
 
@@ -86,4 +91,4 @@ def _rate_by_differences(step: Step, y: Tensor, slope: Tensor) -> Tensor:
     nodes = np.arange(1, 5) / 16
     weights = np.linalg.solve(nodes ** np.arange(1, 5)[:, None], np.eye(4)[0])
     changes = [step.system(t, y) - slope for t in step.times(nodes)]
-    return weighted_sum(terms_of(weights), changes) / step.h.where(step.h != 0, 1)
+    return weighted_sum(nonzero(weights), changes) / step.h.where(step.h != 0, 1)

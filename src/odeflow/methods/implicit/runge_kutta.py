@@ -13,10 +13,10 @@ from torch import Tensor
 
 from odeflow.linalg.krylov import Inverse, Product, gmres
 from odeflow.linalg.orders import exact_to_order
-from odeflow.methods.base import Point, Step, Trial
-from odeflow.methods.multistep.bashforth import FixedMethod, linear_trial
-from odeflow.methods.order import order_of
-from odeflow.problem.errors import warn
+from odeflow.methods.base import Interpolant, Method, Point, Step, Trial
+from odeflow.methods.order import natural_interpolant, order_of
+from odeflow.problem.errors import GradientError, warn
+from odeflow.torch_private.transforms import is_transformed
 
 
 def _collocation(*nodes: float) -> np.ndarray:
@@ -29,7 +29,7 @@ def _collocation(*nodes: float) -> np.ndarray:
 _GAMMA = 1 - sqrt(2) / 2
 _TRBDF2 = [sqrt(2) / 4, sqrt(2) / 4, _GAMMA]
 
-IMPLICIT_TABLEAUS = {
+_TABLEAUS = {
     "implicit_euler": _collocation(1),
     "implicit_midpoint": _collocation(1 / 2),
     "trapezoid": _collocation(0, 1),
@@ -40,29 +40,42 @@ IMPLICIT_TABLEAUS = {
     "sdirk2": np.array([[_GAMMA, 0], [1 - _GAMMA, _GAMMA], [1 - _GAMMA, _GAMMA]]),
     "trbdf2": np.array([[0, 0, 0], [_GAMMA, _GAMMA, 0], _TRBDF2, _TRBDF2]),
 }
+IMPLICIT_NAMES = tuple(_TABLEAUS)
 
 
 @cache
-def _order(name: str) -> int:
-    return order_of(IMPLICIT_TABLEAUS[name][:-1], IMPLICIT_TABLEAUS[name][-1])
+def _derived(name: str) -> tuple[int, np.ndarray]:
+    """The order and the interpolant."""
+    tableau = _TABLEAUS[name]
+    return order_of(tableau[:-1], tableau[-1]), natural_interpolant(tableau[:-1], tableau[-1])
 
 
-class ImplicitRungeKutta(FixedMethod):
-    """Solves kᵢ = f(t + cᵢh, y + h Σⱼ aᵢⱼkⱼ) for all stages at once.
+class ImplicitRungeKutta(Method):
+    """Solves kᵢ = f(t + cᵢh, y + h Σⱼ aᵢⱼkⱼ) for all stages at once (Hairer and Wanner II, section IV.5).
 
-    It leaves `is_implicit` false, so that `odeint_adjoint` solves backward with it until the path drifts.
+    It has no Jacobian, so it takes no singular mass matrix; and the adjoint solves backward with it.
+
+    Args:
+        is_lenient: Whether stages that do not converge cause a warning. Otherwise the step ends in NaN.
     """
 
-    def __init__(self, name: str, max_iters: int) -> None:
-        super().__init__(name, _order(name))
-        tableau, self.max_iters = IMPLICIT_TABLEAUS[name], max_iters
-        self._known = int(not tableau[0].any())
-        self._weights = tableau[self._known :]
+    def __init__(self, name: str, iterations: int = 100, is_lenient: bool = False) -> None:
+        self.name = name
+        self.iterations = iterations
+        self.is_lenient = is_lenient
+        self.order, self._interpolant = _derived(name)
+        self._known = int(not _TABLEAUS[name][0].any())
+        self._weights = _TABLEAUS[name][self._known :]
         self._nodes = self._weights[:-1].sum(1).round(14)
 
     def attempt(self, step: Step, start: Point) -> Trial:
         assert start.slope is not None
-        weights, times = step.system.tensor(self._weights), step.times(self._nodes)
+        if is_transformed():
+            raise GradientError(
+                f'{self.name!r} cannot run under torch.func or forward mode. Use "rodas5" or "kvaerno5".'
+            )
+        weights = step.system.tensor(self._weights)
+        times = step.times(self._nodes)
         known = start.slope[None][: self._known]
 
         def means(slopes: Tensor) -> Tensor:
@@ -73,19 +86,24 @@ class ImplicitRungeKutta(FixedMethod):
             return slopes - torch.stack([step.system(t, y) for t, y in zip(times, stages, strict=True)])
 
         with torch.no_grad():
-            slopes = self._newton(residual, start.y.new_zeros(len(times), *start.y.shape), start.y / step.h)
+            scale = float(start.y.abs().max()) / (float(step.h.abs().max()) or np.inf)
+            slopes = self._newton(residual, start.y.new_zeros(len(times), *start.y.shape), scale)
         if step.derivatives:
             slopes = _with_derivatives(residual, slopes, step.derivatives)
-        return linear_trial(step, start, means(slopes)[-1])
+        end = Point(torch.addcmul(start.y, step.h, means(slopes)[-1]))
+        return Trial(end, lambda: Interpolant([*known, *slopes], self._interpolant))
 
-    def _newton(self, residual: Product, slopes: Tensor, scale: Tensor) -> Tensor:
+    def _newton(self, residual: Product, slopes: Tensor, scale: float) -> Tensor:
         """The root. A change of the slopes by `scale` would change the stages by their own size."""
-        eps, previous, smallest = torch.finfo(slopes.dtype).eps, np.inf, float(scale.abs().max())
-        for _ in range(self.max_iters):
-            value, size = residual(slopes), smallest + float(slopes.abs().max())
+        eps = torch.finfo(slopes.dtype).eps
+        previous = np.inf
+        for _ in range(self.iterations):
+            value = residual(slopes)
+            size = scale + float(slopes.abs().max())
             nudge = eps**0.5 * (size or float(value.abs().max()))
             correction, left = gmres(_differences(residual, slopes, value, nudge), value, 10 * eps**0.5)
-            slopes, change = slopes - correction, float(correction.abs().max())
+            slopes = slopes - correction
+            change = float(correction.abs().max())
             if not np.isfinite(change):
                 break
             expected = change * min(max(change / previous, left), 1) if previous < np.inf else change
@@ -93,6 +111,8 @@ class ImplicitRungeKutta(FixedMethod):
             if left < 0.5 and (expected <= 4 * eps * size or has_stalled):
                 return slopes
             previous = change
+        if not self.is_lenient:
+            return slopes * torch.nan
         warn("The stages of an implicit step did not converge. Lower step_size, or raise max_iters.")
         return slopes
 
@@ -110,7 +130,8 @@ def _with_derivatives(residual: Product, root: Tensor, orders: int) -> Tensor:
     value = residual(root)
     if not value.requires_grad:
         return root
-    probed = residual(probe := root.clone().requires_grad_())
+    probe = root.clone().requires_grad_()
+    probed = residual(probe)
 
     def transposed(cotangent: Tensor) -> Tensor:
         return torch.autograd.grad(probed, probe, cotangent, True, torch.is_grad_enabled())[0]

@@ -8,30 +8,31 @@ from odeflow.field.system import System
 from odeflow.linalg.jacobian import equilibrated
 from odeflow.linalg.linearization import Blocks, Linearization, linearize
 from odeflow.linalg.newton import Function, damped_newton, through_root
-from odeflow.methods.base import Interpolant, Method, Point, Step, Trial, Verdict
-from odeflow.methods.explicit.runge_kutta import terms_of, weighted_sum
+from odeflow.linalg.orders import EXACT_ORDERS
+from odeflow.methods.base import ErrorEstimate, Interpolant, Method, Point, Step, Trial
+from odeflow.methods.explicit.runge_kutta import nonzero, weighted_sum
 from odeflow.problem.errors import InputError
 from odeflow.torch_private.transforms import is_transformed, to_host
 
-_DERIVATIVES = 3
+_ERROR_ORDER = 4
 _CHECKED_AT = np.array([0.3])
 _NEGLIGIBLE = 1e-2
 _SLACK = 3.0  # Errors between the ends are not carried on, so they may be a few tolerances.
 
 
 class StiffMethod(Method):
-    """A method for M·y′ = f whose stages all solve with the matrix M - γhJ."""
+    """A method for M·y′ = f whose stages all solve with M - γhJ (Hairer and Wanner II, chapter VI)."""
 
-    is_implicit = True
+    is_stiff = True
     order = 5
-    error_order = 4
+    error_order = _ERROR_ORDER
     gamma: float
 
-    def start(self, system: System, t: Tensor, y: Tensor) -> Point:
+    def start(self, system: System, t: Tensor, y: Tensor, is_adaptive: bool) -> Point:
         # The binding learns what the field reads from its first two calls, so neither may be a Jacobian's.
         system(t, y)
-        point = super().start(system, t, y)
-        point = point if system.problem.mass is None else _consistent(system, t, y)
+        point = super().start(system, t, y, is_adaptive)
+        point = point if system.problem.terms.mass is None else _consistent(system, t, y)
         return point._replace(memory=(y.new_zeros(2, system.clocks, 1),))
 
     def trial(
@@ -57,20 +58,22 @@ class StiffMethod(Method):
         worst = error if step.system.clocks > 1 else error.amax(0, keepdim=True)
         now = torch.stack([worst.clamp_min(_NEGLIGIBLE), step.h.detach().abs()])
 
-        def verdict() -> Verdict:
+        def estimate() -> ErrorEstimate:
             orders = np.arange(path.weights.shape[1])
             mean, speed = (
-                weighted_sum(terms_of(path.weights @ (factor * _CHECKED_AT**orders)), path.slopes)
+                weighted_sum(nonzero(path.weights @ (factor * _CHECKED_AT**orders)), path.slopes)
                 for factor in (_CHECKED_AT, orders + 1)
             )
             (t,) = step.times(_CHECKED_AT)
             defect = step.system(t, torch.addcmul(start.y, step.h, mean)) - blocks.times_mass(speed)
             between = step.norm(self.gamma / _SLACK * step.h * solve(defect), start.y, end.y)
-            expected = error * _trend(start.memory[0], now, self.error_order)
-            order = torch.full_like(between, self.error_order)
-            return Verdict(torch.maximum(error[:, 0], between), torch.maximum(expected[:, 0], between), order)
+            expected = error * _trend(start.memory[0], now, _ERROR_ORDER)
+            order = torch.full_like(between, _ERROR_ORDER)
+            return ErrorEstimate(
+                torch.maximum(error[:, 0], between), torch.maximum(expected[:, 0], between), order
+            )
 
-        return Trial(end._replace(memory=(now,)), verdict, lambda: path)
+        return Trial(end._replace(memory=(now,)), lambda: path, estimate)
 
 
 def _trend(before: Tensor, now: Tensor, order: int) -> Tensor:
@@ -84,7 +87,7 @@ def _trend(before: Tensor, now: Tensor, order: int) -> Tensor:
 
 def needs_graph(step: Step, start: Point) -> bool:
     """Whether derivatives can be taken through this step. The slope has read all that the field reads."""
-    tensors = [start.y, start.slope, step.h, step.system.problem.mass]
+    tensors = [start.y, start.slope, step.h, step.system.problem.terms.mass]
     return step.derivatives > 0 and (
         is_transformed() or any(x is not None and x.requires_grad for x in tensors)
     )
@@ -93,7 +96,8 @@ def needs_graph(step: Step, start: Point) -> bool:
 def _consistent(system: System, t: Tensor, given: Tensor) -> Point:
     """The point that satisfies the algebraic equations, and has the same M·y as the given one."""
     blocks = Blocks(system)
-    algebraic, zero = blocks.algebraic(), given.new_zeros(1, 1)
+    algebraic = blocks.algebraic()
+    zero = given.new_zeros(1, 1)
 
     def residual(y: Tensor) -> Tensor:
         return system(t, y).where(algebraic, blocks.times_mass(y - given))
@@ -109,13 +113,14 @@ def _consistent(system: System, t: Tensor, given: Tensor) -> Point:
         # Failed clocks get M = I and no residual, so that they put no NaN into the gradients of the others.
         with torch.no_grad():
             safe = _without_failures(linear, found)
-            solve, velocity = safe.solver(zero), safe.velocity(linear.value.where(found, 0)).detach()
+            solve = safe.solver(zero)
+            velocity = safe.velocity(linear.value.where(found, 0)).detach()
 
         def exact(y: Tensor) -> Tensor:
             """A zero row of M has a gradient too, through its term of M·y′."""
             return (residual(y) - blocks.times_mass(velocity).where(algebraic, 0)).where(found, 0)
 
-        y = through_root(y, exact, solve, _DERIVATIVES)
+        y = through_root(y, exact, solve, EXACT_ORDERS)
     return Point(y, system(t, y).where(found, torch.nan))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from odeflow.field.system import System
-from odeflow.methods.base import Interpolant, Method, Point, Step, Trial, Verdict
+from odeflow.methods.base import ErrorEstimate, Interpolant, Method, Point, Step, Trial
 from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta
 from odeflow.methods.explicit.tableaus import TSIT5
 from odeflow.problem.devices import moved, widest_float
@@ -51,20 +51,23 @@ class Adams(Method):
     error_order = 1
     stability_limit = 1.0  # That of the middle orders, at which a stiff problem settles.
 
-    def start(self, system: System, t: Tensor, y: Tensor) -> Point:
-        most = MOST_POINTS if system.problem.step_size is None else _FIXED_POINTS
+    def start(self, system: System, t: Tensor, y: Tensor, is_adaptive: bool) -> Point:
+        most = MOST_POINTS if is_adaptive else _FIXED_POINTS
         one = torch.ones(system.clocks, 1, dtype=torch.int64, device=y.device)
         ages = one.to(widest_float(y.device)).expand(most, -1, -1)
         return Point(y, system(t, y), History(y.new_zeros(()).expand(most + 1, *y.shape), ages, one, one))
 
     def attempt(self, step: Step, start: Point) -> Trial:
         assert start.slope is not None
-        past, dtype = History(*start.memory), start.y.dtype
+        past = History(*start.memory)
+        dtype = start.y.dtype
         index = torch.arange(len(past.guesses), device=start.y.device)[:, None, None]
         reach, alpha, beta = _ratios(step.h, past.ages.detach())
         differences = beta.where(index < past.known, 0).to(dtype) * (start.slope - past.guesses)
         guesses = pad(differences[:-1].cumsum(0), (0, 0, 0, 0, 1, 0))
-        means, older, newest = _means(alpha), index < past.points, index == past.points
+        means = _means(alpha)
+        older = index < past.points
+        newest = index == past.points
         predicted = (means.where(older, 0).to(dtype) * differences).sum(0)
         (t,) = step.times(np.ones(1))
         slope = step.system(t, torch.addcmul(start.y, step.h, predicted))
@@ -74,20 +77,16 @@ class Adams(Method):
         def interpolant() -> Interpolant:
             return _interpolant(alpha, differences.where(older, 0) + newest * surprise)
 
-        if step.system.problem.step_size is not None:
+        if step.controller is None:
             points = (past.points + 1).clamp_max(_FIXED_POINTS)
-            trial = Trial(Point(y, None, (guesses, reach, points, points)), _no_verdict, interpolant)
+            trial = Trial(Point(y, None, (guesses, reach, points, points)), interpolant)
             return _started(step, start, trial, past.points < _FIXED_POINTS)
         with torch.no_grad():
             near = guesses.gather(0, _candidates(past).expand(-1, *y.shape))
             errors = step.norm(step.h * (slope - near), start.y, y)
-            verdict, points = _judge(step.system, errors.detach(), alpha.detach(), means.detach(), past)
+            error, points = _judge(step, errors.detach(), alpha.detach(), means.detach(), past)
         known = torch.minimum(past.known, past.points) + 1
-        return Trial(Point(y, None, (guesses, reach, points, known)), lambda: verdict, interpolant)
-
-
-def _no_verdict() -> Verdict:
-    raise AssertionError("Fixed steps are not judged.")
+        return Trial(Point(y, None, (guesses, reach, points, known)), interpolant, lambda: error)
 
 
 def _ratios(h: Tensor, ages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,9 +127,11 @@ def _candidates(past: History) -> Tensor:
 
 
 def _judge(
-    system: System, errors: Tensor, alpha: Tensor, means: Tensor, past: History
-) -> tuple[Verdict, Tensor]:
-    """The verdict and the next k, from the sizes `[3, rows]` of h·Φ at each candidate for k."""
+    step: Step, errors: Tensor, alpha: Tensor, means: Tensor, past: History
+) -> tuple[ErrorEstimate, Tensor]:
+    """The error and the next k, from the sizes `[3, rows]` of h·Φ at each candidate for k."""
+    assert step.controller is not None
+    system = step.system
     errors = (errors if system.clocks > 1 else errors.amax(1, keepdim=True))[..., None].to(alpha)
     near = _candidates(past)
     constants = system.tensor(_error_constants(), alpha.dtype)[near]
@@ -139,13 +140,14 @@ def _judge(
     counts = torch.arange(1, len(alpha) + 1, device=alpha.device)[:, None, None]
     evened = (counts * alpha).cumprod(0).gather(0, near - 1)  # What equal steps would make of Φ.
     shrinks = (_MARGIN * constants * evened * errors) ** (1 / (near + 1))
-    shrinks = shrinks.clamp_min(system.problem.controller.safety / _GROWTH)
+    shrinks = shrinks.clamp_min(step.controller.safety / _GROWTH)
     # Where growth is all that limits the step, the order makes for that of fixed steps, which is stable.
     best = (shrinks * (1 + 1e-6 * (near - _FIXED_POINTS).abs())).argmin(0, keepdim=True)
-    points, shrink = near.gather(0, best)[0], shrinks.gather(0, best)[0]
+    points = near.gather(0, best)[0]
+    shrink = shrinks.gather(0, best)[0]
     ratio = constant * errors[1]
     parts = [ratio, shrink ** (points + 1), points.to(alpha)]
-    return Verdict(*(part[:, 0].expand(system.layout.rows) for part in parts)), points
+    return ErrorEstimate(*(part[:, 0].expand(system.layout.rows) for part in parts)), points
 
 
 def _interpolant(alpha: Tensor, differences: Tensor) -> Interpolant:
@@ -165,9 +167,10 @@ def _started(step: Step, start: Point, trial: Trial, young: Tensor) -> Trial:
     starter = _STARTER.attempt(step, start)
 
     def interpolant() -> Interpolant:
-        own, other = trial.interpolant(), starter.interpolant()
+        own = trial.interpolant()
+        other = starter.interpolant()
         slopes = [slope.where(~young, 0) for slope in own.slopes] + [k.where(young, 0) for k in other.slopes]
         padding = own.weights.shape[1] - other.weights.shape[1]
         return Interpolant(slopes, np.vstack([own.weights, np.pad(other.weights, [(0, 0), (0, padding)])]))
 
-    return Trial(trial.end._replace(y=starter.end.y.where(young, trial.end.y)), trial.verdict, interpolant)
+    return Trial(trial.end._replace(y=starter.end.y.where(young, trial.end.y)), interpolant)

@@ -1,1 +1,1 @@
-"""From a traced field to the C++ text of its kernel."""
+"""From a traced field to C++: frontend.py records it, lower.py makes a row's program, emit.py its text."""

@@ -1,9 +1,11 @@
-"""The whole text of a kernel: its constants, the headers, and the field between them."""
+"""The files of a kernel: the headers in kernels/, and the two that are generated, config.h and field.h."""
 
 import os
 from enum import Enum, auto
 from functools import cache
 from importlib.resources import files
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,16 +14,18 @@ from odeflow.backends.native.compiler.emit import Emitter
 from odeflow.backends.native.compiler.emit_warp import WarpEmitter
 from odeflow.backends.native.compiler.lower import Lowered
 from odeflow.backends.native.compiler.program import Dense
-from odeflow.control.chatter import HALVINGS, LOOK_AHEAD, RETURN
-from odeflow.control.rest import STEPS_AT_REST
-from odeflow.control.stiffness import CHECK_EVERY
+from odeflow.control import chatter, controller, first_step, rest, steps, stiffness
+from odeflow.control.norm import smallest_atol
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.errors import BackendError
+from odeflow.problem.status import Status
 
 THREAD_CELLS = 512
 """The most values that a CUDA thread may compute. It keeps them, for each stage, in its local memory."""
 
-WARP_CELLS, WARP_WIDTH, WARP_WEIGHTS = 2560, 64, 2**17
+WARP_CELLS = 2560
+WARP_WIDTH = 64
+WARP_WEIGHTS = 2**17
 """A warp's values must fit in shared memory; each thread keeps the state and a 32nd of the gradients."""
 
 _CROSSOVER = 256
@@ -53,8 +57,8 @@ def asked_layout() -> str:
 
 def cuda_holder(field: Lowered) -> Holder:
     """A thread for a tiny field and a warp for a larger one, unless ODEFLOW_CUDA_LAYOUT names one."""
-    cells, steps = Emitter(field).cells, field.program.steps
-    weights = sum(step.operands[0].index.size for step in steps if isinstance(step, Dense))
+    cells = Emitter(field).cells
+    weights = sum(step.operands[0].index.size for step in field.program.steps if isinstance(step, Dense))
     fits = {
         Holder.THREAD: cells <= THREAD_CELLS,
         Holder.WARP: cells <= WARP_CELLS and sum(field.widths) <= WARP_WIDTH and weights <= WARP_WEIGHTS,
@@ -63,7 +67,8 @@ def cuda_holder(field: Lowered) -> Holder:
     holders = [holder for holder in fits if not asked or holder.value == asked]
     if not holders:
         raise BackendError(f"ODEFLOW_CUDA_LAYOUT is {asked!r}. Set it to thread or warp, or unset it")
-    if not (fitting := [holder for holder in holders if fits[holder]]):
+    fitting = [holder for holder in holders if fits[holder]]
+    if not fitting:
         raise BackendError(
             f"the field is too large for a CUDA {holders[-1].value}: a row has {sum(field.widths)} entries, "
             f"{cells} values and {weights} weights"
@@ -71,68 +76,94 @@ def cuda_holder(field: Lowered) -> Holder:
     return fitting[0 if cells < _CROSSOVER else -1]
 
 
-def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, holder: Holder = Holder.LANE) -> str:
+class Source(NamedTuple):
+    """The generated headers, and the name of the header that has the entry points."""
+
+    config: str
+    field: str
+    entry: str
+
+    def files(self) -> dict[str, str]:
+        """Every header by name."""
+        return {**headers(), "config.h": self.config, "field.h": self.field}
+
+
+@cache
+def headers() -> dict[str, str]:
+    paths = files("odeflow.backends.native").joinpath("kernels").iterdir()
+    return dict(
+        sorted((path.name, path.read_text(encoding="utf-8")) for path in paths if path.name.endswith(".h"))
+    )
+
+
+def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, holder: Holder = Holder.LANE) -> Source:
     """C++ for the CPU or for CUDA."""
     emitter = WarpEmitter(field) if holder is Holder.WARP else Emitter(field)
-    is_adjoint, cuda = passes is Passes.ADJOINT, holder is not Holder.LANE
-    text = emitter.source(passes is not Passes.FORWARD, is_adjoint)
-    widths, norm_widths, cells = field.widths, field.norm_widths, _aligned(emitter.cells)
-    if holder is Holder.WARP:
-        text += f"constexpr int WARP_CELLS = {cells}, FIELD_WIDTH = {sum(widths)};\n{_header('warp_field')}"
-        cells = _aligned(sum(widths) + 1)
-    if is_adjoint:
-        widths, norm_widths = [*widths, *widths, 1], [*norm_widths, *norm_widths, 1]
-        text = f"{text}constexpr int PLAIN_CELLS = {cells};\n{_header('augment')}"
-        cells = _aligned(sum(widths) + 1) + 2 * cells
-    in_lanes = field.rows > 1 and not cuda
-    regroups = in_lanes and not is_adjoint and cells >= _WORTH_REGROUPING
-    integers = {
-        "LEAVES": len(widths),
-        "WIDTH": sum(widths),
-        "TIME": sum(widths),
-        "CELLS": cells,
-        "USES_TIME": int(field.time in emitter.read_elsewhere),
-        "TENSORS": max(1, field.prelude.size + field.has_integers),
-        "NUMBERS": max(1, len(field.program.numbers)),
-        # The adjoint's quadrature needs the cells of every stage, so it always evaluates the first.
-        "FSAL": int(tableau.fsal and not is_adjoint),
-        "CHECK_EVERY": CHECK_EVERY,
-        "LOOK_AHEAD": LOOK_AHEAD,
-        "HALVINGS": HALVINGS,
-        "RETURN": RETURN,
-        "STEPS_AT_REST": STEPS_AT_REST,
+    dense = "dense.h" if holder is Holder.LANE else f"{holder.value}_dense.h"
+    text = emitter.source(passes is not Passes.FORWARD, passes is Passes.ADJOINT)
+    config = [
+        '#pragma once\n#include "platform.h"',
+        f"enum Status {{ {', '.join(f'{status.name} = {status.value}' for status in Status)} }};",
+        *map(_namespace, [chatter, controller, first_step, rest, steps, stiffness]),
+        *_shapes(field, emitter, passes, holder),
+        *_method(tableau, passes),
+    ]
+    entry = "cpu.h" if holder is Holder.LANE else "cuda.h"
+    return Source("\n".join(config), f'#pragma once\n#include "{dense}"\n{text}', entry)
+
+
+def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) -> list[str]:
+    """The solver's state is the field's leaves; the adjoint's is those twice, and a sketch (augment.h)."""
+    is_adjoint = passes is Passes.ADJOINT
+    widths = [*field.widths, *field.widths, 1] if is_adjoint else field.widths
+    plain_cells = _aligned(sum(field.widths) + 1 if holder is Holder.WARP else emitter.cells)
+    cells = _aligned(sum(widths) + 1) + 2 * plain_cells if is_adjoint else plain_cells
+    in_lanes = field.rows > 1 and holder is Holder.LANE
+    switches = {
+        "ROWS_IN_LANES": in_lanes,
+        "WARP_PER_ROW": holder is Holder.WARP,
+        "REVERSIBLE": passes is not Passes.FORWARD,
+        "REGROUPS": in_lanes and not is_adjoint and cells >= _WORTH_REGROUPING,
+        "ADJOINT": is_adjoint,
     }
-    last = {
-        Passes.FORWARD: ["stream"] * regroups,
-        Passes.REVERSIBLE: ["reverse", *["regroup"] * regroups],
-        Passes.ADJOINT: ["adjoint"],
-    }
-    parts = [
+    return [
         f"typedef {'double' if field.dtype == torch.float64 else 'float'} S;",
-        f"#define ROWS_IN_LANES {int(in_lanes)}",
-        f"#define WARP_PER_ROW {int(holder is Holder.WARP)}",
-        f"#define REVERSIBLE {int(passes is not Passes.FORWARD)}",
-        f"#define REGROUPS {int(regroups)}",
-        f"#define ADJOINT {int(is_adjoint)}",
-        *(f"constexpr int {name} = {value};" for name, value in integers.items()),
-        *map(_header, ["lanes", "math", *(["cuda_dense", f"{holder.value}_dense"] if cuda else ["dense"])]),
+        *(f"#define {name} {int(value)}" for name, value in switches.items()),
+        *_constants(
+            **array_sizes(field),
+            MEMBERS=len(widths),
+            FIELD_WIDTH=sum(field.widths),
+            WIDTH=sum(widths),
+            TIME=sum(widths),
+            CELLS=cells,
+            PLAIN_CELLS=plain_cells,
+            WARP_CELLS=_aligned(emitter.cells),
+            USES_TIME=int(field.time in emitter.read_elsewhere),
+            SMALLEST_ATOL=smallest_atol(field.dtype),
+        ),
         _table("int OFFSETS[]", np.cumsum([0, *widths])),
-        _table("int NORM_WIDTHS[]", np.array(norm_widths)),
-        *_method(tableau),
-        text,
-        *map(
-            _header,
-            ["state", "control", "stall", "forward", "tape", *last[passes], "cuda" if cuda else "cpu"],
+        _table(
+            "int NORM_WIDTHS[]", np.array([*field.norm_widths * 2, 1] if is_adjoint else field.norm_widths)
         ),
     ]
-    return "\n".join(parts)
 
 
-def _method(tableau: Tableau) -> list[str]:
+def array_sizes(field: Lowered) -> dict[str, int]:
+    """The lengths of the arrays in job.h."""
+    tensors = field.prelude.size + field.has_integers
+    return {"LEAVES": len(field.widths), "TENSORS": tensors or 1, "NUMBERS": len(field.program.numbers) or 1}
+
+
+def _method(tableau: Tableau, passes: Passes) -> list[str]:
     return [
-        f"constexpr int STAGES = {tableau.stages}, DEGREE = {tableau.interpolant.shape[1]};",
-        f"constexpr int ORDER = {tableau.order}, ERROR_ORDER = {tableau.error_order or 0};",
-        f"constexpr double STABILITY_LIMIT = {tableau.stability_limit!r};",
+        *_constants(
+            STAGES=tableau.stages,
+            DEGREE=tableau.interpolant.shape[1],
+            ERROR_ORDER=tableau.error_order or 0,
+            STABILITY_LIMIT=tableau.stability_limit,
+            # The adjoint's quadrature needs the cells of every stage, so it always evaluates the first.
+            FSAL=int(tableau.fsal and passes is not Passes.ADJOINT),
+        ),
         _table("double A[STAGES][STAGES]", tableau.a),
         _table("double B[STAGES]", tableau.b),
         _table("double C[STAGES]", tableau.c),
@@ -141,13 +172,18 @@ def _method(tableau: Tableau) -> list[str]:
     ]
 
 
+def _namespace(module: ModuleType) -> str:
+    """A module's constants, under its name."""
+    constants = _constants(**{name: value for name, value in vars(module).items() if name.isupper()})
+    return f"namespace {module.__name__.rpartition('.')[2]} {{ {' '.join(constants)} }}"
+
+
+def _constants(**values: float) -> list[str]:
+    return [f"constexpr auto {name} = {value!r};" for name, value in values.items()]
+
+
 def _aligned(cells: int) -> int:
     return -(-cells // 16) * 16 if cells > 16 else cells
-
-
-@cache
-def _header(name: str) -> str:
-    return files("odeflow.backends.native").joinpath("kernels", f"{name}.h").read_text(encoding="utf-8")
 
 
 def _table(declaration: str, values: np.ndarray) -> str:

@@ -1,4 +1,5 @@
 // The CPU's entry points. Blocks are shared out over PyTorch's own OpenMP threads, and Ctrl-C is heard.
+#include "passes.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -112,7 +113,7 @@ EXPORT Long forward(const Job* job, int threads) {
     for (Long row; (row = next()) < job->rows && !interrupted();) solve_block(*job, w, row, interrupted);
   };
   Team{task, parts}.run(threads);
-  return largest(job->counts + 3 * job->rows, job->rows);
+  return largest(job->report + 3 * job->rows, job->rows);
 }
 #endif
 

@@ -1,4 +1,5 @@
 // CUDA's entry points, for thread blocks of one warp.
+#include "passes.h"
 
 #if WARP_PER_ROW
 // A warp takes row after row, and keeps its sums of the weights' gradients throughout.

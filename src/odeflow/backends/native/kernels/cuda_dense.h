@@ -1,4 +1,6 @@
 // What the two layouts on CUDA have in common: thread_dense.h or warp_dense.h completes it.
+#pragma once
+#include "elementary.h"
 
 constexpr int WARP = 32;
 

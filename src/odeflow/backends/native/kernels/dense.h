@@ -2,6 +2,8 @@
 //   Matrix::apply  out[n] = Σₖ W[n, k] x[k·XS]
 //   Matrix::pull   gx[k·XS] += Σₙ W[n, k] g[n]
 //   Outer::add     sums g[n] x[k·XS] over the rows that are on, for the gradient of W
+#pragma once
+#include "elementary.h"
 
 #if ROWS_IN_LANES
 // R results stay in registers, and each weight is broadcast to all lanes.

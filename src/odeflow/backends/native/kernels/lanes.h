@@ -1,35 +1,15 @@
 // The types that the solver is written in. S is the state's scalar. V holds an S for each of L rows, M an
 // integer or a truth value for each, and T a float64 time. On the CPU they are SIMD vectors; for a single
 // system, and in a CUDA thread, L is 1 and they are plain numbers.
+#pragma once
+#include "config.h"
 
-typedef long long Long;
 template <int BYTES> struct Integer { typedef int Type; };
 template <> struct Integer<8> { typedef Long Type; };
 typedef Integer<sizeof(S)>::Type I;
 constexpr bool DOUBLE = sizeof(S) == 8;
 
-#ifdef __CUDACC__
-#define FN __device__ __forceinline__
-#define APART __device__ __noinline__
-#define TABLE __device__ constexpr
-#define UNROLL _Pragma("unroll")
-#define UNROLL_BY_4 _Pragma("unroll 4")
-#define INF __longlong_as_double(0x7ff0000000000000)
-#define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000)
-#else
-#define FN inline __attribute__((always_inline))
-// One copy of the machine code, so that a repeated step rounds as the first one did.
-#ifdef __clang__
-#define APART __attribute__((noinline))
-#else
-#define APART __attribute__((noipa))
-#endif
-#define TABLE constexpr
-#define UNROLL _Pragma("GCC unroll 32")
-#define UNROLL_BY_4 _Pragma("GCC unroll 4")
-#define INF __builtin_inf()
-#define NOT_A_NUMBER __builtin_nan("")
-
+#ifndef __CUDACC__
 #if defined(__AVX512DQ__)
 constexpr int VECTOR_BYTES = 64, REGISTERS = 32;
 #elif defined(__AVX2__)

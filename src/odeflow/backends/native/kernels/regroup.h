@@ -1,5 +1,7 @@
 // A reverse pass with few idle lanes. Where the tapes hold every attempt, a row can be reversed beside any
 // others, so rows that took about as many steps are put together, and their rejected attempts are left out.
+#pragma once
+#include "reverse.h"
 
 constexpr int WINDOW = 16 * L;  // rows that are sorted together: few enough for their tapes to stay in cache
 
@@ -12,7 +14,7 @@ FN bool holds_every_attempt(const Job& job, Long window) {
 // The window's rows by their accepted steps, in a counting sort. Returns how many there are.
 static int sort_window(const Job& job, Long window, Long (&sorted)[WINDOW]) {
   const int size = job.rows - window < WINDOW ? job.rows - window : WINDOW;
-  const auto key = [&](int i) { return 255 - (unsigned char)job.counts[job.rows + window + i]; };
+  const auto key = [&](int i) { return 255 - (unsigned char)job.report[job.rows + window + i]; };
   int starts[257] = {};
   for (int i = 0; i < size; i++) starts[key(i) + 1]++;
   for (int i = 0; i < 256; i++) starts[i + 1] += starts[i];
@@ -60,7 +62,8 @@ FN void reverse_regrouped(const Job& job, const Pullback& back, Work& w, Adjoint
     if (l < size) trails[l].start(job, w.rows[l]);
     longest = trails[l].left > longest ? trails[l].left : longest;
   }
-  clear_rows(g), clear(g.gathered);
+  clear_rows(g);
+  clear(g.gathered);
   M evaluations = M();
   // The rows are in step at their first attempts, which all need one more evaluation.
   for (; longest > 0 && !interrupted(); longest--) {

@@ -1,10 +1,12 @@
 // The exact reverse of the steps taken. Each attempt is repeated from its checkpoint, and then pulled back.
 // Step sizes are constants, so the steps of a segment move with its start, and the landing step absorbs
 // the difference from its end.
+#pragma once
+#include "stepper.h"
 
 struct Adjoints {
   Sums sums;
-  V y[WIDTH], slope[WIDTH], shift;  // of the clocks' state, slope and time
+  V y[WIDTH], slope[WIDTH], variation;  // of the clocks' state, slope and time
   V k[STAGES][WIDTH], polynomial[DEGREE + 1][WIDTH], h, time;  // within one attempt
   alignas(L == 1 ? 64 : sizeof(V)) V cells[CELLS];
 #if REGROUPS
@@ -60,7 +62,7 @@ APART void pull_output_times(const Job& job, const Pullback& back, Work& w, Adjo
 
 APART void pull_jumps(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
   FOR_LANES(l, w.clocks.fresh) {
-    const Long row = w.rows[l], jump = job.jumps[stop_index(job, LANE(before.segment, l), row)];
+    const Long row = w.rows[l], jump = job.changes[stop_index(job, LANE(before.segment, l), row)];
     FOR_LEAVES(leaf)
       for (int d = 0; jump >= 0 && back.deltas[leaf] && d < width_of(leaf); d++)
         back.deltas[leaf][(jump * job.rows + row) * width_of(leaf) + d] =
@@ -143,18 +145,23 @@ APART void retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, c
   }
   if (!back.times) return;
   FOR_LANES(l, a.lands)
-    back.stops[LANE(before.segment, l) * job.rows + w.rows[l]] = LANE(g.shift, l) + LANE(g.h, l);
-  g.shift = g.time + (a.lands ? -g.h : g.shift);
+    back.stops[LANE(before.segment, l) * job.rows + w.rows[l]] = LANE(g.variation, l) + LANE(g.h, l);
+  g.variation = g.time + (a.lands ? -g.h : g.variation);
 }
 
-FN void clear_rows(Adjoints& g) { clear(g.y), clear(g.slope), clear(g.shift), clear(g.sums.rows); }
+FN void clear_rows(Adjoints& g) {
+  clear(g.y);
+  clear(g.slope);
+  clear(g.variation);
+  clear(g.sums.rows);
+}
 
 FN void store_lane(const Job& job, const Pullback& back, const Work& w, const Adjoints& g, int l, Long evaluations) {
   const Long row = w.rows[l];
   FOR_LEAVES(leaf)
     for (int d = 0; back.y0[leaf] && d < width_of(leaf); d++)
       back.y0[leaf][row * width_of(leaf) + d] = LANE(g.y[OFFSETS[leaf] + d], l);
-  if (back.times) ONCE(back.times[row] += LANE(g.shift, l));
+  if (back.times) ONCE(back.times[row] += LANE(g.variation, l));
   back.evaluations[row] = evaluations;
   store_row(g.sums, back.tensors, l, row, job.rows);
 }

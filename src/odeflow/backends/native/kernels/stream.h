@@ -1,5 +1,7 @@
 // A solve without a tape, in which a lane takes up a new row as soon as it has finished one. Rows are started
 // a block at a time, in `waiting`, so that their first evaluations fill the vectors too.
+#pragma once
+#include "stepper.h"
 
 // Returns how many rows it started.
 FN int start_block(const Job& job, Work& w, Long first_row) {

@@ -1,5 +1,8 @@
 // A block's checkpoints: at most `budget` of them, however many attempts the solve makes. The schedule is
-// that of stepping/tape.py (Wang, Moin and Iaccarino 2009).
+// that of integrate/tape.py (Wang, Moin and Iaccarino 2009).
+#pragma once
+#include "job.h"
+#include "state.h"
 
 struct Tape {
   struct Entry {
@@ -51,19 +54,3 @@ struct Tape {
     slots[entry.slot] = clocks;
   }
 };
-
-// Solves the rows from `first_row` on. `interrupted()` is asked before every attempt.
-template <class Interrupted> FN void solve_block(const Job& job, Work& w, Long first_row, Interrupted interrupted) {
-  const bool taped = REVERSIBLE && job.tape;
-  Tape tape(job, first_row / L);
-  if (taped) ONCE(clear(*tape.header));
-  load_block(job, w, first_row);
-  start_clocks(job, w, first_row);
-  while (any(w.clocks.running)) {
-    if (interrupted()) return;
-    if (taped) ONCE(tape.offer(w.clocks));
-    advance(job, w, true, false);
-  }
-  if (taped) ONCE(tape.header->length = w.clocks.attempts);
-  for (int l = 0; l < L && first_row + l < job.rows; l++) finish_row(job, w, l);
-}

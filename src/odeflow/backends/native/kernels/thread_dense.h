@@ -1,4 +1,6 @@
 // dense.h for CUDA, where a thread holds one row and a warp is a block of rows.
+#pragma once
+#include "cuda_dense.h"
 
 // All threads read the same weight at once, which the cache serves as one load.
 template <int N, int K, int WN, int WK, int XS, int OS, bool ADD>

@@ -1,5 +1,7 @@
 // dense.h for CUDA, where a warp holds one row. Vectors are in shared memory, and weights are read along
 // whichever side is contiguous, so that the warp's loads are one transaction.
+#pragma once
+#include "cuda_dense.h"
 
 // Every thread gets the same sum, to the last bit.
 FN S warp_sum(S x) {

@@ -1,6 +1,8 @@
 // The field as the solver sees it when a warp holds one row. All 32 threads run the solver alike, each on its
 // own copy of the clock, and share out only the field. Their own cells hold just y and t, so a pull starts by
 // computing the rest again.
+#pragma once
+#include "field.h"
 
 __shared__ S values[WARP_CELLS], cotangents[REVERSIBLE ? WARP_CELLS : 1], rates[FIELD_WIDTH];
 

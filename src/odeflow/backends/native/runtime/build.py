@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -39,7 +39,8 @@ def cached_file(key: str, suffix: str, make: Callable[[Path], None]) -> Path:
     Its name holds a digest of its bytes. A crash or a full disk can still cut it short later, and loading
     such a library would kill the process, so one that does not match is made again.
     """
-    folder, stem = cache_directory(), _digest(key.encode())
+    folder = cache_directory()
+    stem = _digest(key.encode())
 
     def rightful(path: Path) -> Path:
         return folder / f"{stem}-{_digest(path.read_bytes())}{suffix}"
@@ -98,19 +99,21 @@ def compile_command(compiler: str, vectorise: bool) -> tuple[list[str], str]:
     return [*command, *flags], macros
 
 
-def load_library(source: str, compiler: str, vectorise: bool) -> ctypes.PyDLL:
+def load_library(files: Mapping[str, str], entry: str, compiler: str, vectorise: bool) -> ctypes.PyDLL:
     """The compiled kernel. It is called with the interpreter's lock, which it releases itself."""
     command, macros = compile_command(compiler, vectorise)
 
     def make(path: Path) -> None:
-        line = [*command, "-shared", "-o", str(path), "-xc++", "-"]
-        done = subprocess.run(line, input=source.encode(), capture_output=True)
+        for name, text in files.items():
+            path.with_name(name).write_text(text, encoding="utf-8")
+        line = [*command, "-shared", "-o", str(path), "-xc++", str(path.with_name(entry))]
+        done = subprocess.run(line, capture_output=True)
         if done.returncode:
             lines = done.stderr.decode(errors="replace").splitlines()
             first = next((line for line in lines if "error" in line), f"exit status {done.returncode}")
             raise BackendError(f"{command[0]} could not compile the kernel ({first}). Name another in CXX")
 
-    key = "\n".join([*command, macros, *platform.libc_ver(), source])
+    key = "\n".join([*command, macros, *platform.libc_ver(), entry, *files.values()])
     path = cached_file(key, ".so", make)
     try:
         library = ctypes.PyDLL(str(path))

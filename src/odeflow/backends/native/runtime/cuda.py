@@ -1,7 +1,4 @@
-"""A kernel on CUDA: compiled by NVRTC, and launched on PyTorch's current stream and memory.
-
-The generated code compiles, and is tested on an emulated warp. It has never run on a GPU.
-"""
+"""A kernel on CUDA: compiled by NVRTC, and launched on PyTorch's current stream and memory."""
 
 import ctypes
 import sys
@@ -13,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from odeflow.backends.native.compiler.source import Holder
+from odeflow.backends.native.compiler.source import Holder, Source
 from odeflow.backends.native.runtime.build import cached_file
 from odeflow.problem.errors import BackendError
 
@@ -57,15 +54,21 @@ def _fetch(program: c_void_p, what: str) -> bytes:
     return buffer.raw
 
 
-def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
+def compile_cubin(source: Source, capability: tuple[int, int]) -> bytes:
     """Machine code for GPUs of that compute capability."""
-    nvrtc, major, minor = _nvrtc(), c_int(), c_int()
+    nvrtc = _nvrtc()
+    major = c_int()
+    minor = c_int()
     nvrtc.nvrtcVersion(byref(major), byref(minor))
     options = [b"--std=c++17", b"--device-as-default-execution-space", b"-w", b"-arch=sm_%d%d" % capability]
+    files = source.files()
 
     def make(path: Path) -> None:
         program = c_void_p()
-        nvrtc.nvrtcCreateProgram(byref(program), source.encode(), b"odeflow.cu", 0, None, None)
+        names, texts = ((c_char_p * len(files))(*map(str.encode, part)) for part in (files, files.values()))
+        nvrtc.nvrtcCreateProgram(
+            byref(program), files[source.entry].encode(), b"odeflow.cu", len(files), texts, names
+        )
         try:
             if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
                 first = _fetch(program, "ProgramLog").decode(errors="replace").partition("\n")[0]
@@ -74,7 +77,7 @@ def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
         finally:
             nvrtc.nvrtcDestroyProgram(byref(program))
 
-    return cached_file(f"{major.value}.{minor.value} {options}\n{source}", ".cubin", make).read_bytes()
+    return cached_file(f"{major.value}.{minor.value} {options}\n{files}", ".cubin", make).read_bytes()
 
 
 @cache
@@ -83,7 +86,8 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if code := getattr(_driver(), name)(*arguments):
+    code = getattr(_driver(), name)(*arguments)
+    if code:
         text = c_char_p()
         _driver().cuGetErrorString(code, byref(text))
         raise BackendError(f"CUDA's {name} failed ({(text.value or b'').decode()})")
@@ -92,8 +96,10 @@ def _call(name: str, *arguments: Any) -> None:
 class CudaKernel:
     """The entry points of cuda.h; see `Kernel`."""
 
-    def __init__(self, source: str, holder: Holder, device: torch.device) -> None:
-        self._holder, self._device, self._module = holder, device, c_void_p()
+    def __init__(self, source: Source, holder: Holder, device: torch.device) -> None:
+        self._holder = holder
+        self._device = device
+        self._module = c_void_p()
         self._known_sizes: dict[int, _Sizes] = {}
         cubin = compile_cubin(source, torch.cuda.get_device_capability(device))
         with torch.cuda.device(device):
@@ -101,7 +107,8 @@ class CudaKernel:
             _call("cuModuleLoadData", byref(self._module), cubin)
 
     def _launch(self, name: str, warps: int, *arguments: bytes) -> None:
-        function, values = c_void_p(), (c_char_p * len(arguments))(*arguments)
+        function = c_void_p()
+        values = (c_char_p * len(arguments))(*arguments)
         with torch.cuda.device(self._device):
             stream = c_void_p(torch.cuda.current_stream().cuda_stream)
             _call("cuModuleGetFunction", byref(function), self._module, name.encode())
@@ -134,5 +141,5 @@ class CudaKernel:
 
 
 @lru_cache(maxsize=256)
-def cuda_kernel(source: str, holder: Holder, device: torch.device) -> CudaKernel:
+def cuda_kernel(source: Source, holder: Holder, device: torch.device) -> CudaKernel:
     return CudaKernel(source, holder, device)

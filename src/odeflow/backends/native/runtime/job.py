@@ -1,86 +1,93 @@
-"""The `Job` and `Pullback` of kernels/state.h, packed as bytes."""
+"""Fills the structures of kernels/job.h, whose declarations are their only schema."""
 
-import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+import re
+from ctypes import Structure, c_double, c_longlong, c_void_p
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from odeflow.backends.native.compiler.lower import Lowered
-from odeflow.backends.native.stops import Stops
-from odeflow.problem.problem import Problem
+from odeflow.backends.native.compiler.source import array_sizes, headers
+from odeflow.integrate.options import Options
+from odeflow.problem.schedule import Stops
 
 EPSILON = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 
+_MEMBER = re.compile(r"^  (?:const )?(\w+\*?) (\w+)(?:\[(\w+)\])?;", re.MULTILINE)
+_NUMBERS: dict[str, Any] = {"Long": c_longlong, "double": c_double}
 
-class Arrays(NamedTuple):
-    """The tensors of a `Job`: contiguous, on the kernel's device, and of the state's type.
 
-    Attributes:
-        report: `[5, rows]` of int64: status, accepted, rejected, evaluations, the last time's bits.
-    """
+@lru_cache(maxsize=256)
+def _structure(name: str, **sizes: int) -> type[Structure]:
+    """A member that is not given is zero or null, and one that does not exist is an error."""
+    declarations = headers()["job.h"].partition(f"struct {name} {{")[2].partition("};")[0]
+    members = []
+    for kind, member, size in _MEMBER.findall(declarations):
+        item = c_void_p if kind.endswith("*") else _NUMBERS[kind]
+        members.append((member, item * sizes[size] if size else item))
+    return type(name, (Structure,), {"_fields_": members, "__slots__": ()})
 
-    report: Tensor
-    tape: Tensor | None
-    y0: Sequence[Tensor]
-    ys: Sequence[Tensor]
-    deltas: Sequence[Tensor]
-    tensors: Sequence[Tensor]
+
+def packed(name: str, field: Lowered, arrays: dict[str, Any], **numbers: Any) -> bytes:
+    """The structure of that name, valid while `arrays` live: contiguous tensors, lists of them, or None."""
+    for member, array in arrays.items():
+        is_list = isinstance(array, list)
+        numbers[member] = (
+            tuple([x if x is None else x.data_ptr() for x in array]) if is_list else array.data_ptr()
+        )
+    return bytes(_structure(name, **array_sizes(field))(**numbers))
 
 
 class Job:
-    """`packed` is the structure, and is valid for as long as this object lives.
+    """A solve over `times`, for a kernel. `packed` is valid for as long as this object lives.
 
     Args:
-        adjoint: For a backward solve: how many of its jumps are outputs, and the adjoint's rtol and atol.
+        arrays: Members of the structure, on the kernel's device and of the state's type. So are `numbers`.
+
+    Attributes:
+        report: `[5, rows]` of int64: status, accepted, rejected, evaluations, and the last time's bits.
     """
 
     def __init__(
         self,
-        problem: Problem,
         field: Lowered,
+        options: Options,
+        times: np.ndarray,
         stops: Stops | None,
-        arrays: Arrays,
-        budget: int = 0,
-        adjoint: tuple[int, float, float] = (0, 0, 0),
+        arrays: dict[str, Any],
+        **numbers: Any,
     ) -> None:
-        self.arrays, self.stops, control = arrays, stops, problem.controller
-        report, tape, y0, ys, deltas, tensors = arrays
-        host = [problem.times, stops.positions, stops.jumps, stops.last] if stops else [problem.times]
-        self._schedule = [_uploaded(array, report) for array in host]
-        first = report.data_ptr()
-        pointers = [*addresses(self._schedule), 0, 0, 0][:4]
-        pointers += [first, first + 32 * field.rows, *addresses([tape, *y0, *ys])]
-        pointers += addresses(deltas, len(ys)) + addresses(tensors)
-        numbers = field.program.numbers or [0.0]
-        self.packed = struct.pack(
-            f"7q14d{len(pointers)}Q{len(numbers)}d",
-            field.rows, *problem.times.shape, stops.columns if stops else 1,
-            min(problem.max_steps, 2**31 - 2), budget, adjoint[0],
-            problem.rtol, problem.atol, *adjoint[1:],
-            problem.step_size or 0, 2 * EPSILON.get(problem.t.dtype, 0),
-            control.proportional, control.integral, control.safety, control.min_factor, control.max_factor,
-            control.first_step or 0, control.min_step, control.max_step,
-            *pointers, *numbers,
-        )  # fmt: skip
+        self.report = arrays["y0"][0].new_empty((5, field.rows), dtype=torch.int64)
+        self.stops = stops
+        self.arrays = arrays | {"report": self.report, "times": self._uploaded(times)}
+        if stops:
+            self.arrays["stops"] = self._uploaded(stops.positions)
+            self.arrays["changes"] = self._uploaded(stops.changes)
+            self.arrays["last"] = self._uploaded(stops.last)
+        self.packed = packed(
+            "Job",
+            field,
+            self.arrays,
+            rows=field.rows,
+            outputs=times.shape[0],
+            time_columns=times.shape[1],
+            stop_columns=len(stops.last) if stops else 1,
+            max_steps=min(options.max_steps, 2**31 - 2),
+            rtol=options.rtol,
+            atol=options.atol,
+            step_size=options.step_size or 0,
+            reached=self.report.data_ptr() + 4 * 8 * field.rows,
+            numbers=tuple(field.program.numbers),
+            **vars(options.controller) | {"first_step": options.controller.first_step or 0},
+            **numbers,
+        )
 
-
-def _uploaded(array: np.ndarray, like: Tensor) -> Tensor:
-    tensor = torch.from_numpy(array.copy())
-    return tensor if like.is_cpu else tensor.to(like.device)
-
-
-def pullback(members: Sequence[Tensor | None], tensors: Sequence[Tensor | None]) -> bytes:
-    """From the structure's members up to its `tensors`, and those."""
-    pointers = addresses(members) + addresses(tensors)
-    return struct.pack(f"{len(pointers)}Q", *pointers)
-
-
-def addresses(tensors: Sequence[Tensor | None], length: int = 1) -> list[int]:
-    """Null for None. An empty list stands for an array of `length` nulls."""
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors] or [0] * length
+    def _uploaded(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array.copy())
+        return tensor if self.report.is_cpu else tensor.to(self.report.device)
 
 
 def dense(tensor: Tensor, like: Tensor) -> Tensor:

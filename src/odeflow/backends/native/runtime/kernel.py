@@ -1,7 +1,6 @@
 """A compiled kernel on the CPU, and the contract that one on CUDA follows too."""
 
-import ctypes
-from collections.abc import Sequence
+from ctypes import PyDLL, c_char_p, c_int, c_longlong
 from functools import lru_cache
 from typing import Protocol
 
@@ -9,10 +8,10 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.native.compiler.lower import Lowered
-from odeflow.backends.native.compiler.source import Passes, asked_layout, cuda_holder, kernel_source
+from odeflow.backends.native.compiler.source import Passes, Source, asked_layout, cuda_holder, kernel_source
 from odeflow.backends.native.runtime.build import compiler_name, load_library
 from odeflow.backends.native.runtime.cuda import cuda_kernel
-from odeflow.methods.tableau import Tableau
+from odeflow.methods.base import Method
 from odeflow.problem.errors import BackendError
 
 
@@ -29,17 +28,17 @@ class Kernel(Protocol):
 class CpuKernel:
     """The entry points of cpu.h."""
 
-    def __init__(self, library: ctypes.PyDLL) -> None:
+    def __init__(self, library: PyDLL) -> None:
         self._library = library
-        long, text, integer = ctypes.c_longlong, ctypes.c_char_p, ctypes.c_int
-        entries: dict[str, Sequence[type]] = {
-            "tape_bytes": [long, long],
-            "forward": [text, integer],
-            "reverse": [text, text, integer],
+        entries = {
+            "tape_bytes": [c_longlong] * 2,
+            "forward": [c_char_p, c_int],
+            "reverse": [c_char_p, c_char_p, c_int],
         }
         for name, arguments in entries.items():
             if hasattr(library, name):
-                getattr(library, name).argtypes, getattr(library, name).restype = arguments, long
+                getattr(library, name).argtypes = arguments
+                getattr(library, name).restype = c_longlong
 
     def tape_bytes(self, rows: int, budget: int) -> int:
         return int(self._library.tape_bytes(rows, budget))
@@ -60,13 +59,15 @@ def _checked(evaluations: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def cpu_kernel(source: str, single_row: bool, compiler: str) -> CpuKernel:
+def cpu_kernel(source: Source, single_row: bool, compiler: str) -> CpuKernel:
     """Fields that differ only in their tensors, numbers or batch size have one source, and share this."""
-    return CpuKernel(load_library(source, compiler, vectorise=single_row))
+    return CpuKernel(load_library(source.files(), source.entry, compiler, vectorise=single_row))
 
 
-def kernel_for(field: Lowered, tableau: Tableau, passes: Passes, state: Tensor) -> Kernel:
+def kernel_for(field: Lowered, method: Method, passes: Passes, state: Tensor) -> Kernel:
     """The kernel for the device of `state`. A failure to build it is remembered too."""
+    tableau = method.tableau
+    assert tableau is not None
     key = tableau, passes, compiler_name() if state.is_cpu else asked_layout()
     kernel: Kernel | str | None = field.kernels.get(key)
     if kernel is None:

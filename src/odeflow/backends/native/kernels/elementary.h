@@ -1,5 +1,7 @@
 // Elementary functions on V, accurate to a few units in the last place, with NaN and infinity as in C.
 // The common ones are free of branches, so that they run on all lanes at once.
+#pragma once
+#include "lanes.h"
 
 namespace m {
 

@@ -1,0 +1,1 @@
+"""The reference backend: any field, in ordinary PyTorch operations."""

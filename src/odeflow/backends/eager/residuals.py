@@ -1,0 +1,78 @@
+"""The ways back that call the field again in Python. Every backend falls back on them."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from odeflow.backends.eager.backward import Sweep
+from odeflow.backends.protocol import BackwardSolve, Cotangents, Irreversible, Residuals
+from odeflow.field.binding import changed_in_place
+from odeflow.field.partials import Pairs, Partials
+from odeflow.field.system import System
+from odeflow.integrate.loop import integrate, stepper_for
+from odeflow.linalg.orders import EXACT_ORDERS
+from odeflow.problem.problem import Inputs
+from odeflow.problem.solution import Outcome
+from odeflow.torch_private.transforms import checksum
+
+
+def paired(outcome: Outcome, cotangents: Cotangents) -> Pairs:
+    """Each tensor of the outcome, with its cotangent."""
+    return [*zip(outcome.ys, cotangents.ys, strict=True), (outcome.event_t, cotangents.event_t)]
+
+
+class Replayable(Residuals):
+    """Residuals whose field can be called again, on stand-ins for its parameters."""
+
+    @abstractmethod
+    def as_solved(self) -> System:
+        """The system to call. Raises `GradientError` if a tensor that it reads has other values by now.
+
+        Autograd's own count of writes misses those through `.data`, and those of fused optimizers.
+        """
+
+    @contextmanager
+    def replaying(self, connected: bool = False) -> Iterator[tuple[System, Partials]]:
+        """The system on stand-ins for its inputs; see `Partials`."""
+        solved = self.as_solved()
+        partials = Partials(solved.problem.with_schedule(dense=False), self.parameters, connected)
+        replay = solved.binding.replaying(self.parameters, partials.stand_ins.parameters)
+        with torch.set_grad_enabled(connected), self.options.arithmetic(solved.layout.device), replay:
+            yield System(partials.problem, solved.binding), partials
+
+    def reverse_with_graph(self, cotangents: Cotangents) -> Inputs:
+        """Solves again under plain autograd, and differentiates that. Its memory grows with the steps."""
+        with self.replaying(connected=True) as (system, partials):
+            system.binding.state.restore(system.binding.state.initial)
+            repeated, _ = integrate(stepper_for(system, self.options, EXACT_ORDERS, True))
+            partials.pull(paired(repeated, cotangents))
+        return partials.totals
+
+    def solve_backward(self, cotangents: Sequence[Tensor], backward: BackwardSolve) -> Inputs:
+        with self.replaying() as (system, partials):
+            # A backward solve would draw other random numbers, or meet a field in another state.
+            if system.binding.draws or system.binding.remembers:
+                raise Irreversible
+            return Sweep(self, system, partials, backward).gradients(cotangents)
+
+
+@dataclass(eq=False)
+class EagerResiduals(Replayable):
+    """Those of a solve in Python, on `system`."""
+
+    system: System
+
+    def __post_init__(self) -> None:
+        inputs = self.problem.inputs(self.parameters)
+        read = inputs.flat() if inputs.need_gradients() else []
+        self._checksums = {tensor: checksum(tensor) for tensor in read if tensor is not None}
+
+    def as_solved(self) -> System:
+        for tensor, then in self._checksums.items():
+            if checksum(tensor) != then:
+                raise changed_in_place(tensor)
+        return self.system

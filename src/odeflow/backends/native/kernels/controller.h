@@ -1,0 +1,105 @@
+// The choice of step sizes, by the rules of odeflow/control, whose constants config.h holds.
+#pragma once
+#include "method.h"
+
+FN V error_scale(const Job& job, int d, V y0, V y1) {
+  const bool is_adjoint = ADJOINT && d >= FIELD_WIDTH;
+  const double rtol = is_adjoint ? job.adjoint_rtol : job.rtol;
+  const double atol = !is_adjoint ? job.atol : d < 2 * FIELD_WIDTH ? job.adjoint_atol : job.sketch_atol;
+  return S(atol > SMALLEST_ATOL ? atol : SMALLEST_ATOL) + S(rtol) * m::at_least(m::abs(y1), m::abs(y0));
+}
+
+// The mean square of entry(d), in the worst member. A single system may still have rows; none hides behind another.
+template <class Entry> FN V mean_square(Entry entry) {
+  V worst = V();
+  UNROLL for (int member = 0; member < MEMBERS; member++) {
+    const int size = NORM_WIDTHS[member];
+    for (int first = OFFSETS[member]; first < OFFSETS[member + 1]; first += size) {
+      V sum = V();
+      UNROLL_BY_4 for (int d = 0; d < size; d++) {
+        const V x = entry(first + d);
+        sum += x * x;
+      }
+      worst = NORM_WIDTHS[0] == WIDTH ? sum * (S(1) / size) : m::max(worst, sum * (S(1) / size));
+    }
+  }
+  return worst;
+}
+
+// For the clocks that have no size yet.
+APART void choose_first_step(const Job& job, Work& w) {
+  using namespace first_step;
+  Clocks& c = w.clocks;
+  V *y = spare_cells(w), *slope = w.scratch[0];
+  const auto size_of = [&](const V* x) {
+    const V size = m::sqrt(mean_square([&](int d) { return x[d] / error_scale(job, d, c.y[d], c.y[d]); }));
+    return m::finite(size) ? size : splat(1e30f);
+  };
+  const V state = size_of(c.y), speed = size_of(c.slope);
+  V guess = (state < S(NEGLIGIBLE)) | (speed < S(NEGLIGIBLE)) ? splat(FALLBACK) : S(SHARE) * state / speed;
+  guess = m::at_least(guess, S(LEAST_OF_SPAN) * w.span);
+  const V ahead = m::at_most(guess, w.span);
+  FOR_ENTRIES(d) y[d] = c.y[d] + w.direction * ahead * c.slope[d];
+  probe(w, ahead, slope, c.running & (c.size == 0));
+  FOR_ENTRIES(d) slope[d] -= c.slope[d];
+  const V change = m::at_most(m::at_least(speed, size_of(slope) / m::at_least(ahead, splat(1e-30f))), splat(1e30f));
+  const V size = m::exp(m::rough_log(S(SHARE) / change) * (S(1) / (ERROR_ORDER + 1)));
+  const V first = m::at_most(S(1 / SHARE) * guess, change <= S(FLAT) ? m::at_least(S(CAUTION) * guess, splat(FALLBACK)) : size);
+  c.size = c.size == 0 ? first : c.size;
+}
+
+struct Interval {
+  T end;
+  V size, smallest;
+  M lands;
+};
+
+FN Interval next_interval(const Job& job, const Work& w, V longest) {
+  using namespace steps;
+  const Clocks& c = w.clocks;
+  const V remaining = narrow(c.stop - c.position);
+  Interval step;
+  step.smallest = m::at_least(S(SMALLEST_OF_SPAN) * w.span, splat(S(job.min_step)));
+  step.smallest = m::at_least(S(SMALLEST_OF_POSITION) * m::abs(narrow(c.position)), step.smallest);
+  if (job.step_size > 0) {
+    const V slack = S(FIXED_SLACK * job.step_size) + S(job.time_rounding) * m::abs(narrow(c.stop));
+    step.end = c.position + job.step_size;
+    step.size = splat(S(job.step_size));
+    step.lands = narrow(c.stop - step.end) <= m::at_most(slack, S(LARGEST_FIXED_SLACK) * step.size);
+  } else {
+    const V size = m::at_least(m::at_most(m::at_most(c.size, splat(S(job.max_step))), longest), step.smallest);
+    // The second of two even steps must not miss the stop by a rounding.
+    step.lands = size * S(1 + LANDING_SLACK) >= remaining;
+    step.size = m::at_most(size, m::at_least(remaining * S(0.5), step.smallest));
+    step.end = c.position + widen(step.size);
+  }
+  // Far from zero, a position rounds. The step is as long as the clock really moves.
+  step.end = choose(step.lands, c.stop, step.end);
+  step.size = only(c.running, narrow(step.end - c.position));
+  return step;
+}
+
+// Which clocks accept the attempt, given the square of its error ratio; and their next sizes.
+FN M judge(const Job& job, Clocks& c, const Interval& step, V squared) {
+  using namespace controller;
+  const M accepted = c.running & (squared <= 1), rejected = c.running & unless(accepted);
+  const S exponent = S(0.5) / (ERROR_ORDER + 1);
+  V power = S(-(job.integral + job.proportional)) * exponent * m::rough_log(m::at_least(squared, splat(SMALLEST_RATIO * SMALLEST_RATIO)));
+  const V previous = m::at_least(c.ratio, splat(SMALLEST_PREVIOUS * SMALLEST_PREVIOUS));
+  if (job.proportional > 0) power += only(accepted, S(job.proportional) * exponent * m::rough_log(previous));
+  V factor = only(m::finite(squared), S(job.safety) * m::rough_exp(power));
+  const V most = accepted ? (c.retrying ? splat(1) : splat(S(job.max_factor))) : splat(steps::AFTER_REJECTION);
+  factor = m::at_most(m::at_least(factor, splat(S(job.min_factor))), most);
+  c.size = step.lands & (factor >= 1) ? m::at_least(step.size * factor, c.size) : step.size * factor;
+  c.ratio = accepted ? squared : c.ratio;
+  c.retrying = rejected;
+  c.rejected += count(rejected);
+  if (any(rejected)) {
+    V broken = V();
+    FOR_ENTRIES(d) broken += c.slope[d] * S(0);
+    const M stuck = rejected & ((step.size <= S(steps::STUCK) * step.smallest) | (broken != 0));
+    fail(c, stuck, STEP_UNDERFLOW);
+    fail(c, stuck & ((squared != squared) | (broken != 0)), NOT_FINITE);
+  }
+  return accepted;
+}

@@ -1,0 +1,134 @@
+// Checks between steps for entries at rest, stiffness and chatter, as in integrate/guards.py.
+#pragma once
+#include "controller.h"
+
+FN V nudge_size(const Job& job, V y, int d) {
+  const double turns = d * stiffness::GOLDEN, golden = turns - Long(turns) + 0.5, smallness = job.atol / job.rtol;
+  const S floor = S(smallness < stiffness::SMALLEST_NUDGE ? stiffness::SMALLEST_NUDGE : smallness < 1 ? smallness : 1);
+  return S(DOUBLE ? 1.4901161e-8 : 3.4526698e-4) * (m::abs(y) + floor) * S(golden);
+}
+
+FN M is_resting(const Clocks& c, int d) { return (c.resting[d / 30] >> d % 30 & 1) != 0; }
+
+// The Jacobian's largest |λ| on the `wanted` clocks, by power iteration on differences, perhaps only among the
+// entries at rest. A clock stops early once its estimate is down to `harmless`.
+APART V growth_rate(const Job& job, Work& w, M wanted, bool resting, V harmless) {
+  const Clocks& c = w.clocks;
+  V *y = spare_cells(w), *direction = w.scratch[0], *image = w.scratch[1], rate = V(), before = V();
+  for (int d = 0; d < WIDTH; d++) direction[d] = resting ? truth(is_resting(c, d)) : splat(1);
+  for (int round = 0; round < stiffness::ITERATIONS && any(wanted); round++) {
+    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + nudge_size(job, c.y[d], d) * direction[d];
+    probe(w, V(), image, wanted);
+    V growth = V();
+    for (int d = 0; d < WIDTH; d++) {
+      const V change = (image[d] - c.slope[d]) / nudge_size(job, c.y[d], d);
+      image[d] = only(resting ? m::finite(change) & is_resting(c, d) : m::finite(change), change);
+      growth = m::at_least(m::abs(image[d]), growth);
+    }
+    for (int d = 0; d < WIDTH; d++) direction[d] = only(growth > 0, image[d] / growth);
+    // Two rounds together, since a complex pair makes single ones alternate.
+    rate = wanted ? (round ? m::sqrt(growth) * m::sqrt(before) : growth) : rate;
+    before = growth;
+    wanted &= rate > harmless;
+  }
+  return rate;
+}
+
+// The longest step that the sensitivity of entries at rest allows.
+APART V watch_resting(const Job& job, Work& w) {
+  Clocks& c = w.clocks;
+  M some = M(), awake = M();
+  for (int d = 0; d < WIDTH; d++) {
+    const M slow = m::abs(c.slope[d]) * w.span * S(job.rest_visibility) <= error_scale(job, d, c.y[d], c.y[d]);
+    const M resting = (is_resting(c, d) | c.fresh) & c.running & slow;
+    c.resting[d / 30] = (c.resting[d / 30] & ~(I(1) << d % 30)) | count(resting) << d % 30;
+    some |= resting;
+    awake |= unless(resting);
+  }
+  if (!any(some)) return splat(INF);
+  const V reach = splat(S(job.rest_reach));
+  // There is no need for a better estimate of a bound that does not bind.
+  const V longest = reach / growth_rate(job, w, some, true, reach / c.size);
+  return awake ? longest : m::at_most(longest, w.span / S(rest::FEWEST_STEPS));
+}
+
+// The largest entry(d), in tolerances.
+template <class Entry> FN V largest_entry(const Job& job, const Clocks& c, Entry entry) {
+  V most = V();
+  for (int d = 0; d < WIDTH; d++) {
+    const V size = m::abs(entry(d)) / error_scale(job, d, c.y[d], c.y[d]);
+    most = m::at_least(only(m::finite(size), size), most);
+  }
+  return most;
+}
+
+// Which of the `wanted` clocks meet a jump of the field within a few steps, whose far side leads back.
+APART M chatters(const Job& job, Work& w, M wanted, V step) {
+  const Clocks& c = w.clocks;
+  V *y = spare_cells(w), *near = w.scratch[0], *far = w.scratch[1], *seen = w.scratch[2];
+  const auto change = [&](const V* from, const V* to) { return largest_entry(job, c, [&](int d) { return to[d] - from[d]; }); };
+  const auto look = [&](V ahead, V later, auto nudge, V* slope) {
+    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + w.direction * ahead * c.slope[d] + w.direction * nudge(d);
+    probe(w, ahead + later, slope, wanted);
+  };
+  const auto none = [](int) { return V(); };
+  V low = V(), high = S(chatter::LOOK_AHEAD) * step;
+  for (int d = 0; d < WIDTH; d++) near[d] = c.slope[d];
+  look(high, V(), none, far);
+  const V whole = change(near, far);
+  for (int round = 0; round < chatter::HALVINGS; round++) {
+    const V middle = S(0.5) * (low + high);
+    look(middle, V(), none, seen);
+    const M is_early = change(near, seen) >= change(seen, far);
+    low = is_early ? low : middle;
+    high = is_early ? middle : high;
+    for (int d = 0; d < WIDTH; d++) {
+      near[d] = is_early ? near[d] : seen[d];
+      far[d] = is_early ? seen[d] : far[d];
+    }
+    wanted &= change(near, far) > S(0.25) * whole;
+    if (!any(wanted)) return wanted;
+  }
+  const V half = S(0.5) * change(near, far), width = high - low;
+  const auto jumped = [&](int d) { return m::abs(far[d] - near[d]) > half * error_scale(job, d, c.y[d], c.y[d]); };
+  const auto is_undone = [&](V later, auto nudge) {
+    look(high, later, nudge, seen);
+    return largest_entry(job, c, [&](int d) { return only(jumped(d), seen[d] - near[d]); }) < half;
+  };
+  for (int size = 2; size <= 8; size *= 4) wanted &= is_undone(V(), [&](int d) { return S(size) * width * (far[d] - near[d]); });
+  const V speed = largest_entry(job, c, [&](int d) { return near[d]; });
+  const V fastest = m::max(speed, largest_entry(job, c, [&](int d) { return far[d]; }));
+  const V later = only(fastest > 0, S(chatter::RETURN) * width * speed / fastest);
+  return wanted & is_undone(later, [&](int d) { return later * far[d]; });
+}
+
+APART void stop_if_stalled(const Job& job, Work& w, M checked) {
+  Clocks& c = w.clocks;
+  c.next_check += count(checked) * stiffness::CHECK_EVERY;
+  const V mean_size = c.covered / S(stiffness::CHECK_EVERY), size = m::at_most(c.size, splat(S(job.max_step)));
+  c.covered = only(unless(checked), c.covered);
+  const V too_short = narrow(w.end - c.position) / S(stiffness::PATIENCE * job.max_steps);
+  const M slow = checked & (m::at_most(size, mean_size) < too_short);
+  if (!any(slow)) return;
+  const M chattering = chatters(job, w, slow, m::at_least(size, mean_size));
+  fail(c, chattering & (mean_size < too_short), CHATTER);
+  const M suspect = slow & unless(chattering);
+  const M at_the_limit = size * growth_rate(job, w, suspect, false, V()) > S(stiffness::NEAR_THE_LIMIT * STABILITY_LIMIT);
+  fail(c, suspect & at_the_limit & (size < too_short), STIFF);
+}
+
+// Runs the checks between steps, and returns the longest step that they allow.
+FN V guard(const Job& job, Work& w) {
+  Clocks& c = w.clocks;
+  fail(c, c.running & (c.accepted + c.rejected >= I(job.max_steps)), MAX_STEPS);
+  if (job.step_size > 0) return V();
+  if (any(c.running & (c.size == 0))) choose_first_step(job, w);
+  const M checked = c.running & (c.accepted + c.rejected >= c.next_check);
+  if (any(checked)) stop_if_stalled(job, w, checked);
+  if constexpr (REVERSIBLE) {
+    M watched = c.fresh;
+    for (const M& bits : c.resting) watched |= bits != 0;
+    if (job.tape && any(watched)) return watch_resting(job, w);
+  }
+  return splat(INF);
+}

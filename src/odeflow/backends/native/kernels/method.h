@@ -1,0 +1,66 @@
+// The stages and the interpolant of the tableau in config.h, as in methods/explicit/runge_kutta.py.
+#pragma once
+#include "timeline.h"
+
+// Σⱼ weights[j] k[j][d] over the first `stages`; the zeros among the weights cost nothing.
+FN V combine(const double (&weights)[STAGES], int stages, const V (&k)[STAGES][WIDTH], int d) {
+  V sum = -V();
+  UNROLL for (int j = 0; j < STAGES; j++)
+    if (j < stages && weights[j] != 0) sum += S(weights[j]) * k[j][d];
+  return sum;
+}
+
+// The interpolant's weights are large and cancel, so they multiply differences of slopes.
+FN void fit_polynomial(Work& w) {
+  const auto& k = w.attempt.k;
+  for (int d = 0; d < WIDTH; d++)
+    UNROLL for (int p = 0; p < DEGREE; p++) {
+      V sum = p ? -V() : k[0][d];
+      UNROLL for (int s = 1; s < STAGES; s++)
+        if (INTERPOLANT[s][p] != 0) sum += S(INTERPOLANT[s][p]) * (k[s][d] - k[0][d]);
+      w.polynomial[p][d] = sum;
+    }
+}
+
+// Evaluates the first stage wherever the last step did not leave it behind.
+FN void restart(Work& w) {
+  Clocks& c = w.clocks;
+  Attempt& a = w.attempt;
+  a.restarted = FSAL ? c.fresh & c.running : c.running;
+  if (!any(a.restarted)) return;
+  FOR_ENTRIES(d) w.cells[0][d] = c.y[d];
+  w.cells[0][TIME] = field_time(w, V());
+  field(w.inputs, w.cells[0], a.k[0]);
+  FOR_ENTRIES(d) c.slope[d] = a.restarted ? a.k[0][d] : c.slope[d];
+  c.evaluations += count(a.restarted);
+}
+
+FN void evaluate_stages(Work& w, V size, bool keep) {
+  Attempt& a = w.attempt;
+  a.h = size * w.direction;
+  FOR_ENTRIES(d) {
+    a.y[d] = w.clocks.y[d];
+    a.k[0][d] = w.clocks.slope[d];
+  }
+  UNROLL for (int s = 1; s < STAGES; s++) {
+    V* cells = w.cells[REVERSIBLE && keep ? s : 0];
+    FOR_ENTRIES(d) {
+      cells[d] = a.y[d] + a.h * combine(A[s], s, a.k, d);
+      if (FSAL && s == STAGES - 1) a.end[d] = cells[d];
+    }
+    cells[TIME] = field_time(w, S(C[s]) * size);
+    field(w.inputs, cells, a.k[s]);
+  }
+  if (!FSAL) FOR_ENTRIES(d) a.end[d] = a.y[d] + a.h * combine(B, STAGES, a.k, d);
+  w.clocks.evaluations += count(w.clocks.running) * (STAGES - 1);
+}
+
+// The cells for evaluations that the reverse pass does not need.
+FN V* spare_cells(Work& w) { return w.cells[REVERSIBLE ? STAGES : 0]; }
+
+// Evaluates the field at the y in the spare cells.
+APART void probe(Work& w, V ahead, V* slope, M counted) {
+  spare_cells(w)[TIME] = field_time(w, ahead);
+  field(w.inputs, spare_cells(w), slope);
+  w.clocks.evaluations += count(counted);
+}

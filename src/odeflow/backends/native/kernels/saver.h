@@ -1,0 +1,63 @@
+// Writes the outputs that a step covers, and the report on each row.
+#pragma once
+#include "method.h"
+
+// Moves lane l's cursor past the outputs of the step that ends at `end`, and writes them if asked to.
+FN void save_outputs(const Job& job, Work& w, int l, double end, bool closed, bool write) {
+  Clocks& c = w.clocks;
+  const Long row = w.rows[l], outputs = job.outputs;
+  const double sign = LANE(w.direction, l), start = LANE(c.position, l);
+  const S h = LANE(w.attempt.h, l), rate = h == 0 ? 0 : 1 / h;
+  // A small state's coefficients stay in registers.
+  S few[DEGREE + 1][WIDTH <= 16 ? WIDTH : 1];
+  const auto coefficients = [&](int p) -> S* { return WIDTH <= 16 ? few[p] : w.row[p]; };
+  if (write)
+    FOR_ENTRIES(d) {
+      UNROLL for (int p = 0; p < DEGREE; p++) coefficients(p)[d] = LANE(w.polynomial[p][d], l);
+      coefficients(DEGREE)[d] = LANE(w.attempt.y[d], l);
+    }
+  Long output = LANE(c.saved, l);
+  double due = LANE(c.due, l);
+  for (; due < end || (closed && due == end); due = ++output < outputs ? sign * time_of(job, output, row) : INF) {
+    if (!write) continue;
+    const S since = S(sign * (due - start)), theta = since * rate;
+    FOR_LEAVES(leaf) {
+      S* __restrict out = job.ys[leaf] + (output * job.rows + row) * width_of(leaf);
+      if (due == end) {
+        for (int d = 0; d < width_of(leaf); d++) out[d] = LANE(w.attempt.end[OFFSETS[leaf] + d], l);
+        continue;
+      }
+      for (int d = 0; d < width_of(leaf); d++) {
+        S sum = coefficients(DEGREE - 1)[OFFSETS[leaf] + d];
+        UNROLL for (int p = DEGREE - 2; p >= 0; p--) sum = sum * theta + coefficients(p)[OFFSETS[leaf] + d];
+        out[d] = coefficients(DEGREE)[OFFSETS[leaf] + d] + since * sum;
+      }
+    }
+  }
+  LANE(c.saved, l) = I(output);
+  LANE(c.due, l) = due;
+}
+
+APART void save_block(const Job& job, Work& w, const T& end, M due, M closed, bool write) {
+  if (write) fit_polynomial(w);
+  FOR_LANES(l, due) save_outputs(job, w, l, LANE(end, l), LANE(closed, l), write);
+}
+
+FN void report_row(const Job& job, const Work& w, int l) {
+  const Clocks& c = w.clocks;
+  const Long row = w.rows[l];
+  job.report[row] = LANE(c.status, l);
+  job.report[job.rows + row] = LANE(c.accepted, l);
+  job.report[2 * job.rows + row] = LANE(c.rejected, l);
+  job.report[3 * job.rows + row] = LANE(c.evaluations, l);
+  job.reached[row] = LANE(c.position, l) * LANE(w.direction, l);
+}
+
+// Reports on lane l's row, and fills the outputs that it did not reach.
+FN void finish_row(const Job& job, const Work& w, int l) {
+  report_row(job, w, l);
+  for (Long output = LANE(w.clocks.saved, l); output < job.outputs; output++)
+    FOR_LEAVES(leaf)
+      for (int d = 0; d < width_of(leaf); d++)
+        job.ys[leaf][(output * job.rows + w.rows[l]) * width_of(leaf) + d] = S(NOT_A_NUMBER);
+}

@@ -1,0 +1,57 @@
+// The loop: an attempt by the method, judged by the controller, and saved.
+#pragma once
+#include "guards.h"
+#include "saver.h"
+#include "tape.h"
+
+// Tries a step on every running clock. `write` saves the outputs; `keep` keeps each stage's cells.
+APART void advance(const Job& job, Work& w, bool write, bool keep) {
+  Clocks& c = w.clocks;
+  Attempt& a = w.attempt;
+  restart(w);
+  const Interval interval = next_interval(job, w, guard(job, w));
+  evaluate_stages(w, interval.size, keep);
+  c.attempts++;
+
+  V broken = V();
+  FOR_ENTRIES(d) broken += a.end[d] * S(0);
+  if (job.step_size > 0) {
+    fail(c, c.running & (broken != 0), NOT_FINITE);
+    a.accepted = c.running;
+  } else {
+    const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, d, a.y[d], a.end[d]); };
+    a.accepted = judge(job, c, interval, mean_square(scaled) + broken);
+  }
+  a.lands = a.accepted & interval.lands;
+  const M finished = a.lands & c.finishing, stopped = a.lands & unless(c.finishing);
+
+  // An output on a stop is left to the next step, which starts after the jump; going backward, it is not.
+  const M due = a.accepted & (narrow(c.due - interval.end) <= 0);
+  if (any(due)) save_block(job, w, interval.end, due, finished | (w.direction < 0), write);
+  FOR_ENTRIES(d) {
+    c.y[d] = a.accepted ? a.end[d] : a.y[d];
+    if (FSAL) c.slope[d] = a.accepted ? a.k[STAGES - 1][d] : a.k[0][d];
+  }
+  c.position = choose(a.accepted, interval.end, c.position);
+  c.covered += only(a.accepted, interval.size);
+  c.accepted += count(a.accepted & ((interval.size > 0) | unless(interval.lands)));
+  c.running &= unless(finished);
+  c.fresh = stopped;
+  if (!ADJOINT && any(stopped)) pass_stops(job, w, stopped);
+}
+
+// Solves the rows from `first_row` on. `interrupted()` is asked before every attempt.
+template <class Interrupted> FN void solve_block(const Job& job, Work& w, Long first_row, Interrupted interrupted) {
+  const bool taped = REVERSIBLE && job.tape;
+  Tape tape(job, first_row / L);
+  if (taped) ONCE(clear(*tape.header));
+  load_block(job, w, first_row);
+  start_clocks(job, w, first_row);
+  while (any(w.clocks.running)) {
+    if (interrupted()) return;
+    if (taped) ONCE(tape.offer(w.clocks));
+    advance(job, w, true, false);
+  }
+  if (taped) ONCE(tape.header->length = w.clocks.attempts);
+  for (int l = 0; l < L && first_row + l < job.rows; l++) finish_row(job, w, l);
+}

@@ -1,0 +1,124 @@
+"""All that a gradient strategy knows of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from odeflow.integrate.options import Options
+from odeflow.problem.problem import Inputs, Problem
+from odeflow.problem.solution import Outcome
+
+
+class Keep(NamedTuple):
+    """What a forward pass holds for the way back. By default nothing, and there is no gradient.
+
+    Attributes:
+        states: The most checkpoints.
+        everything: As much as spares the reverse pass any recomputation.
+        path: The dense output too, if the backend has one.
+    """
+
+    states: int = 0
+    everything: bool = False
+    path: bool = False
+
+
+class Cotangents(NamedTuple):
+    """The loss's gradient by the tensors of an `Outcome`. None stands for zero."""
+
+    ys: Sequence[Tensor | None]
+    event_t: Tensor | None = None
+
+    def filled(self, ys: Sequence[Tensor]) -> list[Tensor]:
+        """Those of `ys`, with zeros for None."""
+        return [
+            y.new_zeros(()).expand_as(y) if of_y is None else of_y
+            for y, of_y in zip(ys, self.ys, strict=True)
+        ]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BackwardSolve:
+    """How to solve for the state z, the adjoint a and the parameters' gradient g, backward in time.
+
+    Attributes:
+        options: Its tolerances are those of z. Its norm and its observer see the state `[z, a, *g]`.
+        seminorm: Whether to leave g out of the error control.
+        interpolated: Whether to read z from the forward solve's dense output.
+        checks: `[n, clocks]`, the indices of the outputs that serve only to check z.
+        drift: The share of its size by which z may drift. None leaves that to the tolerances.
+        rounding: The share of the largest state below which no drift counts.
+        stops: `[K]`, more times for one clock to land on.
+        sums_time: Whether the gradient of t₀ is the integral of aᵀ ∂f/∂t, and not aᵀf at that time.
+    """
+
+    options: Options
+    seminorm: bool = False
+    interpolated: bool = False
+    checks: np.ndarray | None = None
+    drift: float | None = None
+    rounding: float = 0.0
+    stops: Tensor | None = None
+    sums_time: bool = False
+
+
+class Irreversible(Exception):
+    """The problem cannot be solved backward."""
+
+
+class Drift(Irreversible):
+    """The backward solve cannot be trusted. The message continues "The adjoint ..."."""
+
+
+@dataclass(eq=False)
+class Residuals(ABC):
+    """What a forward pass leaves for its gradient. Each way back may be taken more than once.
+
+    Attributes:
+        parameters: As in `Inputs`. Which tensors the field reads is known only after the solve.
+    """
+
+    problem: Problem
+    options: Options
+    outcome: Outcome
+    parameters: Sequence[Tensor]
+
+    @abstractmethod
+    def reverse(self, cotangents: Cotangents) -> Inputs:
+        """The gradients, by the exact reverse of the steps taken."""
+
+    @abstractmethod
+    def reverse_with_graph(self, cotangents: Cotangents) -> Inputs:
+        """The same under plain autograd, for higher derivatives and batched cotangents."""
+
+    @abstractmethod
+    def solve_backward(self, cotangents: Sequence[Tensor], backward: BackwardSolve) -> Inputs:
+        """The gradients, by the continuous adjoint from the cotangents of `ys`. It may be `Irreversible`."""
+
+    def note_work(self, nfe: int, steps: Sequence[Tensor] | None = None) -> None:
+        """Fills in the backward stats. A backward solve gives its own accepted and rejected `steps`."""
+        stats = self.outcome.stats
+        stats.backward_nfe = nfe
+        stats.backward_accepted, stats.backward_rejected = steps or (stats.accepted, 0 * stats.rejected)
+
+
+class Backend(ABC):
+    """A way to run a solve."""
+
+    name: str
+
+    def refusal(self, problem: Problem, options: Options) -> str | None:
+        """Why it cannot run this, as far as that shows without looking at the field."""
+        return None
+
+    @abstractmethod
+    def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
+        """Solves. There are no residuals if there is to be no gradient, or if autograd has recorded it all.
+
+        Raises:
+            BackendError: With the reason, if it finds on the way that it cannot. Nothing has changed then.
+        """

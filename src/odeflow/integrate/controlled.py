@@ -1,0 +1,166 @@
+"""The host's decisions for `solve`'s own steps: how far to try, and whether the attempt stands."""
+
+import numpy as np
+import torch
+
+from odeflow.control import steps
+from odeflow.field.system import System
+from odeflow.integrate.guards import Guards
+from odeflow.integrate.options import Options
+from odeflow.integrate.state import Clocks, Move, Record, State
+from odeflow.integrate.stepper import Stepper
+from odeflow.integrate.timeline import Interval, Timeline
+from odeflow.methods.base import Point, Trial
+from odeflow.problem.status import Status
+from odeflow.torch_private.transforms import is_transformed, to_host
+
+
+class ControlledStepper(Stepper):
+    """Steps as long as the error allows, or of one size from each stop. A clock that meets NaN fails."""
+
+    def __init__(self, system: System, options: Options, derivatives: int, sensitive: bool) -> None:
+        super().__init__(Timeline(system, None, options.perturb), options, derivatives, sensitive)
+        self.guards = Guards(self.timeline, options, self.norm)
+
+    def begin(self) -> State:
+        state = super().begin()
+        broken = to_host(~state.carry.point.y.isfinite().all(1))
+        if not broken.any():
+            return state
+        clocks = state.clocks.fail(self.system.per_clock(broken), Status.BAD_START)
+        return state._replace(clocks=clocks._replace(culprit=int(broken.argmax())))
+
+    def advance(self, state: State) -> Move:
+        while state.clocks.running.any():
+            failures = state.clocks.status
+            at_start = self.system.binding.snapshot()
+            start = self.start(state.clocks, state.carry)
+            state, longest = self._look_ahead(state, start)
+            while state.clocks.status is failures:
+                interval = self._interval(state.clocks, longest)
+                field_states = at_start, self.system.binding.snapshot()
+                attempt = self.announce(interval, start.y)
+                trial, path = self.attempt(interval, start, state.carry.variation)
+                clocks, accepted = self._judge(state.clocks, interval, start, trial)
+                if attempt and self.options.observer:
+                    rejected = clocks.rejected - state.clocks.rejected
+                    self.options.observer.after(attempt, start, trial.end, accepted - rejected)
+                record = Record(state._replace(clocks=clocks), interval, accepted, field_states)
+                record = self.with_events(record, path, ~state.clocks.retrying)
+                if record.accepted.any():
+                    return self.commit(record, start, trial, path)
+                state = record.state
+            # A clock failed. Start over without its state, so that no NaN of its enters the graph.
+        return Move(State(state.clocks, state.carry), [])
+
+    def _look_ahead(self, state: State, start: Point) -> tuple[State, np.ndarray | float]:
+        """The state with a step size and the entries still at rest; and the longest step that those allow."""
+        clocks, carry, resting, sides = state
+        if not self.options.is_adaptive:
+            return state, np.inf
+        if not clocks.attempts and self.options.controller.first_step is None:
+            clocks = self.guards.with_first_step(clocks, start)
+        if (resting is None and not clocks.fresh.any()) or not self._needs_gradient(start):
+            return State(clocks, carry, None, sides), np.inf
+        resting, longest = self.guards.watch_resting(clocks, start, resting)
+        return State(clocks, carry, resting, sides), longest
+
+    def _needs_gradient(self, start: Point) -> bool:
+        # The probes of sensitivity would take a random field's noise for a huge rate.
+        if not self.sensitive or self.system.binding.draws:
+            return False
+        parameters = [start.slope, *self.system.binding.parameters()]
+        return is_transformed() or self.problem.inputs(parameters).need_gradients()
+
+    def _smallest(self, clocks: Clocks) -> np.ndarray:
+        span = self.timeline.span(clocks.position)
+        return steps.smallest_size(self.options.controller, clocks.position, span)
+
+    def _interval(self, clocks: Clocks, longest: np.ndarray | float) -> Interval:
+        options = self.options
+        stop = self.timeline.stops[clocks.segment, self.timeline.clocks]
+        if options.step_size is not None:
+            rounding = 2 * torch.finfo(self.timeline.schedule.t.dtype).eps
+            end = steps.fixed_end(clocks.position, stop, options.step_size, rounding)
+        else:
+            size = np.minimum(np.minimum(clocks.size, options.controller.max_step), longest)
+            least = np.maximum(self._smallest(clocks), options.forced_step)
+            end = steps.adaptive_end(clocks.position, stop, size, least)
+        return Interval(clocks.position, end, end == stop, clocks.segment).only(clocks.running)
+
+    def _judge(
+        self, clocks: Clocks, interval: Interval, start: Point, trial: Trial
+    ) -> tuple[Clocks, np.ndarray]:
+        """The clocks after the attempt, not yet moved; and which accept it, as none does if one fails."""
+        rows = self._read_error(trial)
+        error = self.system.per_clock(rows)
+        failures = clocks.status
+        clocks, judged = self._rule_out(clocks._replace(attempts=clocks.attempts + 1), start, error[0])
+        if self.options.is_adaptive:
+            clocks, accepted = self._resized(clocks, interval, error, judged)
+        else:
+            accepted = judged & np.isfinite(error[0])
+            clocks = clocks.fail(judged & ~accepted, Status.NOT_FINITE)
+        if clocks.status is not failures:
+            clocks = clocks._replace(culprit=self.norm.worst_row(rows[0]))
+        elif self.options.is_adaptive:
+            clocks = self.guards.stop_if_stalled(clocks, start)
+        return clocks, accepted if clocks.status is failures else accepted & False
+
+    def _read_error(self, trial: Trial) -> np.ndarray:
+        """The `ErrorEstimate` on the host, `[1 or 3, rows]`: the one read that a step costs."""
+        if not self.options.is_adaptive:
+            return to_host((trial.end.y.detach() * 0).sum(1))[None]
+        assert trial.error is not None
+        self.guards.check_repeatable()
+        with torch.no_grad():
+            parts = [part for part in trial.error() if part is not None]
+            error = parts[0][None] if len(parts) == 1 else torch.stack(torch.broadcast_tensors(*parts))
+        return to_host(error).astype(float)
+
+    def _rule_out(self, clocks: Clocks, start: Point, ratio: np.ndarray) -> tuple[Clocks, np.ndarray]:
+        """Fails the clocks that no shorter step can help, and says which are to be judged on this attempt."""
+        judged = clocks.running
+        broken = judged & ~np.isfinite(ratio)
+        if broken.any():
+            assert start.slope is not None
+            lost = broken & self.system.per_clock(to_host(~start.slope.isfinite().all(1)))
+            if lost.any():
+                cause = Status.NOT_FINITE if self.problem.terms.mass is None else Status.INCONSISTENT
+                return clocks.fail(lost, cause), judged & False
+            # Gradients and events read all rows, and a mask would not stop NaN, so no clock keeps this trial.
+            judged = broken if self.derivatives or self.events else judged
+        spent = judged & (clocks.accepted + clocks.rejected >= self.options.max_steps)
+        return (clocks.fail(spent, Status.MAX_STEPS), judged & False) if spent.any() else (clocks, judged)
+
+    def _resized(
+        self, clocks: Clocks, interval: Interval, error: np.ndarray, judged: np.ndarray
+    ) -> tuple[Clocks, np.ndarray]:
+        used = interval.end - interval.start
+        is_forced = interval.end <= interval.start + self.options.forced_step
+        if self.options.forced_step:
+            error = np.where(is_forced & np.isfinite(error[0]), np.minimum(error, 1), error)
+        accepted = judged & (error[0] <= 1)
+        rejected = judged & ~accepted
+        size = steps.next_size(self._factor(clocks, error, accepted), used, clocks.size, interval.lands)
+        after = clocks._replace(
+            size=np.where(judged, size, clocks.size),
+            ratio=np.where(accepted, error[0], clocks.ratio),
+            retrying=np.where(judged, rejected, clocks.retrying),
+            rejected=clocks.rejected + rejected,
+        )
+        if rejected.any():
+            stuck = rejected & (is_forced | (used <= steps.STUCK * self._smallest(clocks)))
+            after = after.fail(stuck, np.where(np.isnan(error[0]), Status.NOT_FINITE, Status.STEP_UNDERFLOW))
+        return after, accepted
+
+    def _factor(self, clocks: Clocks, error: np.ndarray, accepted: np.ndarray) -> np.ndarray:
+        controller = self.options.controller
+        if len(error) == 1:
+            factor = controller.factor(error[0], clocks.ratio, self.options.method.error_order or 0)
+        else:
+            factor = controller.factor(np.where(accepted, error[1], error[0]), clocks.ratio, error[2])
+        # fmax turns the NaN from a trial that left the field's domain into the strongest cut.
+        factor = np.fmax(factor, controller.min_factor)
+        largest = np.where(accepted, np.where(clocks.retrying, 1.0, np.inf), steps.AFTER_REJECTION)
+        return np.minimum(factor, largest)

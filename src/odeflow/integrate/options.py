@@ -1,0 +1,72 @@
+"""How a problem is to be solved."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.control.controller import Controller
+from odeflow.control.norm import ErrorNorm
+from odeflow.field.ambient import solver_arithmetic
+from odeflow.field.system import System
+from odeflow.methods.base import Method, Point
+from odeflow.problem.layout import Layout
+
+
+class Attempt(NamedTuple):
+    """A step that is tried, as an observer sees it: from each clock's time `t0` to its `t1`."""
+
+    t0: np.ndarray
+    t1: np.ndarray
+    y: Tensor
+    layout: Layout
+
+
+class Observer(Protocol):
+    """Sees each attempt of a solve once, and not when a reverse pass repeats it. It may raise to end it."""
+
+    def before(self, attempt: Attempt) -> None: ...
+
+    def after(self, attempt: Attempt, start: Point, end: Point, outcome: np.ndarray) -> None:
+        """`outcome` is 1 for each clock that accepted, -1 for each that rejected, and otherwise 0."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Options:
+    """The method and the control of its steps. Those from `grid` on need the eager backend.
+
+    Attributes:
+        rtol: A float, or per leaf of `y0` a tensor that broadcasts against it. `atol` likewise.
+        step_size: A positive fixed step. With neither this nor a grid, the controller chooses.
+        grid: Gives the times of all steps of one clock, ends included. None is judged, so NaN passes through.
+        norm: Makes the measure of errors, from the arguments of `ErrorNorm`.
+        forced_step: No attempt is shorter, and one of this size is accepted whatever its error.
+        perturb: Whether to call the field just inside the ends and the grid's points, as it is at stops.
+        patience: If given, stiffness and a random field only cause a warning, and chatter ends a solve only
+            if it would take more steps than this.
+    """
+
+    method: Method
+    rtol: float | Sequence[Tensor]
+    atol: float | Sequence[Tensor]
+    max_steps: int
+    controller: Controller
+    step_size: float | None = None
+    grid: Callable[[System], Tensor] | None = None
+    norm: Callable[..., ErrorNorm] = ErrorNorm
+    observer: Observer | None = None
+    forced_step: float = 0.0
+    perturb: bool = False
+    patience: float | None = None
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.step_size is None and self.grid is None
+
+    def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:
+        """That of every pass over a solve. Only fixed explicit steps have no tolerance."""
+        return solver_arithmetic(device, self.is_adaptive or self.method.tableau is None)

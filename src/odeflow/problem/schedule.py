@@ -1,0 +1,126 @@
+"""When things happen in a solve, and the one order in which every backend and every pass meets them.
+
+A *position* is a time multiplied by its clock's direction, so that positions always rise.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.problem.devices import moved
+from odeflow.problem.hybrid import Event
+from odeflow.torch_private.transforms import to_host
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Schedule:
+    """The times of a problem.
+
+    Attributes:
+        t: The output times as a tensor, `(T,)` or `(T, B)`; it may require a gradient.
+        times: The same on the host, in float64, `[T, 1 or B]`. Each column is monotone.
+        time_dtype: The type of the `t` that the field sees.
+        per_sample: Whether each row has its own clock, or None where the backend may choose.
+        stops: `[K, 1 or B]` float64, in any order; those outside a clock's span, or NaN, are ignored.
+        jump_times: Likewise.
+        jump_deltas: Per leaf of `y0`, a tensor `[K, *leaf.shape]`.
+        time_scale: For a solve whose end is out of reach, the least length that stands in for its span.
+    """
+
+    t: Tensor
+    times: np.ndarray
+    time_dtype: torch.dtype
+    per_sample: bool | None = False
+    stops: Tensor | None = None
+    jump_times: Tensor | None = None
+    jump_deltas: Sequence[Tensor] = ()
+    events: Sequence[Event] = ()
+    dense: bool = False
+    time_scale: float | None = None
+
+    @property
+    def has_stops(self) -> bool:
+        return self.stops is not None or self.jump_times is not None
+
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether any of its times does."""
+        return any(t is not None and t.requires_grad for t in (self.t, self.stops, self.jump_times))
+
+
+def directions(times: np.ndarray) -> np.ndarray:
+    """Per column of output times, 1 or -1."""
+    return np.where(times[-1] < times[0], -1.0, 1.0)
+
+
+def strictly_within(stops: Tensor | None, times: np.ndarray) -> Tensor | None:
+    """`[K, 1]`: those of one clock's stops that lie between its ends, if any do."""
+    inside = None if stops is None else stops[(stops > times.min()) & (stops < times.max())]
+    return None if inside is None or not len(inside) else inside[:, None]
+
+
+class Stops:
+    """The times to land on, as each clock meets them. Segment k ends at stop k, and the last at the end.
+
+    Stops that coincide bound a segment of no length, so each keeps its own gradient.
+
+    Args:
+        ends: Times, of which the first and last bound each clock.
+        groups: Times `[K, 1 or clocks]`. At those of all groups but the first, the state changes.
+        ties: `[stops, clocks]`, which orders the stops of one time; where it is equal, they are met as given.
+
+    Attributes:
+        positions: `[stops, 1 or clocks]`.
+        source: Each stop's row in the groups and the end, laid end to end.
+        changes: Each stop's index among those that change the state, or -1.
+        last: Per column, the stop that is the end.
+    """
+
+    def __init__(self, ends: np.ndarray, direction: np.ndarray, groups: list[np.ndarray], ties: Any) -> None:
+        self._sizes = [*map(len, groups), 1]
+        direction = direction * np.ones(max(group.shape[1] for group in groups))
+        stops = np.concatenate([group * direction for group in (*groups, ends[-1:])])
+        inside = (stops >= ends[0] * direction) & (stops <= stops[-1])
+        keys = np.where(inside, stops, np.inf)
+        self.source = np.lexsort(np.broadcast_arrays(ties, keys), 0)
+        self.positions = np.minimum(keys, stops[-1])[self.source, np.arange(len(direction))]
+        self.last = inside.sum(0) - 1
+        is_change = (self.source >= len(groups[0])) & (self.source < len(stops) - 1)
+        self.changes = np.where(is_change, self.source - len(groups[0]), -1)
+
+    @classmethod
+    def forward(cls, times: np.ndarray, stops: Tensor | None, jump_times: Tensor | None) -> "Stops":
+        """At one time, plain stops come before jumps."""
+        return cls(times, directions(times), [_on_host(stops), _on_host(jump_times)], 0)
+
+    @classmethod
+    def backward(cls, schedule: Schedule, outputs: np.ndarray) -> "Stops":
+        """The same in reverse, for the adjoint. Its changes are the `outputs`, and then the jumps."""
+        groups = [_on_host(schedule.stops), outputs, _on_host(schedule.jump_times)]
+        count = sum(map(len, groups))
+        ties = -np.arange(count + 1)[:, None] * np.ones(outputs.shape[1])
+        # An output includes the jumps of its time, so it lies on their later side.
+        ties[len(groups[0]) :][: len(outputs)] -= count * directions(schedule.times)
+        ties[-1] = np.inf
+        return cls(schedule.times[[-1, 0]], -directions(schedule.times), groups, ties)
+
+    def by_group(self, by_stop: Tensor) -> tuple[Tensor, ...]:
+        """From values `[stops, rows]` in the clocks' order, those of each group, and of the end."""
+        source = torch.from_numpy(self.source).to(by_stop.device).expand_as(by_stop)
+        return torch.zeros_like(by_stop).scatter_(0, source, by_stop).split(self._sizes)
+
+
+def _on_host(times: Tensor | None) -> np.ndarray:
+    return np.empty((0, 1)) if times is None else to_host(times)
+
+
+def time_gradient(times: Tensor | None, by_clock: Tensor) -> Tensor | None:
+    """The gradient of a schedule's `times`, from one that has a column per clock."""
+    if times is None or not times.requires_grad:
+        return None
+    total = by_clock.sum_to_size(len(times), times[0].numel())
+    return moved(total.view(times.shape), times.device, times.dtype)

@@ -1,0 +1,138 @@
+"""odeflow's adjoint as `odeint_adjoint` shows it: on a `Recipe`, with torchdiffeq's augmented state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.backends.protocol import Backend, BackwardSolve, Keep, Residuals
+from odeflow.gradients.adjoint import FIXED_STEP_DRIFT, Adjoint
+from odeflow.gradients.base import Gradient
+from odeflow.gradients.guarded import solve_guarded
+from odeflow.integrate.options import Options
+from odeflow.problem.layout import Layout, working_dtype
+from odeflow.problem.problem import Problem
+from odeflow.problem.solution import Outcome
+from odeflow.problem.tree import Tree, leaves_of, rebuild
+from odeflow.torchdiffeq.callbacks import Reporter
+from odeflow.torchdiffeq.norms import Norm, rms
+from odeflow.torchdiffeq.recipe import Recipe
+from odeflow.torchdiffeq.states import flatten, unflatten
+
+
+def adjoint_norm(chosen: Norm | str | None, state_norm: Norm, y0: Tree) -> Norm:
+    """The norm of `(of t, y, adjoint of y, *of parameters)`, where a tuple state is flat."""
+    like = rebuild(y0, [None] * len(leaves_of(y0)))
+    shapes = [leaf.shape for leaf in leaves_of(y0)]
+
+    def members(y: Tensor) -> list[Tensor]:
+        return [y] if like is None else unflatten(y, shapes)
+
+    def norm(state: tuple[Tensor, ...]) -> Any:
+        of_t, y, of_y, *of_parameters = state
+        if callable(chosen):
+            return chosen((of_t, *members(y), *members(of_y), *of_parameters))
+        sizes = [torch.as_tensor(state_norm(rebuild(like, members(x)))).to(of_t) for x in (y, of_y)]
+        return torch.stack([of_t.abs(), *sizes, *map(rms, [] if chosen else of_parameters)]).amax()
+
+    return norm
+
+
+@dataclass(frozen=True, eq=False)
+class RecipeAdjoint(Gradient):
+    """The adjoint of `odeint_adjoint`.
+
+    Attributes:
+        recipe: That of the backward solves. Its norm is the one that `options` holds when they run.
+        is_fixed: Whether either direction has no error control.
+        outputs: The caller's own times.
+        parameters: What the norm and the callbacks expect to see the gradients of, in order.
+        controls_all: Whether the norm can take the gradients of other tensors that the field reads, too.
+    """
+
+    recipe: Recipe
+    tolerances: Sequence[Any]
+    is_fixed: bool
+    outputs: np.ndarray
+    options: dict[str, Any]
+    parameters: Sequence[Tensor] = ()
+    controls_all: bool = False
+
+    def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
+        # A check is one more output time, and those can be the grid.
+        checks = 0 if self.is_fixed else Adjoint.states // 2
+        return solve_guarded(problem, options, backend, Keep(Adjoint.states), checks, self._backward_solve)
+
+    def _backward_solve(self, residuals: Residuals, scale: float) -> BackwardSolve:
+        recipe = self.recipe
+        places = {tensor: place for place, tensor in enumerate(residuals.parameters)}
+        shown = partial(self._shown, Layout(residuals.problem.y0), places)
+        unlisted = sorted(
+            places[tensor] for tensor in places.keys() - set(self.parameters) if self.controls_all
+        )
+
+        def norm(state: list[Tensor]) -> Any:
+            return self.options["norm"]((*shown(state), *(state[2 + place] for place in unlisted)))
+
+        def to_callback(state: list[Tensor]) -> Tree:
+            return shown([state[0], *(member * scale for member in state[1:])])
+
+        reporter = Reporter(recipe.callbacks, recipe.dtype, recipe.max_num_steps, self.outputs, to_callback)
+        return BackwardSolve(
+            options=replace(recipe, norm=norm).options(
+                self.tolerances[0], self.tolerances[1], reporter.if_needed()
+            ),
+            drift=_own_error(residuals, recipe.method.order) if self.is_fixed else None,
+            # The default tolerances are at the limit of float32.
+            rounding=3 * torch.finfo(working_dtype(residuals.outcome.ys)).eps ** 0.5,
+            stops=recipe.stops,
+            sums_time=recipe.is_fixed,
+        )
+
+    def _shown(self, layout: Layout, places: dict[Tensor, int], state: list[Tensor]) -> tuple[Tensor, ...]:
+        """`[z, a, *g]` as torchdiffeq's `(of t, y, adjoint of y, *of parameters)`."""
+        z, a, *g = state
+        zero = z.new_zeros(())
+        y, of_y = (layout.tree(x) if layout.like is None else flatten(layout.unpack(x)) for x in (z, a))
+        listed = [
+            g[places[x]].view(x.shape) if x in places else zero.expand(x.shape) for x in self.parameters
+        ]
+        return zero, y, of_y, *listed
+
+
+def _own_error(residuals: Residuals, backward_order: int) -> float:
+    """About how far the two directions differ on fixed steps without any growth, as a share of the state.
+
+    The gradient of those steps is no better than that. Outputs between steps are of second order at most.
+    """
+    steps = max(int(residuals.outcome.stats.accepted.max()), 1)
+    order = min(residuals.options.method.order, backward_order, 2)
+    return min(max((2 / steps) ** order, FIXED_STEP_DRIFT), 0.25)
+
+
+def declared(adjoint: RecipeAdjoint, y0: Tree, ys: Sequence[Tensor], read: Sequence[Tensor]) -> Tree:
+    """The outputs of an adjoint, with a gradient of zero for each parameter that the field never read."""
+    known = set(read)
+    unread = [parameter for parameter in adjoint.parameters if parameter not in known]
+    if isinstance(y0, Tensor):
+        return _Declare.apply(ys[0], adjoint.options, *unread)
+    flat = _Declare.apply(flatten(ys, (len(ys[0]),)), adjoint.options, *unread)
+    return rebuild(y0, unflatten(flat, [leaf.shape for leaf in leaves_of(y0)]))
+
+
+class _Declare(torch.autograd.Function):
+    """The identity. As in torchdiffeq, its node shows `adjoint_options`, whose norm may still be replaced."""
+
+    @staticmethod
+    def forward(ctx: Any, ys: Tensor, adjoint_options: dict[str, Any], *unread: Tensor) -> Tensor:
+        ctx.adjoint_options = adjoint_options
+        ctx.unread = unread
+        return ys.detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        return cotangent, None, *map(torch.zeros_like, ctx.unread)
