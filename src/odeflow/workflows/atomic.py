@@ -9,7 +9,8 @@ from pathlib import Path
 
 from odeflow.problem.errors import WriteError
 
-_NAME_LENGTH, _TAG_LENGTH = 80, 8
+_NAME_LENGTH = 80
+_TAG_LENGTH = 8
 
 
 def scratch_beside(path: Path) -> Path:

@@ -17,7 +17,8 @@ from odeflow.workflows.atomic import abandoned_beside, flush, remove_abandoned, 
 from odeflow.workflows.training.checkpoints import DAMAGE, is_checkpoint
 
 FORMAT_VERSION = 2
-_HEADER, _WEIGHTS = "model.json", "weights.safetensors"
+_HEADER = "model.json"
+_WEIGHTS = "weights.safetensors"
 _HEADER_START = re.compile(rb'\s*{\s*"format_version":\s*\d+,\s*"kind":\s*"\w+",\s*"sha256":')
 Model = TypeVar("Model")
 

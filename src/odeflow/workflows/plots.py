@@ -10,7 +10,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogFormatter, LogLocator, NullFormatter
 
-BLUE, ORANGE, GREY = "#1f6fb4", "#d95f02", "#8a8a8a"
+BLUE = "#1f6fb4"
+ORANGE = "#d95f02"
+GREY = "#8a8a8a"
 
 
 @contextmanager

@@ -88,7 +88,8 @@ def _objection(table: Table, name: str, asked_for: bool) -> str | None:
 
 def _objections(table: Table, names: Sequence[str], asked_for: bool) -> dict[str, str | None]:
     """Stops at the first column past the limit, so that a very wide table is refused quickly."""
-    objections, usable = {}, 0
+    objections = {}
+    usable = 0
     for name in names:
         objections[name] = _objection(table, name, asked_for)
         usable += objections[name] is None
@@ -120,7 +121,8 @@ def training_values(table: Table, wanted: Sequence[str]) -> tuple[list[str], np.
     values = values[
         complete_rows(values, names, "They were left out; --columns can leave out a column instead.")
     ]
-    if (distinct := len(np.unique(values, axis=0))) < FEWEST_ROWS:
+    distinct = len(np.unique(values, axis=0))
+    if distinct < FEWEST_ROWS:
         raise TableError(
             f"{table.source} has {distinct} distinct complete rows in {_listed(names)}, and a density needs "
             f"at least {FEWEST_ROWS}. Add rows, or choose other --columns."

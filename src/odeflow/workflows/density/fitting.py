@@ -20,7 +20,8 @@ from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.training.loop import Checkpoint, Minibatch, Plan, cosine, fingerprint, seeded, train
 from odeflow.workflows.training.processes import choose_device, is_main, process_group
 
-_HELD_OUT, _MOST_HELD_OUT = 0.1, 2000
+_HELD_OUT = 0.1
+_MOST_HELD_OUT = 2000
 _FOLDS = 5
 _POOL_ROWS = 200_000
 _MIXTURE_ROWS = 24_000
@@ -59,14 +60,16 @@ def fit(
     """
     if base not in ("mixture", "normal"):
         raise InputError(f'base is {base!r}. Choose "mixture" or "normal".')
-    device, wanted = choose_device(device), [columns] if isinstance(columns, str) else list(columns)
+    device = choose_device(device)
+    wanted = [columns] if isinstance(columns, str) else list(columns)
     if out is not None:
         folders.check_run(out, resume, overwrite)
     cells = open_table(table, wanted, table_format)
     names, values = training_values(cells, wanted)
     units = cells.sheet.units
     del cells
-    plan, checkpoint = _plan(len(values), steps, batch_size, seed, progress), None
+    plan = _plan(len(values), steps, batch_size, seed, progress)
+    checkpoint = None
     if out is not None:
         identity = fingerprint(values, names, seed, plan.steps, plan.batch_size)
         checkpoint = Checkpoint(folders.checkpoint_path(out), identity, resume)
@@ -100,7 +103,8 @@ def _limits(values: np.ndarray) -> list[list[float]]:
 
     The tails that keep an outlier's score sensible would now and then give an absurd sample.
     """
-    low, high = values.min(0), values.max(0)
+    low = values.min(0)
+    high = values.max(0)
     margin = (high - low) / 10
     low = np.where((low >= 0) & (low <= margin), low, low - margin)
     high = np.where((high <= 0) & (high >= -margin), high, high + margin)
@@ -119,10 +123,12 @@ def _fit(
     rng = np.random.default_rng(plan.seed)
     grids = [find_grid(column) for column in values.T]
     held = split_rows(values, _HELD_OUT, _MOST_HELD_OUT, rng)
-    rows, held_out = rng.permutation(values[~held]), rng.permutation(values[held])[: 2 * _MOST_HELD_OUT]
+    rows = rng.permutation(values[~held])
+    held_out = rng.permutation(values[held])[: 2 * _MOST_HELD_OUT]
     # Each row several times over, each time at another place in its cell.
     pool = dequantize(np.tile(rows, (int(np.clip(_POOL_ROWS // len(rows), 1, 16)), 1)), grids, rng)
-    once, held_out = pool[: len(rows)], dequantize(held_out, grids, rng)
+    once = pool[: len(rows)]
+    held_out = dequantize(held_out, grids, rng)
     hidden = [128 if len(names) <= 32 else 256] * 2
     with seeded(plan.seed):
         flow = build_flow(len(names), hidden).to(device)

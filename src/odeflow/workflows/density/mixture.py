@@ -14,9 +14,11 @@ _COUNTS = (4, 8, 16, 32, 64, 128, 256)
 _WIDEST = 1024  # The most components × features in one fit.
 _ROWS = 8000
 _ITERATIONS = 30
-_TRIALS, _MOST_RUNS = 3, 16
+_TRIALS = 3
+_MOST_RUNS = 16
 _NORMAL_SHARES = (0.02, 0.1, 0.25, 0.5)
-_PRIOR, _FLOOR = 0.7, 3e-4  # Imagined rows for each feature, and the least scatter of a component.
+_PRIOR = 0.7  # Imagined rows for each feature, and the least scatter of a component.
+_FLOOR = 3e-4
 
 
 class Mixture(NamedTuple):
@@ -43,7 +45,8 @@ def _joint(z: Tensor, mixture: Mixture) -> Tensor:
     """log wₖ N(z; k), `[rows, components]`."""
     log_weights, centres, factors = mixture
     count, size = centres.shape
-    offsets, matrix = -(centres[:, None] @ factors)[:, 0].T.flatten(), factors.permute(1, 2, 0).flatten(1)
+    offsets = -(centres[:, None] @ factors)[:, 0].T.flatten()
+    matrix = factors.permute(1, 2, 0).flatten(1)
     constant = log_weights + factors.diagonal(dim1=1, dim2=2).log().sum(1) - size / 2 * math.log(2 * math.pi)
     squares = [
         torch.addmm(offsets, rows, matrix).square_().reshape(len(rows), size, count).sum(1)
@@ -65,7 +68,8 @@ def _expectation_maximization(z: Tensor, count: int) -> Mixture:
 
 def _maximize(z: Tensor, shares: Tensor) -> Mixture:
     """The components for given shares of the rows. A weak prior keeps a small one from collapsing."""
-    size, counts = z.shape[1], shares.sum(0).double() + 1e-3
+    size = z.shape[1]
+    counts = shares.sum(0).double() + 1e-3
     centres = (shares.T @ z) / counts[:, None]
     moments = torch.stack([shares.T @ (z * column[:, None]) for column in z.T], 1)
     scatter = moments - counts[:, None, None] * centres[:, :, None] * centres[:, None]
@@ -95,7 +99,8 @@ def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:
     size = train.shape[1]
     best = standard_normal(size)
     plain = best.log_prob(held_out)
-    scores, misses = plain, 0
+    scores = plain
+    misses = 0
     chosen: list[Mixture] = []
     for count in _COUNTS:
         if 4 * count > len(train) or count * size > _WIDEST or misses == 2:
@@ -103,7 +108,9 @@ def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:
         fits = [_expectation_maximization(train, count) for _ in range(_TRIALS)]
         trial = _pooled(fits, _NORMAL_SHARES[0]).log_prob(held_out)
         if not chosen or trial.mean() > scores.mean():
-            scores, chosen, misses = trial, fits, 0
+            scores = trial
+            chosen = fits
+            misses = 0
         else:
             misses += 1
     if not chosen:

@@ -76,7 +76,8 @@ class Density:
         values = np.asarray(values, dtype=float)
         if values.ndim != 2 or values.shape[1] != len(self.columns) or (np.abs(values) > 1e100).any():
             raise InputError(f"Give an array [rows, {len(self.columns)}] of finite values of {self.columns}.")
-        result, complete = np.full(len(values), np.nan), ~np.isnan(values).any(1)
+        result = np.full(len(values), np.nan)
+        complete = ~np.isnan(values).any(1)
         if complete.any():
             z, log_det = self.to_base(values[complete])
             result[complete] = self.base.log_prob(z).numpy() + log_det

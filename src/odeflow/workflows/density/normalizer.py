@@ -16,7 +16,8 @@ from torch import Tensor
 from odeflow.workflows.density.splines import Spline, best_spline
 
 _FREEDOM = 6.0  # Stages 1 and 2 fit a Student's t, so that outliers do not steer them.
-_WARP_ROWS, _MOST_ROWS = 4000, 100_000
+_WARP_ROWS = 4000
+_MOST_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,22 @@ class Normalizer:
     def fit(cls, rows: np.ndarray, folds: np.ndarray) -> "Normalizer":
         """Fits to dequantised rows in random order. Cross-validation chooses how much detail to keep."""
         centre, scale = _fit_warp(rows[:_WARP_ROWS])
-        warped, folds = np.arcsinh((rows[:_MOST_ROWS] - centre) / scale), folds[:_MOST_ROWS]
+        warped = np.arcsinh((rows[:_MOST_ROWS] - centre) / scale)
+        folds = folds[:_MOST_ROWS]
         scatter = _robust_scatter(torch.from_numpy(warped))[0].numpy()
         alone = [best_spline(column, folds) for column in warped.T]
-        mixing, splines = np.eye(len(centre)), [spline for spline, _, _ in alone]
+        mixing = np.eye(len(centre))
+        splines = [spline for spline, _, _ in alone]
         # A regression would blur a column's fine detail, such as favourite values, so those come first.
         order = np.argsort([-detail for _, _, detail in alone], kind="stable")
         for place, column in enumerate(order[1:], 1):
-            earlier, row = order[:place], mixing[column].copy()
+            earlier = order[:place]
+            row = mixing[column].copy()
             row[earlier] = -np.linalg.solve(scatter[np.ix_(earlier, earlier)], scatter[earlier, column])
             spline, score, _ = best_spline(warped @ row, folds)
             if score > alone[column][1]:
-                mixing[column], splines[column] = row, spline
+                mixing[column] = row
+                splines[column] = spline
         return cls(centre, scale, mixing, splines)
 
 

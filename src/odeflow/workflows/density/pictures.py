@@ -19,7 +19,8 @@ def data_against_samples(model: Density, rows: np.ndarray, units: dict[str, str]
     """Each pair of the first columns: data below the diagonal, samples above it, both histograms on it."""
     from odeflow.workflows.plots import BLUE, ORANGE, panels, png  # Scoring need not load matplotlib.
 
-    size, data = min(len(model.columns), _MOST_COLUMNS), rows[:_POINTS]
+    size = min(len(model.columns), _MOST_COLUMNS)
+    data = rows[:_POINTS]
     samples = model.sample(_POINTS, seed).to_numpy(float)
     low, high = np.quantile(data, [0.002, 0.998], axis=0)
     margin = np.maximum(0.08 * (high - low), [grid.step / 2 for grid in model.grids]) + 1e-12
@@ -29,7 +30,8 @@ def data_against_samples(model: Density, rows: np.ndarray, units: dict[str, str]
     with panels(size, size, (side, 0.85 * side)) as (figure, axes):
         for (i, j), panel in np.ndenumerate(axes):
             # A pair has the same axes on both sides of the diagonal, so that its two panels can be compared.
-            across, up = min(i, j), max(i, j)
+            across = min(i, j)
+            up = max(i, j)
             panel.set(xlim=limits[across], xlabel=labels[across])
             if i == j:
                 edges = _edges(limits[i, 0], limits[i, 1], model.grids[i])

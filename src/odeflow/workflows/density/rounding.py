@@ -37,7 +37,8 @@ def find_grid(values: np.ndarray) -> Grid:
     distinct, counts = np.unique(values, return_counts=True)
     mode = counts.argmax()
     # The commonest value lies on every grid through it, so it has no vote.
-    offsets, votes = np.delete(distinct - distinct[mode], mode), np.delete(counts, mode)
+    offsets = np.delete(distinct - distinct[mode], mode)
+    votes = np.delete(counts, mode)
     gap = float(np.quantile(np.diff(distinct), 0.5, method="lower"))
     decade = math.floor(math.log10(gap))
     steps = {float(f"{m}e{decade + k}") for k in range(-2, 3) for m in (1, 2, 2.5, 5)} | {

@@ -18,7 +18,8 @@ class Spline:
     """
 
     def __init__(self, knots: np.ndarray) -> None:
-        self.knots, (self.x, self.y) = knots, knots
+        self.knots = knots
+        (self.x, self.y) = knots
         self.widths, self.heights = np.diff(knots)
         secants = self.heights / self.widths
         self.slopes = np.r_[secants[0], 2 / (1 / secants[1:] + 1 / secants[:-1]), secants[-1]]
@@ -61,7 +62,8 @@ class Spline:
 
 def through_quantiles(ordered: np.ndarray, count: int) -> Spline:
     """The spline that takes up to `count` quantiles of sorted data to those of the standard normal."""
-    n, normal = len(ordered), NormalDist()
+    n = len(ordered)
+    normal = NormalDist()
     spacing = min(_ROWS_PER_PIECE, n / 4)
     reach = normal.inv_cdf(1 - spacing / (2 * n))
     levels = np.array([normal.cdf(z) for z in np.linspace(-reach, reach, count)])
@@ -80,7 +82,8 @@ def best_spline(values: np.ndarray, folds: np.ndarray) -> tuple[Spline, float, f
     """
     scores = np.zeros(len(_KNOT_COUNTS))
     for fold in np.unique(folds):
-        ordered, held_out = np.sort(values[folds != fold]), values[folds == fold]
+        ordered = np.sort(values[folds != fold])
+        held_out = values[folds == fold]
         scores += [through_quantiles(ordered, count).log_prob(held_out).sum() for count in _KNOT_COUNTS]
     scores /= len(values)
     chosen = int(np.argmax(scores - _PRICE * np.arange(len(scores))))

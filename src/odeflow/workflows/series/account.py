@@ -19,7 +19,9 @@ _MOST_RUNS = 30
 
 def accounts(reading: Reading, scaling: Scaling) -> tuple[str, str]:
     """Returns a brief account, in which long lists are cut short, and the whole one."""
-    records, columns, table = reading.records, reading.columns, reading.rows.table
+    records = reading.records
+    columns = reading.columns
+    table = reading.rows.table
     unused = Items(table, columns).others()
     found = {
         "Subjects": _subjects(reading),
@@ -52,7 +54,8 @@ def _text(table: Table, sections: dict[str, list[str]], cut: bool) -> str:
 
 
 def _subjects(reading: Reading) -> list[str]:
-    ids, names = reading.records.ids, reading.columns.id
+    ids = reading.records.ids
+    names = reading.columns.id
     lines = [
         f"{len(ids):,} by {' and '.join(names)}: {some(ids)}" if names else "1 series, since no id was named"
     ]
@@ -65,12 +68,14 @@ def _subjects(reading: Reading) -> list[str]:
 
 
 def _span(numbers: pd.Series, unit: str | None) -> str:
-    low, high = numbers.min(), numbers.max()
+    low = numbers.min()
+    high = numbers.max()
     return (f"{low:.6g}" if low == high else f"{low:.6g} to {high:.6g}") + (f" {unit}" if unit else "")
 
 
 def _values(records: Records, columns: Columns) -> list[str]:
-    lines, conventions = [], columns.conventions
+    lines = []
+    conventions = columns.conventions
     for name, (_, frame) in zip(columns.variables, records.observations.groupby("variable"), strict=True):
         line = f"{counted(len(frame), 'value')} of {name}, {_span(frame.value, conventions.units.get(name))}"
         for side, word in ((BELOW, "below"), (ABOVE, "above")):
@@ -83,22 +88,27 @@ def _values(records: Records, columns: Columns) -> list[str]:
 
 
 def _doses(reading: Reading) -> list[str]:
-    doses, columns = reading.records.doses, reading.columns
+    doses = reading.records.doses
+    columns = reading.columns
     if not columns.dose:
         return ["none"]
     amounts = _span(doses.amount, columns.conventions.units.get(columns.dose))
     line = f"{counted(len(doses), 'dose')} from {columns.dose}, of {amounts}"
-    if implied := int((doses.row == len(reading.rows.table)).sum()):
+    implied = int((doses.row == len(reading.rows.table)).sum())
+    if implied:
         line += f"; {implied:,} of them by ADDL"
-    if before := int(reading.records.observations.before.sum()):
+    before = int(reading.records.observations.before.sum())
+    if before:
         line += f"; {before:,} of the values just before a dose"
-    if compartment := columns.conventions.compartments.get("dose"):
+    compartment = columns.conventions.compartments.get("dose")
+    if compartment:
         line += f"; all into compartment {compartment}"
     return [line]
 
 
 def _times(reading: Reading) -> str:
-    columns, time = reading.columns, reading.rows.time[reading.rows.subject >= 0]
+    columns = reading.columns
+    time = reading.rows.time[reading.rows.subject >= 0]
     unit = "" if columns.dates else f" {columns.conventions.time_unit or ''}".rstrip()
     first, last = (show_time(end, columns) for end in (time.min(), time.max()))
     return f"{first} to {last}{unit}, from {' and '.join(columns.time)}"

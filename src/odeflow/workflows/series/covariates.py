@@ -14,7 +14,8 @@ from odeflow.workflows.tables.names import fold, some
 
 def read_covariates(rows: Rows, columns: Columns, with_values: bool = True) -> pd.DataFrame:
     """Returns a row for each subject. Without values, a covariate among the `names` counts as missing."""
-    table, found = rows.table, {}
+    table = rows.table
+    found = {}
     for name in columns.covariates:
         if name in table:
             values = pd.Series(table.text(name) if name in columns.text else table.numbers(name))
@@ -50,7 +51,8 @@ def _earliest(rows: Rows, name: str, values: pd.Series, text: bool) -> pd.Series
 
 def read_origins(rows: Rows, columns: Columns, needed: np.ndarray) -> np.ndarray:
     """Each subject's entry in the column of origins. The subjects that `needed` marks must have one."""
-    table, name = rows.table, columns.origin or ""
+    table = rows.table
+    name = columns.origin or ""
     times = column_of_times(table, name, columns)
     origins = pd.Series(times).groupby(rows.owner).first().reindex(range(len(rows.ids))).to_numpy()
     differing = (rows.owner >= 0) & ~np.isnan(times) & (times != origins[rows.owner])

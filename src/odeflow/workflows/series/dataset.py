@@ -48,16 +48,22 @@ class Dataset:
     """
 
     def __init__(self, records: Records, columns: Columns, scaling: Scaling, history: bool = False):
-        self.records, self.scaling, self.origins = records, scaling, scaling.origins(records)
-        size, frame = len(records.ids), records.observations
-        subject, self.variable = frame.subject.to_numpy(), frame.variable.to_numpy()
-        self.observations, self.doses = Ragged(subject, size), Ragged(records.doses.subject.to_numpy(), size)
+        self.records = records
+        self.scaling = scaling
+        self.origins = scaling.origins(records)
+        size = len(records.ids)
+        frame = records.observations
+        subject = frame.subject.to_numpy()
+        self.variable = frame.variable.to_numpy()
+        self.observations = Ragged(subject, size)
+        self.doses = Ragged(records.doses.subject.to_numpy(), size)
         self.time = self.clock(subject, frame.time.to_numpy(), frame.before.to_numpy())
         self.censored = frame.censored.to_numpy()
         self._any_censored = bool(self.censored.any())
         self.value = _scaled_values(records, columns, scaling, history)
         self.row, self.visit = _rows_and_visits(frame, self.observations)
-        self.rows, self.visits = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        self.rows = np.zeros(size, np.int32)
+        self.visits = np.zeros(size, np.int32)
         np.maximum.at(self.rows, subject, self.row + 1)
         np.maximum.at(self.visits, subject, self.visit + 1)
         self.dose_time = self.clock(records.doses.subject.to_numpy(), records.doses.time.to_numpy())
@@ -92,10 +98,14 @@ class Dataset:
     def batch(self, subjects: np.ndarray, device: torch.device) -> tuple[SeriesBatch, Tensor]:
         """Returns these subjects' series, and the visit of each row, `(T, B)`."""
         index, _, column = self.observations.take(subjects)
-        row, shape = self.row[index], (max(self.rows[subjects].max(), 1), len(subjects))
-        times, visit = np.full(shape, -np.inf, np.float32), np.zeros(shape, np.int32)
+        row = self.row[index]
+        shape = (max(self.rows[subjects].max(), 1), len(subjects))
+        times = np.full(shape, -np.inf, np.float32)
+        visit = np.zeros(shape, np.int32)
         values = np.full((*shape, len(self.scaling.variables)), np.nan, np.float32)
-        times[0], times[row, column], visit[row, column] = 0, self.time[index], self.visit[index]
+        times[0] = 0
+        times[row, column] = self.time[index]
+        visit[row, column] = self.visit[index]
         values[row, column, self.variable[index]] = self.value[index]
         arrays = {
             "times": np.maximum.accumulate(times),
@@ -109,7 +119,8 @@ class Dataset:
         if len(index):
             dose_times = np.full((rank.max() + 1, len(subjects)), np.nan, np.float32)
             doses = np.zeros_like(dose_times)
-            dose_times[rank, column], doses[rank, column] = self.dose_time[index], self.dose[index]
+            dose_times[rank, column] = self.dose_time[index]
+            doses[rank, column] = self.dose[index]
             arrays |= {"dose_times": dose_times, "doses": doses}
         series = SeriesBatch(**{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
         return series, torch.from_numpy(visit).to(device)
@@ -118,7 +129,8 @@ class Dataset:
         """Splits `subjects` into batches of like length and bounded size. Yields positions in `subjects`."""
         rows = self.rows[subjects] + self.doses.counts[subjects] + extra_rows + 1
         cells = rows * max(len(self.scaling.variables), 16)
-        order, start = np.argsort(-cells, kind="stable"), 0
+        order = np.argsort(-cells, kind="stable")
+        start = 0
         while start < len(order):
             stop = start + max(_CHUNK_CELLS // cells[order[start]], 1)
             yield order[start:stop]
@@ -128,8 +140,10 @@ class Dataset:
 def _scaled_values(records: Records, columns: Columns, scaling: Scaling, history: bool) -> np.ndarray:
     """Outliers are drawn in to their transform's fences. In a history, two in a row are believed."""
     frame = records.observations
-    y, subject = frame.value.to_numpy(), frame.subject.to_numpy()
-    scaled, far = np.empty(len(y), np.float32), np.zeros(len(y), bool)
+    y = frame.value.to_numpy()
+    subject = frame.subject.to_numpy()
+    scaled = np.empty(len(y), np.float32)
+    far = np.zeros(len(y), bool)
     for variable, index in frame.groupby("variable").indices.items():
         transform = scaling.variables[variable]  # type: ignore[call-overload]
         x = transform.forward(y[index])

@@ -38,7 +38,8 @@ def implied_doses(table: Table, columns: Columns, written: pd.DataFrame) -> pd.D
 
 def _intervals(items: Items, columns: Columns, repeated: np.ndarray) -> np.ndarray:
     """II in the model's unit of time. The `repeated` rows must have one."""
-    table, name = items.table, items.name("ii")
+    table = items.table
+    name = items.name("ii")
     if name is None:
         problem = "repeats the dose, but no column II says how often. Add one."
         raise table.error(items.found["addl"], int(repeated.argmax()), problem)

@@ -69,10 +69,12 @@ def training_loss(
     ensemble: Ensemble, data: Dataset, folds: np.ndarray, subjects: np.ndarray, batch: Minibatch
 ) -> Tensor:
     """The members' summed loss on a minibatch of `subjects`, per observation of an average subject."""
-    chosen, device = subjects[batch.rows.numpy()], ensemble.device
+    chosen = subjects[batch.rows.numpy()]
+    device = ensemble.device
     total = torch.zeros((), device=device)
     for fold, member in enumerate(ensemble.members):
-        uniform, noise = batch.rand(3).to(device), batch.randn(member.latent).to(device)
+        uniform = batch.rand(3).to(device)
+        noise = batch.randn(member.latent).to(device)
         if len(keep := np.flatnonzero(folds[chosen] != fold)):
             series, visit = data.batch(chosen[keep], device)
             visits = torch.from_numpy(data.visits[chosen[keep]]).to(device)
@@ -105,7 +107,8 @@ def held_out_forecasts(
     for fold, member in enumerate(ensemble.members):
         held = np.flatnonzero(folds == fold)
         held = held[:: math.ceil(len(held) / limit)] if limit else held
-        subjects, shares = np.tile(held, len(cuts)), np.repeat(cuts, len(held))
+        subjects = np.tile(held, len(cuts))
+        shares = np.repeat(cuts, len(held))
         parts += _forecast_after(member, data, subjects, shares, draws, ensemble.device)
     return pd.DataFrame(np.concatenate(parts), columns=["observation", "cut", "mean", "deviation"]).astype(
         {"observation": int}
@@ -123,7 +126,8 @@ def _forecast_after(
             moments = member.predict_cells(series, context, series.observed & ~context[..., None], draws)
         index, _, column = data.observations.take(subjects[chunk])
         later = data.visit[index] >= known[column]
-        index, column = index[later], column[later]
+        index = index[later]
+        column = column[later]
         order = np.lexsort((data.variable[index], column, data.row[index]))  # the order of the cells
         yield np.stack([index[order], cuts[chunk][column[order]], *(m.cpu().numpy() for m in moments)], 1)
 
@@ -144,5 +148,6 @@ def held_out_score(ensemble: Ensemble, data: Dataset, folds: np.ndarray) -> floa
 
 def _integral_of_squared_cdf(z: Tensor) -> Tensor:
     """∫ Φ(x)² dx from −∞ to z."""
-    cdf, density = torch.special.ndtr(z), torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    cdf = torch.special.ndtr(z)
+    density = torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
     return z * cdf**2 + 2 * density * cdf - torch.special.ndtr(math.sqrt(2) * z) / math.sqrt(math.pi)

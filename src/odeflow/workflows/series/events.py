@@ -39,7 +39,8 @@ def with_dose(table: Table, columns: Columns) -> Columns:
 def read_events(table: Table, columns: Columns) -> Events:
     items = Items(table, columns)
     evid = items.numbers("evid")
-    if name := items.name("evid"):
+    name = items.name("evid")
+    if name:
         table.refuse(name, ~np.isin(np.nan_to_num(evid), range(5)), "is not an EVID from 0 to 4. Correct it.")
     marked = (evid == 1) | (evid == 4)
     if columns.dose and columns.dose in table:
@@ -47,7 +48,8 @@ def read_events(table: Table, columns: Columns) -> Events:
         compartment = unmodelled.check_doses(items, columns, marked | (amount > 0))
     else:
         _check_no_dose_is_lost(items, columns, marked)
-        amount, compartment = np.broadcast_to(0.0, len(table)), None
+        amount = np.broadcast_to(0.0, len(table))
+        compartment = None
     return Events(amount, _unmeasured(items, columns, evid, amount > 0), compartment)
 
 
@@ -69,7 +71,9 @@ def _amounts(table: Table, name: str, marked: np.ndarray, unmarked: np.ndarray) 
 def _unmeasured(items: Items, columns: Columns, evid: np.ndarray, dosed: np.ndarray) -> dict[str, np.ndarray]:
     if not items.name("evid", "mdv"):
         return {}
-    table, mdv, event = items.table, items.numbers("mdv"), evid > 0
+    table = items.table
+    mdv = items.numbers("mdv")
+    event = evid > 0
     # A dose's row may hold a measurement too, if MDV says so and the value is no placeholder.
     both = event & dosed & (mdv == 0)
     zeros = [is_zero(table.rows(both).text(name)) for name in columns.values if name in table]

@@ -105,7 +105,8 @@ def _read(
 ) -> tuple[Dataset, Columns, str, str]:
     """Returns the data, its columns, and a brief and a whole account of it. The table's cells are let go."""
     reading = read_training_table(source, roles, form, origin)
-    records, columns = reading.records, reading.columns
+    records = reading.records
+    columns = reading.columns
     scaling = Scaling.fit(records, columns, origin)
     brief, whole = accounts(reading, scaling)
     del reading

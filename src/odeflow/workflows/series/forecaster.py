@@ -50,8 +50,13 @@ class Forecaster:
         training: dict[str, Any],
         picture: Callable[[], bytes] | None = None,
     ):
-        self._ensemble, self._columns, self._scaling, self._widths = ensemble, columns, scaling, widths
-        self.report, self.training, self._picture = report, training, picture
+        self._ensemble = ensemble
+        self._columns = columns
+        self._scaling = scaling
+        self._widths = widths
+        self.report = report
+        self.training = training
+        self._picture = picture
         self.reading = ""
 
     def __str__(self) -> str:
@@ -90,7 +95,9 @@ class Forecaster:
             asked = queries.until_time(until, reading, isinstance(history, pd.DataFrame))
         else:
             asked = queries.at_table(at, table_format, reading, origin)
-        ensemble, widths, columns = self._ensemble, self._widths, reading.columns
+        ensemble = self._ensemble
+        widths = self._widths
+        columns = reading.columns
         data = Dataset(asked.records, columns, self._scaling, history=True)
         reach.check_origins(Stages(ensemble, widths, data, columns, self.training["subjects"]))
         reach.check_reach(data, columns, asked.subject, asked.time)
@@ -114,7 +121,8 @@ class Forecaster:
                 Without it the covariates are average and no dose is given.
             seed: The same seed gives the same series.
         """
-        scaling, columns = self._scaling, self._columns
+        scaling = self._scaling
+        columns = self._columns
         origin = scaling.lead + (0.0 if columns.dates else scaling.origin or 0.0)
         grid = np.linspace(origin, origin + scaling.horizon * scaling.span, queries.GRID)
         grid = grid if times is None else np.sort(np.asarray(times, float).ravel())

@@ -44,8 +44,10 @@ class Items:
 
 def without_comments(table: Table, columns: Columns) -> Table:
     """Leaves out the rows that a C marks, in a column of that name or before a numbered id."""
-    items, first = Items(table, columns), table.columns[0]
-    if name := items.name("c"):
+    items = Items(table, columns)
+    first = table.columns[0]
+    name = items.name("c")
+    if name:
         marks = table.text(name)
         comment = matching(marks, r"[Cc].*" if name == first else "[Cc]")
         # A column C may also hold the treatments A, B and C.

@@ -12,7 +12,8 @@ def migrated(config: dict[str, Any]) -> dict[str, Any]:
 
 def _from_format_1(config: dict[str, Any]) -> dict[str, Any]:
     """Format 1 kept no conventions, but its transforms know the range of the training values."""
-    columns, scaling = config["columns"], config["scaling"]
+    columns = config["columns"]
+    scaling = config["scaling"]
     variables = dict(zip(columns["variables"], scaling["variables"], strict=True))
     conventions = Conventions(
         time_unit="days" if columns["dates"] else None,

@@ -43,7 +43,8 @@ def own_clocks_fit(records: Records) -> bool:
     It should if the starts are spread more widely than the records are long, or if the values plainly follow
     the time since the start more closely than the table's own time.
     """
-    observations, first = records.observations, records.first
+    observations = records.observations
+    first = records.first
     last = observations.groupby("subject").time.max()
     lengths = last.to_numpy() - first[last.index]
     if np.quantile(first, 0.9) - first.min() > np.median(lengths[lengths > 0]):
@@ -65,7 +66,8 @@ def entry_matters(records: Records) -> bool:
     for frame in _commonest_variables(records.observations):
         levels = frame.groupby("subject").value.mean()
         entry = pd.Series(records.first[levels.index], levels.index).sort_values(kind="stable")
-        ranks, n = levels[entry.index].rank(), len(levels)
+        ranks = levels[entry.index].rank()
+        n = len(levels)
         if n < 5 or ranks.nunique() < 2 or entry.nunique() < 2:
             continue
         trend = np.corrcoef(ranks, entry.rank())[0, 1]
@@ -84,7 +86,8 @@ def _misfit(observations: pd.DataFrame, starts: np.ndarray) -> pd.Series:
     """Each subject's squared distance from the mean curve of ranks, apart from its own level."""
     parts = []
     for frame in _commonest_variables(observations):
-        time, ranks = frame.time.to_numpy() - starts[frame.subject], frame.value.rank(pct=True)
+        time = frame.time.to_numpy() - starts[frame.subject]
+        ranks = frame.value.rank(pct=True)
         residuals = ranks - mean_curve(time, ranks.to_numpy(), frame.subject.nunique(), time)
         residuals -= residuals.groupby(frame.subject).transform("mean")
         parts.append((residuals**2).groupby(frame.subject).sum())

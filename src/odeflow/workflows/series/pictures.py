@@ -26,7 +26,8 @@ def held_out_picture(
     ensemble: Ensemble, data: Dataset, folds: np.ndarray, columns: Columns, widths: np.ndarray
 ) -> bytes:
     """Forecasts from the first half of some subjects' visits, each by the member that never saw it."""
-    records, frame = data.records, data.records.observations
+    records = data.records
+    frame = data.records.observations
     candidates = np.flatnonzero(folds >= 0 if folds.max() >= 0 else data.visits > 1)
     long_enough = candidates[data.visits[candidates] >= np.median(data.visits[candidates])]
     shown = _shown(long_enough, columns)
@@ -73,7 +74,8 @@ def _draw(
 ) -> bytes:
     from odeflow.workflows.plots import panels, png
 
-    records, subjects = history.records, curves.subject.unique()
+    records = history.records
+    subjects = curves.subject.unique()
     counts = np.bincount(records.observations.variable, minlength=len(columns.variables))
     variables = np.sort(np.argsort(-counts, kind="stable")[:_MAX_VARIABLES])
     pairs = [(subject, variable) for variable in variables for subject in subjects]
@@ -116,7 +118,8 @@ def _label(axes: "Axes", subject: str, variable: str, columns: Columns) -> None:
 def _suits_log_axis(variable: str, columns: Columns) -> bool:
     """A concentration does, if it spans a decade. Any other positive variable does if it spans three."""
     conventions = columns.conventions
-    (least, most), smallest = conventions.ranges[variable], conventions.limits[variable][0]
+    (least, most) = conventions.ranges[variable]
+    smallest = conventions.limits[variable][0]
     named = _CONCENTRATION.search(fold(f"{variable} {conventions.units.get(variable, '')}"))
     # What a dose drives is a concentration, unless it is a score in whole numbers.
     dosed = bool(columns.dose) and len(columns.variables) == 1 and smallest is not None and smallest % 1 != 0

@@ -41,8 +41,10 @@ def predict_bands(
     members: Sequence[LatentODE], widths: np.ndarray, data: Dataset, subject: np.ndarray, clock: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the centre and the half-width of each band, `(N, V)`. All is in model units."""
-    features, order = widths.shape[1], np.argsort(subject, kind="stable")
-    clock, queries = clock[order], Ragged(subject[order], len(data))
+    features = widths.shape[1]
+    order = np.argsort(subject, kind="stable")
+    clock = clock[order]
+    queries = Ragged(subject[order], len(data))
     moments = np.empty((2, len(members), len(subject), features), np.float32)
     asked = np.flatnonzero(queries.counts)
     for chunk in data.chunks(asked, queries.counts[asked]):
@@ -85,7 +87,8 @@ def draw_series(
     members: Sequence[LatentODE], like: Dataset | None, n: int, clock: np.ndarray, seed: int
 ) -> np.ndarray:
     """Draws `(n, T, V)` in model units, from each member in turn."""
-    generator, first = torch.Generator().manual_seed(seed), members[0]
+    generator = torch.Generator().manual_seed(seed)
+    first = members[0]
     device = next(first.parameters()).device
     drawn = np.empty((n, len(clock), first.features))
     chunks = max(len(members), n * len(clock) ** 2 // _COVARIANCE_CELLS)

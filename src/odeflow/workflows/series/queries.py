@@ -45,7 +45,8 @@ class Queries:
 
 def at_table(source: TableSource, form: TableFormat | None, history: Reading, origin: object) -> Queries:
     """Each distinct id and time of a table, whose values are never read."""
-    columns, records = _columns_after(history), history.records
+    columns = _columns_after(history)
+    records = history.records
     rows, _ = read_rows(*tidied(open_table(source, columns, form), columns))
     rows.require_keys(columns, np.ones(len(rows.table), bool))
     records, known = _with_new_subjects(records, rows, columns, origin)
@@ -68,7 +69,9 @@ def until_time(until: object, history: Reading, from_frame: bool) -> Queries:
 
     If `until` is before every subject's first row, they run back to it instead.
     """
-    records, columns, rows = history.records, _columns_after(history), history.rows
+    records = history.records
+    columns = _columns_after(history)
+    rows = history.rows
     end = one_time("--until", until, rows.table, columns, rows.written.unit)
     start = records.first.copy()
     backward = bool((end < start).all())
@@ -79,7 +82,8 @@ def until_time(until: object, history: Reading, from_frame: bool) -> Queries:
         raise InputError(
             f"--until {until} is not past any subject's history. Give a later time, or use --at."
         )
-    if done := [records.ids[k] for k in np.setdiff1d(np.arange(len(start)), subjects)]:
+    done = [records.ids[k] for k in np.setdiff1d(np.arange(len(start)), subjects)]
+    if done:
         warn(f"the history of {some(done)} already reaches --until {until}, so they get no forecast.")
     times = np.sort(np.linspace(start[subjects], end, GRID + 1, axis=1)[:, 1:]).ravel()
     asked = pd.DataFrame({"subject": np.repeat(subjects, GRID), "time": times})
@@ -93,7 +97,8 @@ def until_time(until: object, history: Reading, from_frame: bool) -> Queries:
 
 def _columns_after(history: Reading) -> Columns:
     """The model's columns, with what the history adds to their conventions."""
-    written, conventions = history.rows.written, history.columns.conventions
+    written = history.rows.written
+    conventions = history.columns.conventions
     return history.columns.settle(
         date_pattern=written.pattern or conventions.date_pattern,
         time_unit=conventions.time_unit or time_unit(history.rows.table.form.time_unit) or written.unit,
@@ -152,7 +157,8 @@ def _with_planned_doses(
     in_history = dosing.coinciding(planned, records.doses).amount.to_numpy()
     in_table = dosing.coinciding(planned, planned).amount.to_numpy()
     if len(clashes := np.flatnonzero(~np.isnan(in_history) & ~np.isclose(in_history, in_table, atol=0))):
-        k, source = clashes[0], rows.table.source
+        k = clashes[0]
+        source = rows.table.source
         raise TableError(
             f"{source} gives {records.ids[planned.subject.iloc[k]]!r} a dose of {in_table[k]:g} at "
             f"{show_time(planned.time.iloc[k], columns)}, where the history gives {in_history[k]:g}. Correct "

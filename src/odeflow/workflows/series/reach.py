@@ -16,8 +16,10 @@ _NEAR = 0.25  # of the training records' length
 
 def check_reach(data: Dataset, columns: Columns, subject: np.ndarray, time: np.ndarray) -> None:
     """Warns of times well outside what training covered, and refuses absurd ones."""
-    scaling, observations = data.scaling, data.records.observations
-    subject, time = np.append(subject, observations.subject), np.append(time, observations.time)
+    scaling = data.scaling
+    observations = data.records.observations
+    subject = np.append(subject, observations.subject)
+    time = np.append(time, observations.time)
     share = (time - data.origins[subject]) / (scaling.horizon * scaling.span)
     beyond = np.abs(share - 0.5) - 0.5
     worst = int(beyond.argmax())
@@ -55,7 +57,8 @@ def check_origins(stages: Stages) -> None:
 
 def _check_overlap(data: Dataset, columns: Columns) -> None:
     """A history from another year, or counted from another zero, shares no time with the training records."""
-    records, horizon = data.records, data.scaling.horizon
+    records = data.records
+    horizon = data.scaling.horizon
     first = data.clock(np.arange(len(data)), records.first)
     last = first.copy()
     np.maximum.at(last, records.observations.subject.to_numpy(), data.time)
@@ -74,7 +77,8 @@ def _check_own_origins(stages: Stages) -> None:
     """Each clock starts at the subject's first row. Would a later start explain its values far better?"""
     data = stages.data
     shifts = np.broadcast_to(stages.times[1:], (len(data), len(stages.times) - 1))
-    if late := stages.better_shifts(_starting_with_a_value(data.records), shifts):
+    late = stages.better_shifts(_starting_with_a_value(data.records), shifts)
+    if late:
         delay = show_length(next(iter(late.values())) * data.scaling.span, stages.columns)
         raise TableError(
             f"the history of {some([data.records.ids[k] for k in late])} seems to start at a later stage "
@@ -89,7 +93,8 @@ def _check_common_date(stages: Stages) -> None:
     data = stages.data
     first = data.clock(np.arange(len(data)), data.records.first)
     apart = np.flatnonzero(np.abs(first) > 0.1 * data.scaling.horizon)
-    if fresh := stages.better_shifts(apart, -first[:, None]):
+    fresh = stages.better_shifts(apart, -first[:, None])
+    if fresh:
         warn(
             f"the values of {some([data.records.ids[k] for k in fresh])} are like those at the start of the "
             "training records, and unlike theirs on the same dates. If each subject's clock starts at its "

@@ -93,7 +93,8 @@ def _read(table: Table, columns: Columns, origin: object) -> Reading:
 
 def _measurements(rows: Rows, columns: Columns) -> tuple[pd.DataFrame, Columns]:
     """Returns the row, subject, time, variable, value and censoring of each measurement."""
-    table, dosed = rows.table, rows.events.amount > 0
+    table = rows.table
+    dosed = rows.events.amount > 0
     measured = np.ones(len(table), bool)
     for unmeasured in rows.events.unmeasured.values():
         measured &= ~unmeasured
@@ -135,7 +136,8 @@ def _sorted(cells: pd.DataFrame, before: np.ndarray) -> pd.DataFrame:
 
 def _note_unused_rows(rows: Rows, columns: Columns, used: np.ndarray, filled: np.ndarray) -> None:
     """Gives each row that holds neither a dose nor a measurement its reason."""
-    table, reasons = rows.table, dict(rows.events.unmeasured)
+    table = rows.table
+    reasons = dict(rows.events.unmeasured)
     if columns.names:
         variable = values.variable_of_rows(table, columns.names, [*columns.variables, *columns.covariates])
         used = used | (variable >= len(columns.variables))
@@ -150,7 +152,8 @@ def _note_unused_rows(rows: Rows, columns: Columns, used: np.ndarray, filled: np
 
 
 def _without_empty_variables(reading: Reading) -> Reading:
-    columns, observations = reading.columns, reading.records.observations
+    columns = reading.columns
+    observations = reading.records.observations
     present = np.bincount(observations.variable, minlength=len(columns.variables)) > 0
     if present.all():
         return reading
@@ -163,8 +166,10 @@ def _without_empty_variables(reading: Reading) -> Reading:
 
 
 def _check_it_teaches(reading: Reading) -> None:
-    columns, table = reading.columns, reading.rows.table
-    observations, doses = reading.records.observations, reading.records.doses
+    columns = reading.columns
+    table = reading.rows.table
+    observations = reading.records.observations
+    doses = reading.records.doses
     if not ((np.diff(observations.subject) == 0) & (np.diff(observations.time) > 0)).any():
         subjects = f"--id {','.join(columns.id)} names subjects and " if columns.id else ""
         raise TableError(
@@ -194,7 +199,9 @@ def _check_names(table: Table, columns: Columns) -> None:
         return
     names = {fold(name): name for name in table.text(columns.names, keep_na=True).categories}
     known = {*map(fold, [*columns.variables, *columns.covariates, *columns.ignored])}
-    if unknown := [name for key, name in names.items() if key not in known]:
+    unknown = [name for key, name in names.items() if key not in known]
+    if unknown:
         warn(f"the model does not know {some(unknown)} and skips them. It has {some(columns.variables)}.")
-    if absent := [c for c in columns.covariates if c not in table and fold(c) not in names]:
+    absent = [c for c in columns.covariates if c not in table and fold(c) not in names]
+    if absent:
         warn(f"{table.source} lacks the covariates {some(absent)}, which therefore count as missing.")

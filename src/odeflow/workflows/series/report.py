@@ -27,8 +27,10 @@ def evaluate(
     draws = 2 * ensemble.members[0].latent
     forecasts = held_out_forecasts(ensemble, data, folds, draws)
     targets = data.records.observations.assign(time=data.time).iloc[forecasts.observation]
-    subject, variable = targets.subject.to_numpy(), targets.variable.to_numpy()
-    centre, deviation = forecasts["mean"].to_numpy(), forecasts["deviation"].to_numpy()
+    subject = targets.subject.to_numpy()
+    variable = targets.variable.to_numpy()
+    centre = forecasts["mean"].to_numpy()
+    deviation = forecasts["deviation"].to_numpy()
     errors = _errors(data, forecasts)
     # Bands that were calibrated on the errors that they are judged by would cover 90% by construction.
     group = (
@@ -75,7 +77,8 @@ def _baselines(
 ) -> dict[str, np.ndarray]:
     observations = data.records.observations.assign(time=data.time)
     subject = observations.subject.to_numpy()
-    curve, last = np.empty(len(targets)), np.empty(len(targets))
+    curve = np.empty(len(targets))
+    last = np.empty(len(targets))
     for fold in range(folds.max() + 1):
         own = folds[targets.subject] == fold
         curve[own] = mean_curves(observations[folds[subject] != fold], targets[own])
@@ -89,7 +92,8 @@ def _baselines(
 
 def _summary(part: pd.DataFrame) -> list[float]:
     """A censored value stands for all that lies beyond its limit, so a forecast out there has no error."""
-    low, high = part.value.mask(part.censored < 0, -np.inf), part.value.mask(part.censored > 0, np.inf)
+    low = part.value.mask(part.censored < 0, -np.inf)
+    high = part.value.mask(part.censored > 0, np.inf)
     misses = [part[name] - part[name].clip(low, high) for name in ("mean", *_BASELINES)]
     errors = [float(np.sqrt((miss**2).mean())) for miss in misses]
     return [
@@ -119,7 +123,8 @@ def describe(report: pd.DataFrame) -> str:
         if (report.rmse > report[name]).any()
     ]
     lines += verdicts or ["The model is ahead of both baselines."]
-    if (narrow := report.coverage < 0.8).any():
+    narrow = report.coverage < 0.8
+    if narrow.any():
         lines.append(f"The bands are too narrow for: {', '.join(report.variable[narrow])}.")
     if report.subjects.max() < 30:
         lines.append(f"With {report.subjects.max()} subjects, these figures are rough.")

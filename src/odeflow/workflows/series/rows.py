@@ -47,7 +47,8 @@ class Rows:
 
     def require_keys(self, columns: Columns, needed: np.ndarray) -> None:
         """Raises if one of the `needed` rows lacks an id or a time."""
-        if not (lacking := needed & (self.subject < 0)).any():
+        lacking = needed & (self.subject < 0)
+        if not lacking.any():
             return
         position = int(lacking.argmax())
         row = self.table.rows(np.arange(len(needed)) == position)
@@ -83,7 +84,8 @@ class Rows:
 
 def open_table(source: TableSource, columns: Columns, form: TableFormat | None) -> Table:
     """Reads the file, with the answers that the training table was given."""
-    form, conventions = form or TableFormat(), columns.conventions
+    form = form or TableFormat()
+    conventions = columns.conventions
     form = replace(form, na=[*conventions.na, *form.na], id_case=form.id_case or conventions.id_case)
     return read_table(source, columns.all(), form)
 
@@ -109,7 +111,8 @@ def read_rows(table: Table, columns: Columns) -> tuple[Rows, Columns]:
     ids = read_ids(table, columns)
     written, names = timing.read_row_times(table, columns, ids)
     if not columns.trained:
-        dates, stated = written.notation == "dates", time_unit(table.form.time_unit)
+        dates = written.notation == "dates"
+        stated = time_unit(table.form.time_unit)
         columns = replace(columns, time=names, dates=dates).settle(
             time_unit="days" if dates else stated or written.unit,
             date_pattern=written.pattern,

@@ -61,9 +61,11 @@ class Transform:
         g = cls(knee, top).forward(y)
         bottom_g, top_g = np.quantile(g, [0.005, 0.995]) if top > bottom else (g.min(), g.max())
         margin = 1.5 * (top_g - bottom_g) or 1e3 * (abs(top_g) or 1)
-        low, high = bottom_g - margin, top_g + margin
+        low = bottom_g - margin
+        high = top_g + margin
         g = np.clip(g, low, high)
-        centre, scale = float(g.mean()), float(g.std() if np.ptp(g) else 0.01 * abs(top_g) or 0.01)
+        centre = float(g.mean())
+        scale = float(g.std() if np.ptp(g) else 0.01 * abs(top_g) or 0.01)
         fences = (float((edge - centre) / scale) for edge in (low, high))
         return cls(knee, top, centre, scale, *fences, least=float(y.min()))  # type: ignore[misc]
 
@@ -113,8 +115,10 @@ class Scaling:
     @classmethod
     def fit(cls, records: Records, columns: Columns, origin: object = None) -> "Scaling":
         """`origin` is what the user stated, if the records have `origins`."""
-        observations, first = records.observations, records.first
-        subject, time = observations.subject.to_numpy(), observations.time.to_numpy()
+        observations = records.observations
+        first = records.first
+        subject = observations.subject.to_numpy()
+        time = observations.time.to_numpy()
         own = own_clocks_fit(records) if origin is None else bool(columns.origin) or origin == FIRST
         origins = records.origins
         if origins is None:
@@ -134,7 +138,8 @@ class Scaling:
             # A logarithm would tell dates from the same days in numbers.
             entry = Transform.fit(first, np.zeros(len(first)), len(first), straight=True)
         numbers, levels = _fit_covariates(records.covariates, columns)
-        common, horizon = None if own else float(origins[0]), float(ends.max() / span)
+        common = None if own else float(origins[0])
+        horizon = float(ends.max() / span)
         return cls(common, lead, span, horizon, fastest, dose, variables, numbers, levels, entry)
 
     @classmethod
@@ -173,7 +178,8 @@ class Scaling:
             parts.append(np.clip(x, transform.low, transform.high)[:, None])
         for name, levels in self.levels.items():
             given = records.covariates[name].map(partial(level_of, levels=levels), na_action="ignore")
-            if unknown := sorted(set(given.dropna()) - set(levels)):
+            unknown = sorted(set(given.dropna()) - set(levels))
+            if unknown:
                 warn(f"{name} = {some(unknown)} counts as missing, since training saw only {some(levels)}.")
             parts.append(given.to_numpy(object)[:, None] == np.array(levels, object))
         return np.concatenate(parts, axis=1, dtype=np.float32)
@@ -192,7 +198,8 @@ def _levels(given: pd.Series) -> list[str]:
 def _fit_covariates(
     frame: pd.DataFrame, columns: Columns
 ) -> tuple[dict[str, Transform], dict[str, list[str]]]:
-    numbers, levels = {}, {}
+    numbers = {}
+    levels = {}
     for name in columns.covariates:
         given = frame[name].dropna()
         if given.empty:

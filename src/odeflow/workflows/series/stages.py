@@ -76,7 +76,8 @@ class Stages:
         self, values: pd.DataFrame, centre: np.ndarray, deviation: np.ndarray, shifts: np.ndarray
     ) -> float:
         shifts = np.append(0, shifts)
-        times, variable = values.time.to_numpy() + shifts[:, None], values.variable.to_numpy()
+        times = values.time.to_numpy() + shifts[:, None]
+        variable = values.variable.to_numpy()
         errors = values.value.to_numpy() - self._interpolated(centre, times, variable)
         spread = self._interpolated(deviation, times, variable)
         squares = (errors / spread) ** 2

@@ -68,7 +68,8 @@ def _joined(table: Table, parts: list[pd.Categorical]) -> pd.Categorical:
         None if -1 in key else "/".join(part.categories[k] for part, k in zip(parts, key, strict=True))
         for key in keys
     ]
-    if (repeated := pd.Series(labels).dropna().loc[lambda names: names.duplicated()]).size:
+    repeated = pd.Series(labels).dropna().loc[lambda names: names.duplicated()]
+    if repeated.size:
         raise TableError(f"{table.source}: two series both get the id {repeated.iloc[0]!r}. Remove its '/'.")
     return pd.Categorical(labels)[codes]
 

@@ -123,7 +123,8 @@ def _changes(values: np.ndarray, groups: list[np.ndarray]) -> bool:
 
 
 def _is_changing_date(table: Table, name: str, columns: Columns, ids: pd.Categorical) -> bool:
-    labels, counts_days = table.text(name), _DAY_NAME.fullmatch(fold(name))
+    labels = table.text(name)
+    counts_days = _DAY_NAME.fullmatch(fold(name))
     if not _changes(np.where(labels.isna(), np.nan, labels.codes), [ids.codes]):
         return False
     if not (
@@ -149,7 +150,8 @@ def _is_changing_clock(table: Table, name: str, groups: list[np.ndarray]) -> boo
 
 def _combined(table: Table, names: list[str], first: Times, columns: Columns) -> Times:
     """Adds a time of day to a date, or to the number of a day. `first` is what `names[0]` holds."""
-    day, clock = first, _read(table, names[1], columns)
+    day = first
+    clock = _read(table, names[1], columns)
     if day.notation == "clock" or clock.notation == "dates":
         day, clock, names = clock, day, names[::-1]
     hours = clock.to("h")

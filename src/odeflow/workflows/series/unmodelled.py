@@ -19,14 +19,17 @@ _PROBLEMS = {"rate": _INFUSION, "dur": _INFUSION, "tinf": _INFUSION, "ss": _STEA
 
 def check_doses(items: Items, columns: Columns, dosed: np.ndarray) -> str | None:
     """Refuses all but plain doses into one compartment, and returns that if the table names it."""
-    table, errors = items.table, []
+    table = items.table
+    errors = []
     for item, problem in _PROBLEMS.items():
-        if name := items.name(item):
+        name = items.name(item)
+        if name:
             # In other tables than NONMEM's, a rate or an SS away from the doses is something else.
             used = _says_something(table.text(name)) & (dosed | items.is_nonmem)
             errors += [table.error(name, int(used.argmax()), problem)] if used.any() else []
     compartment = None
-    if name := _compartment_column(items, columns, "cmt", "adm"):
+    name = _compartment_column(items, columns, "cmt", "adm")
+    if name:
         # A model that never saw a CMT knows only the first compartment, which is NONMEM's default.
         known = columns.conventions.compartments.get("dose", "1" if columns.trained else None)
         compartment, other = _one_compartment(table, name, np.flatnonzero(dosed), known)
@@ -44,7 +47,8 @@ def check_samples(table: Table, columns: Columns, sampled: np.ndarray) -> dict[s
     items = Items(table, columns)
     kinds: dict[str, str] = {}
     for item in ("cmt", "dvid") if items.has_dosing and not columns.names else ():
-        if name := items.name(item):
+        name = items.name(item)
+        if name:
             kind, other = _one_compartment(table, name, sampled, columns.conventions.compartments.get(item))
             if other is not None:
                 problem = f"marks another kind of sample than {kind}. Fit with --names {name} to model each."

@@ -14,7 +14,8 @@ from odeflow.workflows.tables.codes import code_reason, find_codes
 from odeflow.workflows.tables.names import by_spelling, fold
 from odeflow.workflows.tables.numbers import ABOVE, BELOW
 
-NAMELESS, NOT_WANTED = -2, -1
+NAMELESS = -2
+NOT_WANTED = -1
 _YES = ("1", "1.0", "true", "t", "y", "yes", "blq", "bql")
 _NO = ("0", "0.0", "false", "f", "n", "no", "-")
 _FLAGS = dict.fromkeys(_NO, 0) | dict.fromkeys(_YES, BELOW) | {"-1": ABOVE}
@@ -37,8 +38,10 @@ def read_cells(table: Table, columns: Columns, measured: np.ndarray) -> pd.DataF
     if columns.names:
         variable = variable_of_rows(table, columns.names, columns.variables)
         measured = measured & (variable != NOT_WANTED)
-    rows, read = np.flatnonzero(measured).astype(np.int32), table.rows(measured)
-    flagged, parts = _flagged(read, columns), []
+    rows = np.flatnonzero(measured).astype(np.int32)
+    read = table.rows(measured)
+    flagged = _flagged(read, columns)
+    parts = []
     for k, name in enumerate(columns.values):
         value, side = read.measurements(name)
         if flagged.any():
@@ -54,7 +57,8 @@ def read_cells(table: Table, columns: Columns, measured: np.ndarray) -> pd.DataF
 
 def _flagged(table: Table, columns: Columns) -> np.ndarray:
     """The side of censoring that a column CENS or BLQ gives each row."""
-    items, side = Items(table, columns), np.zeros(len(table), np.int8)
+    items = Items(table, columns)
+    side = np.zeros(len(table), np.int8)
     # In a table of survival times, CENS is about the subject.
     cens = items.name("cens") if items.has_dosing else None
     for name in filter(None, (cens, items.name("blq", "bql"))):
@@ -72,12 +76,16 @@ def without_placeholders(
     table: Table, columns: Columns, cells: pd.DataFrame, dosed: np.ndarray
 ) -> tuple[pd.DataFrame, dict[str, bool]]:
     """Drops the zeros that only fill the rows of doses. Also returns `Conventions.placeholders`."""
-    rows, variable, zero = cells.row.to_numpy(), cells.variable.to_numpy(), cells.value.to_numpy() == 0
+    rows = cells.row.to_numpy()
+    variable = cells.variable.to_numpy()
+    zero = cells.value.to_numpy() == 0
     dropped = variable == NAMELESS
-    if (unexplained := dropped & ~zero).any():
+    unexplained = dropped & ~zero
+    if unexplained.any():
         problem = "leaves the row's value without a variable. Name it, or drop the row."
         raise table.error(columns.names or "", int(rows[unexplained][0]), problem)
-    placeholders, own = {}, np.flatnonzero(dosed[rows] & ~dropped)
+    placeholders = {}
+    own = np.flatnonzero(dosed[rows] & ~dropped)
     dose_rows = table.rows(dosed)
     for k in np.unique(variable[own]):
         name = columns.variables[k]
@@ -97,7 +105,8 @@ def code_mask(table: Table, columns: Columns, name: str, values: np.ndarray, row
 
 def without_codes(table: Table, columns: Columns, cells: pd.DataFrame) -> pd.DataFrame:
     coded = np.zeros(len(cells), bool)
-    values, rows = cells.value.to_numpy(), cells.row.to_numpy()
+    values = cells.value.to_numpy()
+    rows = cells.row.to_numpy()
     for name, index in _by_variable(columns, cells):
         exact = index[cells.censored.to_numpy()[index] == 0]
         coded[exact] = code_mask(table, columns, name, values[exact], rows[exact])
@@ -111,8 +120,11 @@ def with_limits(
 
     A limit that nobody states is the most extreme value that was measured, since the true one lies beyond it.
     """
-    stated, limits = _stated_limits(table, columns), {}
-    rows, side, values = cells.row.to_numpy(), cells.censored.to_numpy(), cells.value.to_numpy(copy=True)
+    stated = _stated_limits(table, columns)
+    limits = {}
+    rows = cells.row.to_numpy()
+    side = cells.censored.to_numpy()
+    values = cells.value.to_numpy(copy=True)
     for name, index in _by_variable(columns, cells):
         own = stated[rows[index]]
         limits[name] = _limits(values[index], side[index], own, columns.conventions.limits.get(name))
@@ -136,7 +148,8 @@ def _limits(
 ) -> list[float | None]:
     """One variable's lower and upper limit: the widest that is written, or else the extremes."""
     below = pd.Series(np.append(values[side == BELOW], stated[~np.isnan(stated)]))
-    above, exact = pd.Series(values[side == ABOVE]), pd.Series(values[side == 0])
+    above = pd.Series(values[side == ABOVE])
+    exact = pd.Series(values[side == 0])
     known_low, known_high = known or (None, None)
     low = below.max() if below.count() else pd.Series([known_low, exact[exact > 0].min()], dtype=float).min()
     high = above.min() if above.count() else pd.Series([known_high, exact.max()], dtype=float).max()

@@ -50,7 +50,8 @@ def lengthened(table: Table, columns: Columns) -> Table:
 def _cells_by_slot(table: Table, columns: Columns) -> dict[tuple[str, tuple[str, int]], int]:
     """The position of each value's column at each slot: a time, and which replicate at that time."""
     taken = columns.taken(table)
-    cells, replicates = {}, Counter[tuple[str, str]]()
+    cells = {}
+    replicates = Counter[tuple[str, str]]()
     for position, heading in enumerate(table.columns):
         if heading not in taken and (found := _time_in(heading, columns)):
             value, time = found
@@ -75,11 +76,14 @@ def _check_no_time_is_missed(table: Table, columns: Columns, timed: list[int]) -
 
 def _time_in(heading: str, columns: Columns) -> tuple[str, str] | None:
     """The value and the time that a heading such as `0.5`, `Day 3`, `t12` or `conc_24h` stands for."""
-    value, time = columns.values[0] if len(columns.values) == 1 else None, heading
+    value = columns.values[0] if len(columns.values) == 1 else None
+    time = heading
     for name in sorted(columns.values, key=len, reverse=True):
         word = re.escape(name)
-        if match := re.fullmatch(rf"{word}{_JOINT}(.+)|(.+?){_JOINT}{word}", heading, re.I):
-            value, time = name, match[1] or match[2]
+        match = re.fullmatch(rf"{word}{_JOINT}(.+)|(.+?){_JOINT}{word}", heading, re.I)
+        if match:
+            value = name
+            time = match[1] or match[2]
             break
     bare, unit = split_unit(time)
     # R puts an X before a name that starts with a digit.

@@ -29,7 +29,8 @@ def find_codes(
     if known is None and len(np.unique(others)) < _FEWEST_OTHERS:
         return []
     low, high = known or (np.inf, -np.inf)
-    low, high = min(low, others.min(initial=np.inf)), max(high, others.max(initial=-np.inf))
+    low = min(low, others.min(initial=np.inf))
+    high = max(high, others.max(initial=-np.inf))
     codes = []
     for code, count in zip(*np.unique(values[suspect], return_counts=True), strict=True):
         gap = max(low - code, code - high)

@@ -20,7 +20,8 @@ _DIGITS = {
     12: ["%Y%m%d%H%M"],
     14: ["%Y%m%d%H%M%S"],
 }
-_FIRST_DAY, _LAST_DAY = -25_567, 47_482  # 1900 and 2100: digits that mean another year are a number
+_FIRST_DAY = -25_567  # 1900 and 2100: digits that mean another year are a number
+_LAST_DAY = 47_482
 
 
 def to_days(dates: pd.Series) -> np.ndarray:
@@ -112,12 +113,14 @@ def _read(texts: Sequence[str], pattern: str) -> np.ndarray:
 
 def _split_time_of_day(texts: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """Returns the dates alone, and the rest as parts of a day."""
-    dates, seconds = [], np.zeros(len(texts))
+    dates = []
+    seconds = np.zeros(len(texts))
     for index, text in enumerate(texts):
         match = _TIME_OF_DAY.search(text) if len(text) < 100 else None
         clock = parse_clock(match[1]) if match else None
         if match and clock is not None:
-            text, seconds[index] = text[: match.start()], clock - _zone_seconds(match[2])
+            text = text[: match.start()]
+            seconds[index] = clock - _zone_seconds(match[2])
         dates.append(_ORDINAL.sub("", text))
     return dates, seconds / SECONDS["days"]
 

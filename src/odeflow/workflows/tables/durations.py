@@ -42,7 +42,8 @@ def parse_clock(text: str) -> float | None:
     if len(text) > _LONGEST or not _CLOCK.fullmatch(text):
         return None
     fields = [_number(field) for field in re.findall(_NUMBER, text)]
-    if half := re.search("[ap]", text):
+    half = re.search("[ap]", text)
+    if half:
         if fields[0] > 12:
             return None
         fields[0] = fields[0] % 12 + 12 * (half[0] == "p")
@@ -54,12 +55,14 @@ def parse_duration(text: str) -> Duration | None:
     """Reads a clock, `1 h 30 min`, `1h30`, `Week 2`, ISO 8601's `PT90M`, or pandas' `1 days 06:00:00`."""
     if len(text) > _LONGEST:
         return None
-    if (seconds := parse_clock(text)) is not None:
+    seconds = parse_clock(text)
+    if seconds is not None:
         return Duration(seconds, None)
     text = text.lower()
     if re.match(r"p(\d+d)?t\d|p\d+[dw]$", text):
         text = text[1:].replace("t", "")
-    if labelled := _LABELLED.fullmatch(text):
+    labelled = _LABELLED.fullmatch(text)
+    if labelled:
         text = f"{labelled[2]} {labelled[1]}"
     match = _PARTS.fullmatch(text)
     parts = (
@@ -68,7 +71,9 @@ def parse_duration(text: str) -> Duration | None:
     if not match or not all(unit for _, unit in parts):
         return None
     seconds = sum(size * SECONDS[unit] for size, unit in parts)
-    sign, rest, last = -1 if match[1] else 1, match["rest"], parts[-1][1]
+    sign = -1 if match[1] else 1
+    rest = match["rest"]
+    last = parts[-1][1]
     if not rest:
         return Duration(sign * seconds, last if len(parts) == 1 else "h")
     if rest.isdigit():

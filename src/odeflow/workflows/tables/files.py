@@ -21,7 +21,8 @@ from odeflow.workflows.tables.names import fold
 
 # A table has too few letters to tell one 8-bit code page from another, so only the commonest is a candidate.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-_WIDE, _CELLS_AT_ONCE = 100, 10_000_000  # read in chunks, a wide table pays for each column many times
+_WIDE = 100  # read in chunks, a wide table pays for each column many times
+_CELLS_AT_ONCE = 10_000_000
 _SPARE_COLUMNS = 8  # read past the header's width, so that an overlong row is seen and named
 
 
@@ -105,10 +106,12 @@ class _AfterLine(io.TextIOBase):
     """A stream with one more line at its start."""
 
     def __init__(self, line: str, stream: io.TextIOBase):
-        self._line, self._stream = line, stream
+        self._line = line
+        self._stream = stream
 
     def read(self, size: int | None = -1) -> str:
-        line, self._line = self._line, ""
+        line = self._line
+        self._line = ""
         return line + self._stream.read(size)
 
 

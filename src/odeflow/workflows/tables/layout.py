@@ -132,7 +132,8 @@ def below_header(
     comment = _comments(cells[0], alone=(filled[:, 1:].sum(axis=1) == 0) & (width != 1))
     repeated = _repeats_header(cells, names)
     keep = filled.any(axis=1) & ~comment & ~repeated
-    if (overlong := keep & filled[:, width or len(names) :].any(axis=1)).any():
+    overlong = keep & filled[:, width or len(names) :].any(axis=1)
+    if overlong.any():
         raise TableError(
             f"{path}, row {cells.index[overlong][0]} has more cells than the header's {width}. Put "
             "quotes around cells that hold the separator (decimal commas too), or pass --separator or "
@@ -178,7 +179,8 @@ def _units(frame: pd.DataFrame) -> dict[str, str] | None:
     first = [cell.strip() for cell in frame.iloc[0]]
     if any(map(_is_value, first)):
         return None
-    units, plain_words = {}, False
+    units = {}
+    plain_words = False
     for name, cell, below in zip(
         frame.columns, first, frame.iloc[1:HEAD_LINES].to_numpy(object).T, strict=True
     ):

@@ -32,7 +32,8 @@ def short_names(name: str) -> set[str]:
 
 def rejoin(pieces: Sequence[str], exists: Callable[[str], bool]) -> list[str]:
     """Mends a list that was split at commas, where a name such as `Conc, mg/L` holds one itself."""
-    names, start = [], 0
+    names = []
+    start = 0
     while start < len(pieces):
         stops = range(min(start + _MOST_PIECES, len(pieces)), start + 1, -1)
         joins = ((comma.join(pieces[start:stop]), stop) for stop in stops for comma in (", ", ","))

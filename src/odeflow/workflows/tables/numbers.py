@@ -10,7 +10,8 @@ _MISSING_WORDS = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "mi
 MISSING_TEXT = frozenset(["", ".", "?", *_MISSING_WORDS])
 # Among numbers these mean that there is none. Among words they are levels: HER2 "-", treatment "None".
 MISSING = MISSING_TEXT | {"-", "--", "–", "—", "none"}
-BELOW, ABOVE = -1, 1
+BELOW = -1
+ABOVE = 1
 _BELOW_WORDS = "blq|bql|bloq|blloq|blod|bld|bdl|(?:<|below) ?(?:l?lo[qd]|[lm]?dl|ql)"
 _ABOVE_WORDS = "alq|aql|aloq|(?:>|above) ?u?loq"
 _CENSORED = {
@@ -33,7 +34,8 @@ class BadCell(Exception):
     """The spelling at `index` cannot be read; `problem` completes the sentence "<cell> ..."."""
 
     def __init__(self, index: int, problem: str):
-        self.index, self.problem = index, problem
+        self.index = index
+        self.problem = problem
 
 
 def looks_numeric(text: str) -> bool:
@@ -53,7 +55,8 @@ def split_censored(text: str) -> tuple[int, str]:
     """Returns `BELOW` and "0.5" for `<0.5`, `BELOW` and "" for `BLQ`, and 0 and itself for any other text."""
     if not text[:1].isdigit():
         for side, pattern in _CENSORED.items():
-            if match := pattern.fullmatch(plain(text).lower()):
+            match = pattern.fullmatch(plain(text).lower())
+            if match:
                 return side, match[1] or match[2] or ""
     return 0, text
 
@@ -94,7 +97,8 @@ def parse_numbers(texts: Sequence[str], decimal: str | None, elsewhere: set[str]
 def _choose_decimal(texts: Sequence[str], elsewhere: set[str]) -> str:
     if "," not in elsewhere and not any("," in text for text in texts):
         return "."
-    if own := decimal_marks(texts):
+    own = decimal_marks(texts)
+    if own:
         return min(own, key=lambda mark: (-sum(mark in text for text in texts), mark))
     doubtful = [index for index, text in enumerate(texts) if _EITHER_WAY.fullmatch(text)]
     used = {texts[index][-4] for index in doubtful}

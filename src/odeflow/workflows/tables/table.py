@@ -40,8 +40,12 @@ class Table:
     """
 
     def __init__(self, sheet: Sheet, source: str, form: TableFormat, wanted: Sequence[str] = ()):
-        self.frame, self.source, self.form = sheet.frame, source, form
-        self.sheet, self.encoding, self.left_out = sheet, sheet.encoding, sheet.left_out
+        self.frame = sheet.frame
+        self.source = source
+        self.form = form
+        self.sheet = sheet
+        self.encoding = sheet.encoding
+        self.left_out = sheet.left_out
         self.columns = [str(name).strip() for name in self.frame.columns]
         self._declared_missing = {*map(fold, form.na)}
         self._exact, self._folded, self._short = (defaultdict[str, list[int]](list) for _ in range(3))
@@ -63,7 +67,8 @@ class Table:
     def rows(self, keep: np.ndarray) -> "Table":
         """Returns some of the rows, under their old numbers."""
         table = copy.copy(self)
-        table.frame, table._marks = self.frame if keep.all() else self.frame[keep], self._marks
+        table.frame = self.frame if keep.all() else self.frame[keep]
+        table._marks = self._marks
         return table
 
     def leave_out(self, rows: np.ndarray, reason: str, surprising: bool = False) -> None:

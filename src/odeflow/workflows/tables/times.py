@@ -68,7 +68,8 @@ def read_times(table: Table, name: str, usual_pattern: str | None = None, digits
         usual_pattern: The date pattern to prefer where several fit.
         digits: Whether whole numbers such as 20240131 may be dates.
     """
-    column, form = table.column(name), table.form
+    column = table.column(name)
+    form = table.form
     if types.is_datetime64_any_dtype(column):
         return Times(to_days(column), "dates", "days")
     if types.is_timedelta64_dtype(column):

@@ -87,7 +87,8 @@ def _rows(path: Path, sheet: Any, most: int | None = None) -> list[list[str]]:
             row.pop()
         rows.append(row)
         if row:
-            width, height = max(width, len(row)), len(rows)
+            width = max(width, len(row))
+            height = len(rows)
             limits.check_cells(path, width * height)
     return rows[:height]
 

@@ -45,7 +45,9 @@ class TrainingState:
     """The live weights, their running average, the best seen, the optimiser's moments and the progress."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, identity: str):
-        self.model, self.optimizer, self.identity = model, optimizer, identity
+        self.model = model
+        self.optimizer = optimizer
+        self.identity = identity
         self.average = {name: p.detach().clone() for name, p in model.named_parameters()}
         self.best: dict[str, Tensor] = {}
         self.progress = Progress()

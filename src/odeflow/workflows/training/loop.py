@@ -83,12 +83,15 @@ class Minibatch:
 
     def __init__(self, n_rows: int, plan: Plan, step: int):
         rank, size = rank_and_size()
-        start, stop = step * plan.batch_size, (step + 1) * plan.batch_size
+        start = step * plan.batch_size
+        stop = (step + 1) * plan.batch_size
         pieces = [
             _shuffled(n_rows, plan.seed, epoch)[max(start - epoch * n_rows, 0) : stop - epoch * n_rows]
             for epoch in range(start // n_rows, (stop - 1) // n_rows + 1)
         ]
-        self.step, self._size, self._share = step, plan.batch_size, slice(rank, None, size)
+        self.step = step
+        self._size = plan.batch_size
+        self._share = slice(rank, None, size)
         self.rows = torch.from_numpy(np.concatenate(pieces))[self._share]
         self._generator = torch.Generator().manual_seed(_mix(plan.seed, 1, step))
 
@@ -162,7 +165,9 @@ def train(
     state = TrainingState(model, optimizer, checkpoint.identity if checkpoint else "")
     if checkpoint and checkpoint.resume and checkpoint.path.exists():
         state.load(checkpoint.path)
-    progress, losses, saved_at = state.progress, [], -math.inf
+    progress = state.progress
+    losses = []
+    saved_at = -math.inf
     bar = progress_bar(plan.label if is_main() else None, plan.steps, progress.step)
     with bar, seeded(plan.seed), _deferred_interrupt() as interrupted:
         while not _finished(progress, plan):
@@ -263,7 +268,9 @@ def _step(
 
 def _review(state: TrainingState, validate: Callable[[], float] | None, losses: list[float]) -> str:
     """Scores the averaged weights, keeps them if they are the best, and returns a line for the bar."""
-    model, progress, score = state.model, state.progress, None
+    model = state.model
+    progress = state.progress
+    score = None
     finite = [value for value in losses if math.isfinite(value)]
     mean = sum(finite) / len(finite) if finite else math.nan
     if validate:
@@ -274,7 +281,9 @@ def _review(state: TrainingState, validate: Callable[[], float] | None, losses: 
             own = torch.tensor(validate() if is_main() else 0.0, device=next(model.parameters()).device)
         score = sum_over_processes(own).item()
         if math.isfinite(score) and (progress.best_score is None or score < progress.best_score):
-            progress.best_score, progress.best_step, state.best = score, progress.step, copy_weights(model)
+            progress.best_score = score
+            progress.best_step = progress.step
+            state.best = copy_weights(model)
         model.load_state_dict(live)
     progress.history.append((progress.step, mean, score))
     return f"loss {mean:.3f}" + ("" if score is None else f", held out {score:.3f}")
