@@ -1,6 +1,5 @@
 """Model folders: `model.json` and `weights.safetensors`, written atomically. Nothing is pickled."""
 
-import hashlib
 import json
 import os
 import re
@@ -14,7 +13,8 @@ from torch import Tensor
 
 from odeflow.problem.errors import ModelError
 from odeflow.workflows.atomic import abandoned_beside, flush, remove_abandoned, scratch_beside, writing
-from odeflow.workflows.training.checkpoints import DAMAGE, is_checkpoint
+from odeflow.workflows.training.checkpoints import DAMAGE, digest, is_checkpoint, serialized
+from odeflow.workflows.training.loop import Checkpoint, fingerprint
 
 FORMAT_VERSION = 2
 _HEADER = "model.json"
@@ -51,6 +51,11 @@ def checkpoint_path(path: str | os.PathLike[str]) -> Path:
     """Returns where the unfinished training of the model at `path` is kept."""
     path = Path(path).resolve()
     return path.with_name(f"{path.name}.checkpoint")
+
+
+def checkpoint_for(path: str | os.PathLike[str] | None, resume: bool, *identity: object) -> Checkpoint | None:
+    """Only training towards a folder is checkpointed. `identity` is the data and options of the run."""
+    return None if path is None else Checkpoint(checkpoint_path(path), fingerprint(*identity), resume)
 
 
 def check_run(path: str | os.PathLike[str], resume: bool, overwrite: bool) -> None:
@@ -95,9 +100,9 @@ def save_model(
         overwrite: Replace a model that is there. Other files in its folder are kept.
     """
     check_destination(path, overwrite)
-    tensors = safetensors.torch.save({k: w.detach().cpu().contiguous().clone() for k, w in weights.items()})
+    tensors = serialized(weights)
     config = json.loads(json.dumps(config, allow_nan=False))
-    header = {"format_version": FORMAT_VERSION, "kind": kind, "sha256": _digest(config, tensors)}
+    header = {"format_version": FORMAT_VERSION, "kind": kind, "sha256": digest(config, tensors)}
     contents = {_WEIGHTS: tensors, _HEADER: json.dumps(header | {"config": config}, indent=1).encode()}
     contents = dict(files or {}) | contents
     folder = Path(path).resolve()
@@ -153,7 +158,7 @@ def load_model(
         if header["kind"] != kind:
             raise ModelError(f"{path} is a {header['kind']} model, and this command needs a {kind} model.")
         tensors = (path / _WEIGHTS).read_bytes()
-        if _digest(header["config"], tensors) != header["sha256"]:
+        if digest(header["config"], tensors) != header["sha256"]:
             raise ValueError(f"{_WEIGHTS} or {_HEADER} has changed since it was saved")
         return build(header["config"], safetensors.torch.load(tensors))
     except DAMAGE as error:
@@ -161,7 +166,3 @@ def load_model(
         raise ModelError(
             f"the model {path} is damaged, or is not odeflow's: {reason}. Restore a copy, or fit it again."
         ) from error
-
-
-def _digest(config: Mapping[str, Any], tensors: bytes) -> str:
-    return hashlib.sha256(json.dumps(config, sort_keys=True).encode() + tensors).hexdigest()

@@ -17,7 +17,8 @@ from odeflow.workflows.density.normalizer import Normalizer
 from odeflow.workflows.density.pictures import data_against_samples
 from odeflow.workflows.density.rounding import dequantize, find_grid
 from odeflow.workflows.tables import TableFormat, TableSource
-from odeflow.workflows.training.loop import Checkpoint, Minibatch, Plan, cosine, fingerprint, seeded, train
+from odeflow.workflows.training.checkpoints import copy_weights
+from odeflow.workflows.training.loop import Checkpoint, Minibatch, Plan, cosine, seeded, train
 from odeflow.workflows.training.processes import choose_device, is_main, process_group
 
 _HELD_OUT = 0.1
@@ -69,10 +70,7 @@ def fit(
     units = cells.sheet.units
     del cells
     plan = _plan(len(values), steps, batch_size, seed, progress)
-    checkpoint = None
-    if out is not None:
-        identity = fingerprint(values, names, seed, plan.steps, plan.batch_size)
-        checkpoint = Checkpoint(folders.checkpoint_path(out), identity, resume)
+    checkpoint = folders.checkpoint_for(out, resume, values, names, seed, plan.steps, plan.batch_size)
     with process_group(device):
         model = _fit(names, units, values, base, plan, device, checkpoint)
         if out is not None and is_main():
@@ -144,7 +142,7 @@ def _fit(
         return flow_matching_loss(flow, u, noise=noise, t=t)
 
     scores = {"normalizer": validate()}  # The field is still zero.
-    untrained = {name: tensor.clone() for name, tensor in flow.state_dict().items()}
+    untrained = copy_weights(flow)
     progress = train(flow, loss, len(pool), plan, validate=validate, checkpoint=checkpoint)
     if progress.best_score is None or progress.best_score > scores["normalizer"]:
         flow.load_state_dict(untrained)

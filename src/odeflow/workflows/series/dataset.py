@@ -49,6 +49,7 @@ class Dataset:
 
     def __init__(self, records: Records, columns: Columns, scaling: Scaling, history: bool = False):
         self.records = records
+        self.columns = columns
         self.scaling = scaling
         self.origins = scaling.origins(records)
         size = len(records.ids)
@@ -60,7 +61,7 @@ class Dataset:
         self.time = self.clock(subject, frame.time.to_numpy(), frame.before.to_numpy())
         self.censored = frame.censored.to_numpy()
         self._any_censored = bool(self.censored.any())
-        self.value = _scaled_values(records, columns, scaling, history)
+        self.value = self._scaled_values(history)
         self.row, self.visit = _rows_and_visits(frame, self.observations)
         self.rows = np.zeros(size, np.int32)
         self.visits = np.zeros(size, np.int32)
@@ -80,10 +81,10 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def part(self, columns: Columns, **kept: pd.DataFrame) -> "Dataset":
+    def part(self, **kept: pd.DataFrame) -> "Dataset":
         """The same subjects with only some `observations` or `doses`. It repeats none of the warnings."""
         with warnings.catch_warnings(action="ignore", category=OdeflowWarning):
-            return Dataset(replace(self.records, **kept), columns, self.scaling)  # type: ignore[arg-type]
+            return Dataset(replace(self.records, **kept), self.columns, self.scaling)  # type: ignore[arg-type]
 
     def clock(self, subject: np.ndarray, time: np.ndarray, before: np.ndarray | None = None) -> np.ndarray:
         """Converts times to model units. They are rounded only after a large offset has been taken off.
@@ -107,21 +108,17 @@ class Dataset:
         times[row, column] = self.time[index]
         visit[row, column] = self.visit[index]
         values[row, column, self.variable[index]] = self.value[index]
-        arrays = {
-            "times": np.maximum.accumulate(times),
-            "values": values,
-            "covariates": self.covariates[subjects],
-        }
+        times = np.maximum.accumulate(times)
+        arrays = {"times": times, "values": values, "covariates": self.covariates[subjects]}
         if self._any_censored:
             arrays["censored"] = np.zeros_like(values)
             arrays["censored"][row, column, self.variable[index]] = self.censored[index]
         index, rank, column = self.doses.take(subjects)
         if len(index):
-            dose_times = np.full((rank.max() + 1, len(subjects)), np.nan, np.float32)
-            doses = np.zeros_like(dose_times)
-            dose_times[rank, column] = self.dose_time[index]
-            doses[rank, column] = self.dose[index]
-            arrays |= {"dose_times": dose_times, "doses": doses}
+            arrays["dose_times"] = np.full((rank.max() + 1, len(subjects)), np.nan, np.float32)
+            arrays["dose_times"][rank, column] = self.dose_time[index]
+            arrays["doses"] = np.zeros_like(arrays["dose_times"])
+            arrays["doses"][rank, column] = self.dose[index]
         series = SeriesBatch(**{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
         return series, torch.from_numpy(visit).to(device)
 
@@ -136,30 +133,28 @@ class Dataset:
             yield order[start:stop]
             start = stop
 
-
-def _scaled_values(records: Records, columns: Columns, scaling: Scaling, history: bool) -> np.ndarray:
-    """Outliers are drawn in to their transform's fences. In a history, two in a row are believed."""
-    frame = records.observations
-    y = frame.value.to_numpy()
-    subject = frame.subject.to_numpy()
-    scaled = np.empty(len(y), np.float32)
-    far = np.zeros(len(y), bool)
-    for variable, index in frame.groupby("variable").indices.items():
-        transform = scaling.variables[variable]  # type: ignore[call-overload]
-        x = transform.forward(y[index])
-        fenced = np.clip(x, transform.low, transform.high)
-        side = np.sign(x - fenced)
-        believed = history and _in_runs(subject[index], side)
-        scaled[index] = np.where(believed, np.clip(x, -_LARGEST, _LARGEST), fenced)
-        far[index] = side != 0
-    if len(outliers := frame[far & (frame.censored == 0)]):
-        names = some([columns.variables[k] for k in outliers.variable.unique()])
-        example = f"{outliers.value.iloc[0]:g} for {records.ids[outliers.subject.iloc[0]]!r}"
-        warn(
-            f"{len(outliers)} values of {names} lie far outside the usual range, such as {example}. "
-            "Check for typos and units."
-        )
-    return scaled
+    def _scaled_values(self, history: bool) -> np.ndarray:
+        """Outliers are drawn in to their transform's fences. In a history, two in a row are believed."""
+        frame = self.records.observations
+        scaled = np.empty(len(frame), np.float32)
+        far = np.zeros(len(frame), bool)
+        for variable, index in frame.groupby("variable").indices.items():
+            transform = self.scaling.variables[variable]  # type: ignore[call-overload]
+            x = transform.forward(frame.value.to_numpy()[index])
+            fenced = np.clip(x, transform.low, transform.high)
+            side = np.sign(x - fenced)
+            believed = history and _in_runs(frame.subject.to_numpy()[index], side)
+            scaled[index] = np.where(believed, np.clip(x, -_LARGEST, _LARGEST), fenced)
+            far[index] = side != 0
+        outliers = frame[far & (frame.censored == 0)]
+        if len(outliers):
+            names = some([self.columns.variables[k] for k in outliers.variable.unique()])
+            example = f"{outliers.value.iloc[0]:g} for {self.records.ids[outliers.subject.iloc[0]]!r}"
+            warn(
+                f"{len(outliers)} values of {names} lie far outside the usual range, such as {example}. "
+                "Check for typos and units."
+            )
+        return scaled
 
 
 def _in_runs(subject: np.ndarray, side: np.ndarray) -> np.ndarray:
@@ -171,11 +166,10 @@ def _in_runs(subject: np.ndarray, side: np.ndarray) -> np.ndarray:
 def _rows_and_visits(observations: pd.DataFrame, ragged: Ragged) -> tuple[np.ndarray, np.ndarray]:
     if observations.empty:
         return np.zeros(0, np.int32), np.zeros(0, np.int32)
-    subject, time, before, variable = (
-        observations[k].to_numpy() for k in ("subject", "time", "before", "variable")
-    )
-    new_visit = np.append(True, (np.diff(subject) != 0) | (np.diff(time) != 0) | np.diff(before))
-    new_cell = new_visit | np.append(True, np.diff(variable) != 0)
+    subject = observations.subject.to_numpy()
+    moved = (np.diff(subject) != 0) | (np.diff(observations.time) != 0) | np.diff(observations.before)
+    new_visit = np.append(True, moved)
+    new_cell = new_visit | np.append(True, np.diff(observations.variable) != 0)
     position = np.arange(len(subject), dtype=np.int32)
     repeat = position - np.maximum.accumulate(position * new_cell)
     heights = np.maximum.reduceat(repeat, np.flatnonzero(new_visit)) + 1

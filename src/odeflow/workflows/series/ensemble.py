@@ -75,7 +75,8 @@ def training_loss(
     for fold, member in enumerate(ensemble.members):
         uniform = batch.rand(3).to(device)
         noise = batch.randn(member.latent).to(device)
-        if len(keep := np.flatnonzero(folds[chosen] != fold)):
+        keep = np.flatnonzero(folds[chosen] != fold)
+        if len(keep):
             series, visit = data.batch(chosen[keep], device)
             visits = torch.from_numpy(data.visits[chosen[keep]]).to(device)
             total = total + member(series, draw_context(visit, visits, uniform[keep]), noise[keep]).sum()
@@ -110,9 +111,8 @@ def held_out_forecasts(
         subjects = np.tile(held, len(cuts))
         shares = np.repeat(cuts, len(held))
         parts += _forecast_after(member, data, subjects, shares, draws, ensemble.device)
-    return pd.DataFrame(np.concatenate(parts), columns=["observation", "cut", "mean", "deviation"]).astype(
-        {"observation": int}
-    )
+    forecasts = pd.DataFrame(np.concatenate(parts), columns=["observation", "cut", "mean", "deviation"])
+    return forecasts.astype({"observation": int})
 
 
 def _forecast_after(
@@ -125,10 +125,8 @@ def _forecast_after(
         with torch.no_grad():
             moments = member.predict_cells(series, context, series.observed & ~context[..., None], draws)
         index, _, column = data.observations.take(subjects[chunk])
-        later = data.visit[index] >= known[column]
-        index = index[later]
-        column = column[later]
         order = np.lexsort((data.variable[index], column, data.row[index]))  # the order of the cells
+        order = order[data.visit[index[order]] >= known[column[order]]]
         yield np.stack([index[order], cuts[chunk][column[order]], *(m.cpu().numpy() for m in moments)], 1)
 
 

@@ -21,7 +21,7 @@ from odeflow.workflows.series.reading import read_training_table
 from odeflow.workflows.series.report import evaluate
 from odeflow.workflows.series.scaling import Scaling
 from odeflow.workflows.tables import TableFormat, TableSource
-from odeflow.workflows.training.loop import Checkpoint, Plan, fingerprint, seeded, train
+from odeflow.workflows.training.loop import Checkpoint, Plan, seeded, train
 from odeflow.workflows.training.processes import choose_device, is_main, process_group
 
 _BATCH_CELLS = 4_000_000
@@ -81,18 +81,16 @@ def fit(
     if out is not None:
         folders.check_run(out, resume, overwrite)
     roles = Columns(id, time, values, names, covariates, dose, variables)
-    data, columns, brief, whole = _read(table, roles, table_format, origin)
+    data, brief, whole = _read(table, roles, table_format, origin)
     plan = _plan(data, steps, batch_size, seed, progress)
     settings = _settings(data) | {"encoder": encoder, "poisson": poisson}
-    checkpoint = None
-    if out is not None:
-        arrays = (data.rows, data.time, data.variable, data.value, data.dose_time, data.dose, data.covariates)
-        identity = fingerprint(*arrays, data.censored, asdict(columns), settings, seed, plan.batch_size)
-        checkpoint = Checkpoint(folders.checkpoint_path(out), identity, resume)
+    arrays = (data.rows, data.time, data.variable, data.value, data.dose_time, data.dose, data.covariates)
+    options = (asdict(data.columns), settings, seed, plan.batch_size)
+    checkpoint = folders.checkpoint_for(out, resume, *arrays, data.censored, *options)
     with process_group(device):
         if is_main() and (on_read or progress):
             (on_read or partial(print, file=sys.stderr))(brief)
-        forecaster = _train(data, columns, settings, plan, device, checkpoint)
+        forecaster = _train(data, settings, plan, device, checkpoint)
         forecaster.reading = whole
         if out is not None and is_main():
             forecaster.save(out, overwrite=overwrite)
@@ -102,15 +100,15 @@ def fit(
 
 def _read(
     source: TableSource, roles: Columns, form: TableFormat | None, origin: object
-) -> tuple[Dataset, Columns, str, str]:
-    """Returns the data, its columns, and a brief and a whole account of it. The table's cells are let go."""
+) -> tuple[Dataset, str, str]:
+    """Returns the data, and a brief and a whole account of it. The table's cells are let go."""
     reading = read_training_table(source, roles, form, origin)
     records = reading.records
     columns = reading.columns
     scaling = Scaling.fit(records, columns, origin)
     brief, whole = accounts(reading, scaling)
     del reading
-    return Dataset(records, columns, scaling), columns, brief, whole
+    return Dataset(records, columns, scaling), brief, whole
 
 
 def _settings(data: Dataset) -> dict[str, Any]:
@@ -148,26 +146,16 @@ def _plan(data: Dataset, steps: int | None, batch_size: int | None, seed: int, p
 
 
 def _train(
-    data: Dataset,
-    columns: Columns,
-    settings: dict[str, Any],
-    plan: Plan,
-    device: torch.device,
-    checkpoint: Checkpoint | None,
+    data: Dataset, settings: dict[str, Any], plan: Plan, device: torch.device, checkpoint: Checkpoint | None
 ) -> Forecaster:
     folds = assign_folds(data, plan.seed)
     with seeded(plan.seed):
         ensemble = Ensemble(max(int(folds.max()) + 1, 1), settings).to(device)
     subjects = np.flatnonzero((data.visits > 0) & ((folds < 0) | (len(ensemble.members) > 1)))
-    progress = train(
-        ensemble,
-        partial(training_loss, ensemble, data, folds, subjects),
-        len(subjects),
-        plan,
-        validate=partial(held_out_score, ensemble, data, folds) if folds.max() >= 0 else None,
-        checkpoint=checkpoint,
-    )
-    report, widths = evaluate(ensemble, data, folds, columns.variables)
+    loss = partial(training_loss, ensemble, data, folds, subjects)
+    validate = partial(held_out_score, ensemble, data, folds) if folds.max() >= 0 else None
+    progress = train(ensemble, loss, len(subjects), plan, validate=validate, checkpoint=checkpoint)
+    report, widths = evaluate(ensemble, data, folds)
     training = {
         "subjects": len(data),
         "observations": len(data.value),
@@ -177,5 +165,5 @@ def _train(
         "backend": ensemble.members[0].backend,
         "backend_reason": ensemble.members[0].backend_reason,
     }
-    picture = partial(held_out_picture, ensemble, data, folds, columns, widths)
-    return Forecaster(ensemble, columns, data.scaling, widths, report, training, picture)
+    picture = partial(held_out_picture, ensemble, data, folds, widths)
+    return Forecaster(ensemble, data.columns, data.scaling, widths, report, training, picture)

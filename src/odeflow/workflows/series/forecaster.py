@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +19,18 @@ from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.ensemble import Ensemble
 from odeflow.workflows.series.migrations import migrated
 from odeflow.workflows.series.pictures import forecast_picture
-from odeflow.workflows.series.prediction import draw_series, predict
+from odeflow.workflows.series.prediction import Predictor, draw_series
 from odeflow.workflows.series.reading import read_history
 from odeflow.workflows.series.records import warn
 from odeflow.workflows.series.report import REPORT_COLUMNS, describe
 from odeflow.workflows.series.scaling import Scaling
-from odeflow.workflows.series.stages import Stages
 from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.training.processes import choose_device
 
 KIND = "series"
 
 
+@dataclass(eq=False, repr=False)
 class Forecaster:
     """What `fit` returns and `Forecaster.load` opens. Printing it gives the held-out report in words.
 
@@ -40,24 +40,14 @@ class Forecaster:
         reading: What `fit` found in the table, and every row that it left out. `load` leaves it empty.
     """
 
-    def __init__(
-        self,
-        ensemble: Ensemble,
-        columns: Columns,
-        scaling: Scaling,
-        widths: np.ndarray,
-        report: pd.DataFrame,
-        training: dict[str, Any],
-        picture: Callable[[], bytes] | None = None,
-    ):
-        self._ensemble = ensemble
-        self._columns = columns
-        self._scaling = scaling
-        self._widths = widths
-        self.report = report
-        self.training = training
-        self._picture = picture
-        self.reading = ""
+    _ensemble: Ensemble
+    _columns: Columns
+    _scaling: Scaling
+    _widths: np.ndarray
+    report: pd.DataFrame
+    training: dict[str, Any]
+    _picture: Callable[[], bytes] | None = None
+    reading: str = ""
 
     def __str__(self) -> str:
         return describe(self.report)
@@ -95,17 +85,15 @@ class Forecaster:
             asked = queries.until_time(until, reading, isinstance(history, pd.DataFrame))
         else:
             asked = queries.at_table(at, table_format, reading, origin)
-        ensemble = self._ensemble
-        widths = self._widths
-        columns = reading.columns
-        data = Dataset(asked.records, columns, self._scaling, history=True)
-        reach.check_origins(Stages(ensemble, widths, data, columns, self.training["subjects"]))
-        reach.check_reach(data, columns, asked.subject, asked.time)
-        result = predict(ensemble.members, widths, data, asked.subject, asked.time, asked.before)
+        data = Dataset(asked.records, reading.columns, self._scaling, history=True)
+        predictor = Predictor(self._ensemble.members, self._widths, data)
+        reach.check_origins(predictor, self.training["subjects"])
+        reach.check_reach(data, asked.subject, asked.time)
+        result = predictor.at(asked.subject, asked.time, asked.before)
         if plot is not None:
-            write_bytes(Path(plot), forecast_picture(ensemble, data, columns, widths, result, log_axis))
-        labels = asked.labels.iloc[np.repeat(np.arange(len(asked.time)), len(columns.variables))]
-        names = np.array(columns.variables, object)[result.variable]
+            write_bytes(Path(plot), forecast_picture(predictor, result, log_axis))
+        labels = asked.labels.iloc[np.repeat(np.arange(len(asked.time)), len(data.columns.variables))]
+        names = np.array(data.columns.variables, object)[result.variable]
         return labels.reset_index(drop=True).assign(variable=names).join(result[["mean", "lower", "upper"]])
 
     def sample(
@@ -122,26 +110,22 @@ class Forecaster:
             seed: The same seed gives the same series.
         """
         scaling = self._scaling
-        columns = self._columns
-        origin = scaling.lead + (0.0 if columns.dates else scaling.origin or 0.0)
+        origin = scaling.lead + (0.0 if self._columns.dates else scaling.origin or 0.0)
         grid = np.linspace(origin, origin + scaling.horizon * scaling.span, queries.GRID)
         grid = grid if times is None else np.sort(np.asarray(times, float).ravel())
         if n < 1 or not 0 < len(grid) <= 2000 or not np.isfinite(grid).all():
             raise InputError("Ask for at least one series, at 1 to 2,000 finite times.")
-        if like is None and columns.dose:
-            warn("these series receive no dose. Pass `like`, a table with the doses to give.")
         data = None
         if like is not None:
-            data = Dataset(read_history(like, columns).records, columns, scaling)
+            data = Dataset(read_history(like, self._columns).records, self._columns, scaling)
+        elif self._columns.dose:
+            warn("these series receive no dose. Pass `like`, a table with the doses to give.")
         x = draw_series(self._ensemble.members, data, n, (grid - origin) / scaling.span, seed)
-        y = [
-            np.maximum(t.inverse(x[..., k]), bands.floors(np.array(t.least)))
-            for k, t in enumerate(scaling.variables)
-        ]
-        index = pd.MultiIndex.from_product(
-            [range(1, n + 1), grid, columns.variables], names=["id", "time", "variable"]
-        )
-        return pd.DataFrame({"value": np.stack(y, -1).ravel()}, index).reset_index()
+        y = np.stack([transform.inverse(x[..., k]) for k, transform in enumerate(scaling.variables)], -1)
+        y = np.maximum(y, bands.floors(scaling.least))
+        levels = [range(1, n + 1), grid, self._columns.variables]
+        index = pd.MultiIndex.from_product(levels, names=["id", "time", "variable"])
+        return pd.DataFrame({"value": y.ravel()}, index).reset_index()
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the model folder, whole or not at all."""

@@ -1,12 +1,14 @@
 """A table's observations, doses and covariates, sorted into one form whatever the table's layout."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from odeflow.problem.errors import OdeflowWarning
+from odeflow.workflows.tables.names import some
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,10 @@ class Records:
     covariates: pd.DataFrame
     first: np.ndarray
     origins: np.ndarray | None = None
+
+    def named(self, subjects: Iterable[int]) -> str:
+        """The ids of the first few of these subjects, for a message."""
+        return some([self.ids[k] for k in subjects])
 
 
 def warn(message: str) -> None:

@@ -74,7 +74,8 @@ def _best_knee(y: np.ndarray, times: np.ndarray, subjects: int, top: float) -> f
     """Chooses as Box and Cox do: by the likelihood of normal residuals about the mean curve."""
     if y.min() < 0 or len(np.unique(y)) < 8:
         return None
-    y, times = y[y > 0], times[y > 0]  # zeros would reward an ever sharper knee
+    times = times[y > 0]  # zeros would reward an ever sharper knee
+    y = y[y > 0]
 
     def log_likelihood(knee: float | None) -> float:
         g = Transform(knee, top).forward(y)
@@ -118,13 +119,12 @@ class Scaling:
         observations = records.observations
         first = records.first
         subject = observations.subject.to_numpy()
-        time = observations.time.to_numpy()
         own = own_clocks_fit(records) if origin is None else bool(columns.origin) or origin == FIRST
         origins = records.origins
         if origins is None:
             origins = first if own else np.full(len(first), first.min())
         lead = float((first - origins).min())
-        time = time - (origins + lead)[subject]
+        time = observations.time.to_numpy() - (origins + lead)[subject]
         ends = pd.Series(time).groupby(subject).max().to_numpy()
         span = float(np.quantile(ends[ends > 0], 0.9))
         gaps = np.diff(time)[np.diff(subject) == 0]
@@ -156,6 +156,11 @@ class Scaling:
         """The number of covariates that the model sees."""
         return len(self.numbers) + sum(map(len, self.levels.values())) + (self.entry is not None)
 
+    @property
+    def least(self) -> np.ndarray:
+        """Each variable's smallest value in training."""
+        return np.array([transform.least for transform in self.variables])
+
     def origins(self, records: Records) -> np.ndarray:
         """The time at which each subject's clock reads 0."""
         if records.origins is not None:
@@ -166,14 +171,14 @@ class Scaling:
         """Returns `(subjects, width)`. A missing number counts as average, and missing text as no level."""
         parts = [np.zeros((len(records.ids), 0))]
         numeric = [(name, t, records.covariates[name].to_numpy(float)) for name, t in self.numbers.items()]
-        for name, transform, y in numeric + (
-            [("first time", self.entry, self.origins(records))] if self.entry else []
-        ):
+        if self.entry:
+            numeric.append(("first time", self.entry, self.origins(records)))
+        for name, transform, y in numeric:
             x = np.nan_to_num(transform.forward(y))
-            if len(far := np.flatnonzero((x < transform.low) | (x > transform.high))):
-                ids = some([records.ids[k] for k in far])
+            far = records.named(np.flatnonzero((x < transform.low) | (x > transform.high)))
+            if far:
                 warn(
-                    f"the {name} of {ids} is far outside the training range and was clipped. Check its units."
+                    f"the {name} of {far} is far outside the training range and was clipped. Check its units."
                 )
             parts.append(np.clip(x, transform.low, transform.high)[:, None])
         for name, levels in self.levels.items():
@@ -206,11 +211,11 @@ def _fit_covariates(
             raise TableError(f"the covariate {name!r} has no values. Leave it out of --covariates.")
         if name not in columns.text:
             numbers[name] = Transform.fit(given.to_numpy(float), np.zeros(len(given)), len(given))
-        elif len(found := _levels(given)) > MAX_LEVELS:
+            continue
+        levels[name] = _levels(given)
+        if len(levels[name]) > MAX_LEVELS:
             raise TableError(
-                f"the covariate {name!r} has {len(found)} different texts, over the limit of "
+                f"the covariate {name!r} has {len(levels[name])} different texts, over the limit of "
                 f"{MAX_LEVELS}. Group them, or leave it out of --covariates."
             )
-        else:
-            levels[name] = found
     return numbers, levels

@@ -81,10 +81,6 @@ def show_time(time: float, columns: Columns) -> str:
     return f"{time:.6g}" if abs(time) < 1e5 else f"{time:.12g}"
 
 
-def show_length(length: float, columns: Columns) -> str:
-    return f"{length:.4g} {columns.conventions.time_unit or ''}".strip()
-
-
 def _read(table: Table, name: str, columns: Columns) -> Times:
     may_be_dates = columns.dates or not columns.trained
     return read_times(table, name, columns.conventions.date_pattern, digits=may_be_dates)

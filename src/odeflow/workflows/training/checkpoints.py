@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -56,13 +57,13 @@ class TrainingState:
         groups = {"model": self.model.state_dict(), "average": self.average, "best": self.best}
         groups |= {f"optimizer{k}": state for k, state in self.optimizer.state_dict()["state"].items()}
         tensors = {
-            f"{group}/{name}": tensor.detach().cpu().contiguous().clone()
+            f"{group}/{name}": tensor
             for group, members in groups.items()
             for name, tensor in members.items()
             if tensor is not None
         }
         notes = {"identity": self.identity, "progress": json.dumps(asdict(self.progress))}
-        write_bytes(path, safetensors.torch.save(tensors, notes | {"sha256": _digest(tensors, notes)}))
+        write_bytes(path, serialized(tensors, notes | {"sha256": digest(notes, serialized(tensors))}))
 
     def load(self, path: Path) -> None:
         groups: dict[str, dict[str, Tensor]] = {}
@@ -70,7 +71,7 @@ class TrainingState:
             with safetensors.safe_open(path, "pt") as file:
                 notes = file.metadata() or {}
                 tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
-            if notes.pop("sha256", None) != _digest(tensors, notes):
+            if notes.pop("sha256", None) != digest(notes, serialized(tensors)):
                 raise ValueError("it has changed since it was saved")
             for key, tensor in tensors.items():
                 group, _, name = key.partition("/")
@@ -102,6 +103,11 @@ def is_checkpoint(path: Path) -> bool:
     return b'{"__metadata__":' in head[:32] and b'"identity":' in head
 
 
-def _digest(tensors: dict[str, Tensor], notes: dict[str, str]) -> str:
-    content = json.dumps(notes, sort_keys=True).encode() + safetensors.torch.save(tensors)
-    return hashlib.sha256(content).hexdigest()
+def serialized(tensors: Mapping[str, Tensor], notes: dict[str, str] | None = None) -> bytes:
+    return safetensors.torch.save(
+        {k: t.detach().cpu().contiguous().clone() for k, t in tensors.items()}, notes
+    )
+
+
+def digest(notes: Mapping[str, object], tensors: bytes) -> str:
+    return hashlib.sha256(json.dumps(notes, sort_keys=True).encode() + tensors).hexdigest()
