@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
 from odeflow.problem.errors import InputError, OdeflowWarning, TableError
 from odeflow.workflows.tables import Table, TableFormat, TableSource, read_table
 from odeflow.workflows.tables.codes import code_reason, find_codes
-from odeflow.workflows.tables.left_out import warn_of_surprises
 from odeflow.workflows.tables.names import fold, rejoin, some
 from odeflow.workflows.tables.summaries import without_summaries
 
@@ -34,7 +34,7 @@ def open_table(source: TableSource, wanted: Sequence[str], form: TableFormat | N
     table = read_table(source, wanted, form)
     if table.columns.count(table.columns[0]) == 1:
         table = without_summaries(table, table.columns[0], at_end=True)
-    warn_of_surprises(table.source, table.left_out)
+    table.warn_of_surprises()
     return table
 
 
@@ -108,19 +108,17 @@ def _wrong_width(table: Table, count: str) -> TableError:
 def training_values(table: Table, wanted: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """The names of the columns to model, which are `wanted` or else all that can be, and their full rows."""
     names = list(dict.fromkeys(map(table.name, rejoin(wanted, table.__contains__)))) or table.columns
-    unnamed = [name for name in names if not name]
     objections = _objections(table, [name for name in names if name], bool(wanted))
-    if unnamed:
-        _warn(f"left out {len(unnamed)} column(s) with no name. Name any that holds data.")
+    if "" in names:
+        _warn(f"left out {names.count('')} column(s) with no name. Name any that holds data.")
     for reason in dict.fromkeys(filter(None, objections.values())):
         _warn(f"left out {_listed([name for name in objections if objections[name] == reason])}: {reason}.")
     names = [name for name, reason in objections.items() if reason is None]
     if not names:
         raise _wrong_width(table, "0")
     values = _without_codes(table, names, read_columns(table, names))
-    values = values[
-        complete_rows(values, names, "They were left out; --columns can leave out a column instead.")
-    ]
+    complete = complete_rows(values, names, "They were left out; --columns can leave out a column instead.")
+    values = values[complete]
     distinct = len(np.unique(values, axis=0))
     if distinct < FEWEST_ROWS:
         raise TableError(
@@ -129,10 +127,8 @@ def training_values(table: Table, wanted: Sequence[str]) -> tuple[list[str], np.
         )
     varies = np.ptp(values, axis=0) > 0
     if not varies.all():
-        _warn(
-            f"left out {_listed([names[k] for k in np.flatnonzero(~varies)])}: constant in the complete rows."
-        )
-    return [names[k] for k in np.flatnonzero(varies)], values[:, varies]
+        _warn(f"left out {_listed(list(compress(names, ~varies)))}: constant in the complete rows.")
+    return list(compress(names, varies)), values[:, varies]
 
 
 def split_rows(values: np.ndarray, share: float, most: int, rng: np.random.Generator) -> np.ndarray:

@@ -17,8 +17,8 @@ _ITERATIONS = 30
 _TRIALS = 3
 _MOST_RUNS = 16
 _NORMAL_SHARES = (0.02, 0.1, 0.25, 0.5)
-_PRIOR = 0.7  # Imagined rows for each feature, and the least scatter of a component.
-_FLOOR = 3e-4
+_PRIOR = 0.7  # Imagined rows for each feature.
+_FLOOR = 3e-4  # The least scatter of a component.
 
 
 class Mixture(NamedTuple):
@@ -85,10 +85,9 @@ def _pooled(fits: list[Mixture], normal_share: float) -> Mixture:
     """The mean of several densities, with a share of the standard normal to cover what they all missed."""
     members = [standard_normal(fits[0].centres.shape[1]), *fits]
     shares = [normal_share] + [(1 - normal_share) / len(fits)] * len(fits)
-    members = [
-        m._replace(log_weights=m.log_weights + math.log(s)) for m, s in zip(members, shares, strict=True)
-    ]
-    return Mixture(*map(torch.cat, zip(*members, strict=True)))
+    _, centres, factors = map(torch.cat, zip(*members, strict=True))
+    log_weights = [m.log_weights + math.log(share) for m, share in zip(members, shares, strict=True)]
+    return Mixture(torch.cat(log_weights), centres, factors)
 
 
 def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:
@@ -118,8 +117,7 @@ def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:
     count = len(chosen[0].centres)
     runs = min(_MOST_RUNS, 4 * _WIDEST // (count * size))
     chosen += [_expectation_maximization(train, count) for _ in range(runs - _TRIALS)]
-    mixture = max(
-        (_pooled(chosen, s) for s in _NORMAL_SHARES), key=lambda m: float(m.log_prob(held_out).sum())
-    )
+    candidates = (_pooled(chosen, share) for share in _NORMAL_SHARES)
+    mixture = max(candidates, key=lambda m: float(m.log_prob(held_out).sum()))
     gains = mixture.log_prob(held_out) - plain
     return mixture if gains.mean() > gains.std() / math.sqrt(len(gains)) else best

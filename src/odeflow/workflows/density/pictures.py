@@ -1,14 +1,9 @@
 """A picture of a table's rows against a density's samples."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from odeflow.workflows.density.model import Density
 from odeflow.workflows.density.rounding import Grid
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _POINTS = 3000
 _MOST_COLUMNS = 6
@@ -27,25 +22,20 @@ def data_against_samples(model: Density, rows: np.ndarray, units: dict[str, str]
     limits = np.stack([low - margin, high + margin], 1)
     labels = [name[:28] + (f" ({units[name][:12]})" if name in units else "") for name in model.columns]
     side = float(np.clip(9 / size, 1.9, 4.2))
+    dot = 3 if len(data) > 1000 else 8
     with panels(size, size, (side, 0.85 * side)) as (figure, axes):
         for (i, j), panel in np.ndenumerate(axes):
             # A pair has the same axes on both sides of the diagonal, so that its two panels can be compared.
-            across = min(i, j)
-            up = max(i, j)
+            across, up = sorted((i, j))
             panel.set(xlim=limits[across], xlabel=labels[across])
             if i == j:
                 edges = _edges(limits[i, 0], limits[i, 1], model.grids[i])
-                _histograms(panel, data[:, i], samples[:, i], edges, (BLUE, ORANGE))
+                panel.stairs(_shares(data[:, i], edges), edges, fill=True, color=BLUE, alpha=0.5)
+                panel.stairs(_shares(samples[:, i], edges), edges, color=ORANGE)
+                panel.set_yticks([])
                 continue
             points, colour = (data, BLUE) if i > j else (samples[: max(len(data), 500)], ORANGE)
-            panel.scatter(
-                points[:, across],
-                points[:, up],
-                s=3 if len(data) > 1000 else 8,
-                color=colour,
-                alpha=0.4,
-                linewidths=0,
-            )
+            panel.scatter(points[:, across], points[:, up], s=dot, color=colour, alpha=0.4, linewidths=0)
             panel.set(ylim=limits[up], ylabel=labels[up])
         shown = f", first {size} of {len(model.columns)} columns" if size < len(model.columns) else ""
         figure.suptitle(f"Data (blue) and samples (orange){shown}")
@@ -61,9 +51,5 @@ def _edges(low: float, high: float, grid: Grid) -> np.ndarray:
     return np.arange(start, high + width, width)
 
 
-def _histograms(
-    panel: "Axes", data: np.ndarray, samples: np.ndarray, edges: np.ndarray, colours: tuple[str, str]
-) -> None:
-    panel.stairs(np.histogram(data, edges)[0] / len(data), edges, fill=True, color=colours[0], alpha=0.5)
-    panel.stairs(np.histogram(samples, edges)[0] / len(samples), edges, color=colours[1])
-    panel.set_yticks([])
+def _shares(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    return np.histogram(values, edges)[0] / len(values)

@@ -41,9 +41,8 @@ def find_grid(values: np.ndarray) -> Grid:
     votes = np.delete(counts, mode)
     gap = float(np.quantile(np.diff(distinct), 0.5, method="lower"))
     decade = math.floor(math.log10(gap))
-    steps = {float(f"{m}e{decade + k}") for k in range(-2, 3) for m in (1, 2, 2.5, 5)} | {
-        float(f"{gap:.10g}")
-    }
+    steps = {float(f"{m}e{decade + k}") for k in range(-2, 3) for m in (1, 2, 2.5, 5)}
+    steps.add(float(f"{gap:.10g}"))
     for step in sorted(steps, reverse=True):
         cells = offsets / step
         fits = (np.abs(cells - np.rint(cells)) < 1e-3) & (np.abs(cells) > 0.5)

@@ -19,7 +19,7 @@ class Spline:
 
     def __init__(self, knots: np.ndarray) -> None:
         self.knots = knots
-        (self.x, self.y) = knots
+        self.x, self.y = knots
         self.widths, self.heights = np.diff(knots)
         secants = self.heights / self.widths
         self.slopes = np.r_[secants[0], 2 / (1 / secants[1:] + 1 / secants[:-1]), secants[-1]]
@@ -48,11 +48,8 @@ class Spline:
         b = self.heights[k] * self.slopes[k] - rise * bend
         s = 2 * secant * rise / (b + np.sqrt((b**2 + 4 * a * secant * rise).clip(0)))
         slope = np.where(beyond < 0, self.slopes[0], self.slopes[-1])
-        return (
-            self.x[k]
-            + s * self.widths[k]
-            + np.sign(beyond) * _TAIL * np.expm1(np.abs(beyond) / _TAIL) / slope
-        )
+        tail = np.sign(beyond) * _TAIL * np.expm1(np.abs(beyond) / _TAIL) / slope
+        return self.x[k] + s * self.widths[k] + tail
 
     def log_prob(self, x: np.ndarray) -> np.ndarray:
         """The log-density of `x`, if its image is standard normal."""

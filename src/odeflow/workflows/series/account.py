@@ -9,7 +9,6 @@ from odeflow.workflows.series.reading import Reading
 from odeflow.workflows.series.records import Records
 from odeflow.workflows.series.scaling import Scaling, level_of
 from odeflow.workflows.series.timing import show_time
-from odeflow.workflows.tables import Table
 from odeflow.workflows.tables.names import counted, some
 from odeflow.workflows.tables.numbers import ABOVE, BELOW
 
@@ -21,8 +20,6 @@ def accounts(reading: Reading, scaling: Scaling) -> tuple[str, str]:
     """Returns a brief account, in which long lists are cut short, and the whole one."""
     records = reading.records
     columns = reading.columns
-    table = reading.rows.table
-    unused = Items(table, columns).others()
     found = {
         "Subjects": _subjects(reading),
         "Values": _values(records, columns),
@@ -31,22 +28,20 @@ def accounts(reading: Reading, scaling: Scaling) -> tuple[str, str]:
         "Time origin": [_origin(records, columns, scaling)],
         "Covariates": [_covariate(name, records, columns, scaling) for name in columns.covariates],
     }
-    brief, whole = (_text(table, found | _set_aside(table, unused, cut), cut) for cut in (True, False))
+    brief, whole = (_text(reading, found, cut) for cut in (True, False))
     return brief if brief == whole else f"{brief}\nThe model's reading.txt has these lists in full.", whole
 
 
-def _set_aside(table: Table, unused: list[str], cut: bool) -> dict[str, list[str]]:
-    left_out = [entry.describe(_MOST_RUNS if cut else None) for entry in table.left_out]
-    return {
+def _text(reading: Reading, found: dict[str, list[str]], cut: bool) -> str:
+    table = reading.rows.table
+    unused = Items(table, reading.columns).others()
+    set_aside = {
         "Not used": [some(unused, _MOST_LINES if cut else len(unused))] if unused else [],
-        "Left out": left_out or ["nothing"],
+        "Left out": [entry.describe(_MOST_RUNS if cut else None) for entry in table.left_out] or ["nothing"],
     }
-
-
-def _text(table: Table, sections: dict[str, list[str]], cut: bool) -> str:
-    is_usual = (table.encoding or "ascii").lower().startswith(("ascii", "utf-8"))
-    lines = [f"Read {table.source}:" if is_usual else f"Read {table.source}, as {table.encoding}:"]
-    for title, entries in sections.items():
+    is_usual = (table.sheet.encoding or "ascii").lower().startswith(("ascii", "utf-8"))
+    lines = [f"Read {table.source}:" if is_usual else f"Read {table.source}, as {table.sheet.encoding}:"]
+    for title, entries in (found | set_aside).items():
         if cut and len(entries) > _MOST_LINES:
             entries = [*entries[:_MOST_LINES], f"and {len(entries) - _MOST_LINES} more"]
         lines += [f"  {title * (k == 0):<14}{entry}" for k, entry in enumerate(entries)]
@@ -54,34 +49,31 @@ def _text(table: Table, sections: dict[str, list[str]], cut: bool) -> str:
 
 
 def _subjects(reading: Reading) -> list[str]:
-    ids = reading.records.ids
     names = reading.columns.id
-    lines = [
-        f"{len(ids):,} by {' and '.join(names)}: {some(ids)}" if names else "1 series, since no id was named"
-    ]
+    if not names:
+        return ["1 series, since no id was named"]
+    lines = [f"{len(reading.records.ids):,} by {' and '.join(names)}: {some(reading.records.ids)}"]
     if reading.repeats:
-        split = ",".join([*names, reading.repeats])
-        lines.append(
-            f"values that differ in {reading.repeats} count as repeats; --id {split} would part them"
-        )
+        remedy = f"--id {','.join([*names, reading.repeats])} would part them"
+        lines.append(f"values that differ in {reading.repeats} count as repeats; {remedy}")
     return lines
 
 
-def _span(numbers: pd.Series, unit: str | None) -> str:
-    low = numbers.min()
-    high = numbers.max()
+def _span(numbers: pd.Series, unit: str | None = None) -> str:
+    low, high = numbers.agg(["min", "max"])
     return (f"{low:.6g}" if low == high else f"{low:.6g} to {high:.6g}") + (f" {unit}" if unit else "")
 
 
 def _values(records: Records, columns: Columns) -> list[str]:
     lines = []
-    conventions = columns.conventions
     for name, (_, frame) in zip(columns.variables, records.observations.groupby("variable"), strict=True):
-        line = f"{counted(len(frame), 'value')} of {name}, {_span(frame.value, conventions.units.get(name))}"
+        span = _span(frame.value, columns.conventions.units.get(name))
+        line = f"{counted(len(frame), 'value')} of {name}, {span}"
         for side, word in ((BELOW, "below"), (ABOVE, "above")):
-            if len(limits := frame.value[frame.censored == side]):
-                line += f"; {len(limits):,} of them censored {word} {_span(limits, None)}"
-        if conventions.placeholders.get(name):
+            limits = frame.value[frame.censored == side]
+            if len(limits):
+                line += f"; {len(limits):,} of them censored {word} {_span(limits)}"
+        if columns.conventions.placeholders.get(name):
             line += "; the 0 on every dose's row is no measurement"
         lines.append(line)
     return lines
@@ -93,17 +85,15 @@ def _doses(reading: Reading) -> list[str]:
     if not columns.dose:
         return ["none"]
     amounts = _span(doses.amount, columns.conventions.units.get(columns.dose))
-    line = f"{counted(len(doses), 'dose')} from {columns.dose}, of {amounts}"
-    implied = int((doses.row == len(reading.rows.table)).sum())
-    if implied:
-        line += f"; {implied:,} of them by ADDL"
-    before = int(reading.records.observations.before.sum())
-    if before:
-        line += f"; {before:,} of the values just before a dose"
-    compartment = columns.conventions.compartments.get("dose")
-    if compartment:
-        line += f"; all into compartment {compartment}"
-    return [line]
+    parts = [f"{counted(len(doses), 'dose')} from {columns.dose}, of {amounts}"]
+    counts = {
+        "of them by ADDL": (doses.row == len(reading.rows.table)).sum(),
+        "of the values just before a dose": reading.records.observations.before.sum(),
+    }
+    parts += [f"{count:,} {what}" for what, count in counts.items() if count]
+    if reading.rows.compartment:
+        parts.append(f"all into compartment {reading.rows.compartment}")
+    return ["; ".join(parts)]
 
 
 def _times(reading: Reading) -> str:

@@ -33,6 +33,6 @@ def mean_curves(training: pd.DataFrame, targets: pd.DataFrame) -> np.ndarray:
 
 def last_values(history: pd.DataFrame, targets: pd.DataFrame) -> np.ndarray:
     """Each target's latest value in a history sorted by time; NaN where its variable was not yet seen."""
-    latest = history.drop_duplicates(["subject", "variable"], keep="last")
     keys = ["subject", "variable"]
+    latest = history.drop_duplicates(keys, keep="last")
     return targets[keys].merge(latest, on=keys, how="left").value.to_numpy()

@@ -11,6 +11,7 @@ from odeflow.workflows.tables.names import fold, rejoin, some
 
 MAX_VARIABLES = 500
 MAX_COVARIATES = 500
+_LISTS = ("id", "time", "values", "covariates", "variables")  # the roles that take several names
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Columns:
     trained: bool = False
 
     def __post_init__(self) -> None:
-        for role in ("id", "time", "values", "covariates", "variables"):
+        for role in _LISTS:
             names = getattr(self, role)
             object.__setattr__(self, role, [names] if isinstance(names, str) else list(names or ()))
 
@@ -117,10 +118,9 @@ def rejoined(columns: Columns, table: Table) -> Columns:
     entries = set()
     if columns.names and columns.names in table:
         entries = {*map(fold, table.text(columns.names, keep_na=True).categories)}
-    roles = ("id", "time", "values", "covariates", "variables")
     mended: dict[str, Any] = {
         role: rejoin(getattr(columns, role), lambda name: name in table or fold(name) in entries)
-        for role in roles
+        for role in _LISTS
     }
     return replace(columns, **mended)
 

@@ -1,13 +1,11 @@
-"""What is fixed for each subject: covariates, and a column of origins."""
+"""Covariates, which are fixed for each subject."""
 
 import numpy as np
 import pandas as pd
 
-from odeflow.problem.errors import TableError
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.records import warn
 from odeflow.workflows.series.rows import Rows
-from odeflow.workflows.series.timing import column_of_times
 from odeflow.workflows.series.values import code_mask, variable_of_rows
 from odeflow.workflows.tables.names import fold, some
 
@@ -36,9 +34,9 @@ def _earliest(rows: Rows, name: str, values: pd.Series, text: bool) -> pd.Series
     frame = pd.DataFrame({"subject": rows.owner[where], "time": rows.time[where], "value": values.array})
     frame = frame[frame.subject >= 0].sort_values("time", kind="stable")
     frame = frame.drop_duplicates(["subject", "value"]).astype({"value": object})
-    distinct = (
-        frame.assign(value=frame.value.map(fold)).drop_duplicates(["subject", "value"]) if text else frame
-    )
+    distinct = frame
+    if text:
+        distinct = frame.assign(value=frame.value.map(fold)).drop_duplicates(["subject", "value"])
     changing = distinct.subject[distinct.subject.duplicated()].unique()
     if len(changing):
         warn(
@@ -47,18 +45,3 @@ def _earliest(rows: Rows, name: str, values: pd.Series, text: bool) -> pd.Series
         )
     earliest = frame.sort_values(["time", "value"]).drop_duplicates("subject").set_index("subject").value
     return earliest if text else earliest.astype(float)
-
-
-def read_origins(rows: Rows, columns: Columns, needed: np.ndarray) -> np.ndarray:
-    """Each subject's entry in the column of origins. The subjects that `needed` marks must have one."""
-    table = rows.table
-    name = columns.origin or ""
-    times = column_of_times(table, name, columns)
-    origins = pd.Series(times).groupby(rows.owner).first().reindex(range(len(rows.ids))).to_numpy()
-    differing = (rows.owner >= 0) & ~np.isnan(times) & (times != origins[rows.owner])
-    table.refuse(name, differing, "is not the origin of the subject's earlier rows. Give each subject one.")
-    if len(lacking := np.flatnonzero(needed & np.isnan(origins))):
-        raise TableError(
-            f"{table.source} has no {name!r} for {some([rows.ids[k] for k in lacking])}. Fill it in."
-        )
-    return origins

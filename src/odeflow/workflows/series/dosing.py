@@ -1,5 +1,7 @@
 """Schedules of doses: those that ADDL and II imply, and which fall at the time of a sample."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -52,9 +54,8 @@ def _intervals(items: Items, columns: Columns, repeated: np.ndarray) -> np.ndarr
         elif not columns.dates:
             times = times._replace(unit=stated_unit(table, columns.time[0]) or times.unit)
         elif times.unit is None:
-            table.refuse(
-                name, repeated, "may be in hours or in days. Pass --time-unit h or --time-unit days."
-            )
+            problem = "may be in hours or in days. Pass --time-unit h or --time-unit days."
+            table.refuse(name, repeated, problem)
     return in_unit_of_times(table, name, times, columns)
 
 
@@ -68,12 +69,7 @@ def coinciding(events: pd.DataFrame, doses: pd.DataFrame) -> pd.DataFrame:
     totals = doses.groupby(["subject", "time"], as_index=False).agg({"amount": "sum", "row": "min"})
     keys = {"subject": np.int64, "time": float}
     asked = events[list(keys)].astype(keys).reset_index(drop=True).sort_values("time")
-    found = pd.merge_asof(
-        asked,
-        totals.astype(keys).sort_values("time"),
-        on="time",
-        by="subject",
-        direction="nearest",
-        tolerance=1e-13 * float(doses.time.abs().max()),  # type: ignore[arg-type]
-    )
+    totals = totals.astype(keys).sort_values("time")
+    tolerance: Any = 1e-13 * float(doses.time.abs().max())
+    found = pd.merge_asof(asked, totals, on="time", by="subject", direction="nearest", tolerance=tolerance)
     return found.set_axis(asked.index).sort_index()[["amount", "row"]]

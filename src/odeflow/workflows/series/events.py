@@ -1,6 +1,6 @@
 """Which rows are doses and which are measurements, by the dose column and NONMEM's EVID and MDV."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,21 +12,6 @@ from odeflow.workflows.tables import Table
 _DOSE_NAMES = ("amt", "amount", "dose")
 
 
-@dataclass(frozen=True, eq=False)
-class Events:
-    """What each row is.
-
-    Attributes:
-        amount: The dose, 0 where there is none.
-        unmeasured: Masks of the rows whose value is no measurement, by the reason.
-        compartment: Where the doses go, if the table says.
-    """
-
-    amount: np.ndarray
-    unmeasured: dict[str, np.ndarray]
-    compartment: str | None
-
-
 def with_dose(table: Table, columns: Columns) -> Columns:
     """In a NONMEM table the doses are in AMT, whether or not the user says so."""
     items = Items(table, columns)
@@ -36,7 +21,8 @@ def with_dose(table: Table, columns: Columns) -> Columns:
     return replace(columns, dose=name) if (table.numbers(name) > 0).any() else columns
 
 
-def read_events(table: Table, columns: Columns) -> Events:
+def read_events(table: Table, columns: Columns) -> tuple[np.ndarray, dict[str, np.ndarray], str | None]:
+    """Returns the `amount`, `unmeasured` and `compartment` of `Rows`."""
     items = Items(table, columns)
     evid = items.numbers("evid")
     name = items.name("evid")
@@ -50,7 +36,7 @@ def read_events(table: Table, columns: Columns) -> Events:
         _check_no_dose_is_lost(items, columns, marked)
         amount = np.broadcast_to(0.0, len(table))
         compartment = None
-    return Events(amount, _unmeasured(items, columns, evid, amount > 0), compartment)
+    return amount, _unmeasured(items, columns, evid, amount > 0), compartment
 
 
 def _amounts(table: Table, name: str, marked: np.ndarray, unmarked: np.ndarray) -> np.ndarray:
@@ -60,10 +46,8 @@ def _amounts(table: Table, name: str, marked: np.ndarray, unmarked: np.ndarray) 
     table.refuse(name, marked & np.isnan(amount), "gives no amount, though EVID marks a dose. Fill it in.")
     # Some tables repeat a dose on the rows of its samples. Any other amount there contradicts EVID.
     repeated = unmarked & (amount > 0)
-    strange = repeated & ~np.isin(amount, amount[marked])
-    table.refuse(
-        name, strange, "is an amount on a row that EVID says is no dose. Give it EVID 1, or empty it."
-    )
+    problem = "is an amount on a row that EVID says is no dose. Give it EVID 1, or empty it."
+    table.refuse(name, repeated & ~np.isin(amount, amount[marked]), problem)
     table.leave_out(repeated, f"only its {name}, which EVID says is no dose")
     return np.where(repeated | (table.continued(name) & ~marked), 0, np.nan_to_num(amount))
 
@@ -71,12 +55,11 @@ def _amounts(table: Table, name: str, marked: np.ndarray, unmarked: np.ndarray) 
 def _unmeasured(items: Items, columns: Columns, evid: np.ndarray, dosed: np.ndarray) -> dict[str, np.ndarray]:
     if not items.name("evid", "mdv"):
         return {}
-    table = items.table
     mdv = items.numbers("mdv")
     event = evid > 0
     # A dose's row may hold a measurement too, if MDV says so and the value is no placeholder.
     both = event & dosed & (mdv == 0)
-    zeros = [is_zero(table.rows(both).text(name)) for name in columns.values if name in table]
+    zeros = [is_zero(items.table.rows(both).text(name)) for name in columns.values if name in items.table]
     event[both] = np.all(zeros, axis=0)
     flagged = ~event & (np.nan_to_num(mdv) != 0)
     return {"EVID says that it is no measurement": event, "MDV is not 0": flagged}

@@ -29,16 +29,13 @@ class Items:
     def others(self) -> list[str]:
         """The columns that have neither a role nor a meaning of their own in this table."""
         meant = {"evid", "mdv", "blq", "bql", "lloq", "loq"}
-        meant |= (
-            {"c", "cens", "cmt", "dvid", "adm", "addl", "ii", "rate", "dur", "tinf", "ss"}
-            if self.has_dosing
-            else set()
-        )
+        if self.has_dosing:
+            meant |= {"c", "cens", "cmt", "dvid", "adm", "addl", "ii", "rate", "dur", "tinf", "ss"}
         return [name for name in self._unused if not short_names(name) & meant]
 
-    def numbers(self, item: str) -> np.ndarray:
+    def numbers(self, *items: str) -> np.ndarray:
         """A column's numbers; NaN where it is empty or absent."""
-        name = self.name(item)
+        name = self.name(*items)
         return self.table.numbers(name) if name else np.broadcast_to(np.nan, len(self.table))
 
 
@@ -51,9 +48,8 @@ def without_comments(table: Table, columns: Columns) -> Table:
         marks = table.text(name)
         comment = matching(marks, r"[Cc].*" if name == first else "[Cc]")
         # A column C may also hold the treatments A, B and C.
-        if not (comment | matching(marks, "0") | marks.isna()).all():
-            return table
-        if comment.all() and not items.has_dosing:
+        only_marks = (comment | matching(marks, "0") | marks.isna()).all()
+        if not only_marks or (comment.all() and not items.has_dosing):
             return table
     elif items.is_nonmem and columns.id and first == table.name(columns.id[0]):
         marks = table.text(first, keep_na=True)

@@ -7,12 +7,10 @@ from odeflow.workflows.series.columns import Conventions
 
 
 def migrated(config: dict[str, Any]) -> dict[str, Any]:
-    return config if "conventions" in config["columns"] else _from_format_1(config)
-
-
-def _from_format_1(config: dict[str, Any]) -> dict[str, Any]:
     """Format 1 kept no conventions, but its transforms know the range of the training values."""
     columns = config["columns"]
+    if "conventions" in columns:
+        return config
     scaling = config["scaling"]
     variables = dict(zip(columns["variables"], scaling["variables"], strict=True))
     conventions = Conventions(

@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from odeflow.problem.errors import TableError
 from odeflow.workflows.series.baselines import mean_curve
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.records import Records
 from odeflow.workflows.series.rows import Rows
-from odeflow.workflows.series.timing import one_time
+from odeflow.workflows.series.timing import column_of_times, one_time
 from odeflow.workflows.tables import Table
+from odeflow.workflows.tables.names import some
 from odeflow.workflows.tables.times import looks_like_time
 
 FIRST = "first"
@@ -24,17 +26,30 @@ def with_origin_column(table: Table, columns: Columns, origin: object) -> Column
     if origin is None:
         return columns
     text = origin if isinstance(origin, str) else "0"
-    is_column = not re.match(r"[-+.\d]", text) and (
-        text in table or not (text == FIRST or looks_like_time(text))
-    )
+    is_word = not re.match(r"[-+.\d]", text)
+    is_column = is_word and (text in table or not (text == FIRST or looks_like_time(text)))
     return replace(columns, origin=text if is_column else None)
 
 
-def stated(origin: object, rows: Rows, columns: Columns) -> np.ndarray:
-    """Each subject's origin, from the word "first" or from one time for all."""
-    if origin == FIRST:
-        return rows.first
-    return np.full(len(rows.ids), one_time("--origin", origin, rows.table, columns, rows.written.unit))
+def stated_origins(origin: object, rows: Rows, columns: Columns, needed: np.ndarray) -> np.ndarray:
+    """Each subject's origin: from a column, from the word "first", or from one time for all.
+
+    In a column, the subjects that `needed` marks must have one.
+    """
+    table = rows.table
+    if not columns.origin:
+        if origin == FIRST:
+            return rows.first
+        return np.full(len(rows.ids), one_time("--origin", origin, table, columns, rows.written.unit))
+    times = column_of_times(table, columns.origin, columns)
+    origins = pd.Series(times).groupby(rows.owner).first().reindex(range(len(rows.ids))).to_numpy()
+    differing = (rows.owner >= 0) & ~np.isnan(times) & (times != origins[rows.owner])
+    problem = "is not the origin of the subject's earlier rows. Give each subject one."
+    table.refuse(columns.origin, differing, problem)
+    lacking = [rows.ids[k] for k in np.flatnonzero(needed & np.isnan(origins))]
+    if lacking:
+        raise TableError(f"{table.source} has no {columns.origin!r} for {some(lacking)}. Fill it in.")
+    return origins
 
 
 def own_clocks_fit(records: Records) -> bool:
@@ -43,19 +58,18 @@ def own_clocks_fit(records: Records) -> bool:
     It should if the starts are spread more widely than the records are long, or if the values plainly follow
     the time since the start more closely than the table's own time.
     """
-    observations = records.observations
     first = records.first
-    last = observations.groupby("subject").time.max()
+    last = records.observations.groupby("subject").time.max()
     lengths = last.to_numpy() - first[last.index]
     if np.quantile(first, 0.9) - first.min() > np.median(lengths[lengths > 0]):
         return True
     if np.ptp(first) == 0 or len(last) < 3:
         return False
-    common, own = (_misfit(observations, start) for start in (np.full(len(first), first.min()), first))
+    common = _misfit(records.observations, np.full(len(first), first.min()))
+    own = _misfit(records.observations, first)
     gain = (common - own).to_numpy()
-    return bool(
-        own.sum() < 0.8 * common.sum() and gain.mean() > _PLAIN * gain.std(ddof=1) / np.sqrt(len(gain))
-    )
+    closer = own.sum() < 0.8 * common.sum()
+    return bool(closer and gain.mean() > _PLAIN * gain.std(ddof=1) / np.sqrt(len(gain)))
 
 
 def entry_matters(records: Records) -> bool:

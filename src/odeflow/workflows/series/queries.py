@@ -9,7 +9,7 @@ from pandas.api import types
 from odeflow.problem.errors import InputError, TableError
 from odeflow.workflows.series import dosing, origins
 from odeflow.workflows.series.columns import Columns
-from odeflow.workflows.series.covariates import read_covariates, read_origins
+from odeflow.workflows.series.covariates import read_covariates
 from odeflow.workflows.series.reading import Reading
 from odeflow.workflows.series.records import Records, warn
 from odeflow.workflows.series.rows import Rows, open_table, read_rows, tidied
@@ -18,7 +18,6 @@ from odeflow.workflows.series.timing import one_time, show_time
 from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.tables.dates import from_days
 from odeflow.workflows.tables.durations import SECONDS, time_unit
-from odeflow.workflows.tables.left_out import warn_of_surprises
 from odeflow.workflows.tables.names import some
 from odeflow.workflows.tables.times import Times
 
@@ -46,17 +45,14 @@ class Queries:
 def at_table(source: TableSource, form: TableFormat | None, history: Reading, origin: object) -> Queries:
     """Each distinct id and time of a table, whose values are never read."""
     columns = _columns_after(history)
-    records = history.records
     rows, _ = read_rows(*tidied(open_table(source, columns, form), columns))
     rows.require_keys(columns, np.ones(len(rows.table), bool))
-    records, known = _with_new_subjects(records, rows, columns, origin)
-    asked = pd.DataFrame(
-        {"subject": known[rows.subject], "time": rows.time, "row": np.arange(len(rows.time))}
-    )
+    records, known = _with_new_subjects(history.records, rows, columns, origin)
+    asked = pd.DataFrame({"subject": known[rows.subject], "time": rows.time, "row": range(len(rows.time))})
     planned = rows.doses(columns).assign(subject=lambda doses: known[doses.subject])
     records = _with_planned_doses(records, planned, rows, columns, origin)
-    warn_of_surprises(rows.table.source, rows.table.left_out)
-    by_order = _before_by_order(asked, planned, rows.events.amount > 0)
+    rows.table.warn_of_surprises()
+    by_order = _before_by_order(asked, planned, rows.amount > 0)
     asked["before"] = np.where(np.isnan(by_order), _before_by_custom(asked, records, columns), by_order == 1)
     asked = asked.drop_duplicates(["subject", "time"])
     written = rows.written._replace(values=rows.written.values[asked.row])
@@ -82,17 +78,16 @@ def until_time(until: object, history: Reading, from_frame: bool) -> Queries:
         raise InputError(
             f"--until {until} is not past any subject's history. Give a later time, or use --at."
         )
-    done = [records.ids[k] for k in np.setdiff1d(np.arange(len(start)), subjects)]
+    done = records.named(np.setdiff1d(np.arange(len(start)), subjects))
     if done:
-        warn(f"the history of {some(done)} already reaches --until {until}, so they get no forecast.")
+        warn(f"the history of {done} already reaches --until {until}, so they get no forecast.")
     times = np.sort(np.linspace(start[subjects], end, GRID + 1, axis=1)[:, 1:]).ravel()
     asked = pd.DataFrame({"subject": np.repeat(subjects, GRID), "time": times})
     in_model_unit = Times(times, "numbers", columns.conventions.time_unit)
     written = rows.written._replace(values=in_model_unit.to(rows.written.unit))
     labels = _labels(rows, columns, asked.subject.to_numpy(), written, from_frame)
-    return Queries(
-        records, asked.subject.to_numpy(), times, _before_by_custom(asked, records, columns), labels
-    )
+    before = _before_by_custom(asked, records, columns)
+    return Queries(records, asked.subject.to_numpy(), times, before, labels)
 
 
 def _columns_after(history: Reading) -> Columns:
@@ -135,17 +130,14 @@ def _with_new_subjects(
         )
     warn(f"the history has no rows for {some(unknown)}, so their forecast rests on no measurement.")
     known[new] = len(records.ids) + np.arange(len(unknown))
-    covariates = pd.concat([records.covariates, read_covariates(rows, columns, with_values=False)[new]])
-    records = replace(
-        records,
-        ids=records.ids + unknown,
-        first=np.append(records.first, rows.first[new]),
-        covariates=covariates.set_axis(range(len(records.ids) + len(unknown))),
-    )
-    if records.origins is None:
-        return records, known
-    theirs = read_origins(rows, columns, new) if columns.origin else origins.stated(origin, rows, columns)
-    return replace(records, origins=np.append(records.origins, theirs[new])), known
+    theirs = read_covariates(rows, columns, with_values=False)[new]
+    covariates = pd.concat([records.covariates, theirs], ignore_index=True)
+    first = np.append(records.first, rows.first[new])
+    starts = records.origins
+    if starts is not None:
+        starts = np.append(starts, origins.stated_origins(origin, rows, columns, new)[new])
+    ids = records.ids + unknown
+    return replace(records, ids=ids, first=first, covariates=covariates, origins=starts), known
 
 
 def _with_planned_doses(
@@ -156,13 +148,13 @@ def _with_planned_doses(
         return records
     in_history = dosing.coinciding(planned, records.doses).amount.to_numpy()
     in_table = dosing.coinciding(planned, planned).amount.to_numpy()
-    if len(clashes := np.flatnonzero(~np.isnan(in_history) & ~np.isclose(in_history, in_table, atol=0))):
-        k = clashes[0]
-        source = rows.table.source
+    clashes = ~np.isnan(in_history) & ~np.isclose(in_history, in_table, atol=0)
+    if clashes.any():
+        k = clashes.argmax()
         raise TableError(
-            f"{source} gives {records.ids[planned.subject.iloc[k]]!r} a dose of {in_table[k]:g} at "
-            f"{show_time(planned.time.iloc[k], columns)}, where the history gives {in_history[k]:g}. Correct "
-            "one of them; if both were given, list both in one table."
+            f"{rows.table.source} gives {records.ids[planned.subject.iloc[k]]!r} a dose of {in_table[k]:g} "
+            f"at {show_time(planned.time.iloc[k], columns)}, where the history gives {in_history[k]:g}. "
+            "Correct one of them; if both were given, list both in one table."
         )
     doses = pd.concat([records.doses, planned[np.isnan(in_history)]])
     doses = doses.sort_values(["subject", "time", "amount"], ignore_index=True)
@@ -185,9 +177,8 @@ def _labels(
     shown: pd.Index = pd.Index(times.values)
     if columns.dates:
         zone = getattr(dtype, "tz", None) if from_frame else None
-        shown = (
-            from_days(times.values).tz_localize("UTC").tz_convert(zone) if zone else from_days(times.values)
-        )
+        dates = from_days(times.values)
+        shown = dates.tz_localize("UTC").tz_convert(zone) if zone else dates
     elif from_frame and types.is_timedelta64_dtype(dtype) and len(columns.time) == 1:
         shown = pd.to_timedelta(np.round(times.values * SECONDS[times.unit or "h"] * 1e6), "us")
     elif times.notation != "numbers":

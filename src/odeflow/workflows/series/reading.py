@@ -8,13 +8,12 @@ import pandas as pd
 from odeflow.problem.errors import InputError, TableError
 from odeflow.workflows.series import dosing, origins, unmodelled, values
 from odeflow.workflows.series.columns import Columns, require, with_variables
-from odeflow.workflows.series.covariates import read_covariates, read_origins
+from odeflow.workflows.series.covariates import read_covariates
 from odeflow.workflows.series.events import with_dose
 from odeflow.workflows.series.records import Records, warn
 from odeflow.workflows.series.rows import Rows, open_table, read_rows, read_units, tidied
 from odeflow.workflows.series.subjects import dividing_column
 from odeflow.workflows.tables import Table, TableFormat, TableSource
-from odeflow.workflows.tables.left_out import warn_of_surprises
 from odeflow.workflows.tables.names import fold, some
 
 
@@ -41,8 +40,8 @@ def read_training_table(
     table, columns = _opened(source, columns, form, origin)
     reading = _read(table, with_variables(table, with_dose(table, columns)), origin)
     reading = _without_empty_variables(reading)
-    _check_it_teaches(reading)
-    warn_of_surprises(table.source, table.left_out)
+    _check_it_teaches(reading.records, reading.columns, reading.rows)
+    table.warn_of_surprises()
     columns = reading.columns.settle(
         units=read_units(table, reading.columns),
         na=list(table.form.na),
@@ -61,7 +60,7 @@ def read_history(
     if not reading.records.ids:
         raise InputError(f"no row of {table.source} has both an id and a time. Fill them in.")
     _check_names(table, columns)
-    warn_of_surprises(table.source, table.left_out)
+    table.warn_of_surprises()
     return replace(reading, columns=columns)  # the model's conventions, not the history's
 
 
@@ -79,14 +78,13 @@ def _read(table: Table, columns: Columns, origin: object) -> Reading:
     cells, columns = _measurements(rows, columns)
     doses = rows.doses(columns)
     compartments = unmodelled.check_samples(table, columns, cells.row.to_numpy())
-    compartments |= {"dose": rows.events.compartment} if rows.events.compartment else {}
+    compartments |= {"dose": rows.compartment} if rows.compartment else {}
     repeats = dividing_column(table, columns, cells)
-    before, troughs = _before_doses(cells, doses, rows.events.amount > 0)
+    before, troughs = _before_doses(cells, doses, rows.amount > 0)
     records = Records(rows.ids, _sorted(cells, before), doses, read_covariates(rows, columns), rows.first)
-    if columns.origin:
-        records = replace(records, origins=read_origins(rows, columns, np.ones(len(rows.ids), bool)))
-    elif origin is not None:
-        records = replace(records, origins=origins.stated(origin, rows, columns))
+    if columns.origin or origin is not None:
+        everyone = np.ones(len(rows.ids), bool)
+        records = replace(records, origins=origins.stated_origins(origin, rows, columns, everyone))
     columns = columns.settle(troughs=troughs, compartments=compartments)
     return Reading(records, columns, rows, repeats)
 
@@ -94,25 +92,19 @@ def _read(table: Table, columns: Columns, origin: object) -> Reading:
 def _measurements(rows: Rows, columns: Columns) -> tuple[pd.DataFrame, Columns]:
     """Returns the row, subject, time, variable, value and censoring of each measurement."""
     table = rows.table
-    dosed = rows.events.amount > 0
+    dosed = rows.amount > 0
     measured = np.ones(len(table), bool)
-    for unmeasured in rows.events.unmeasured.values():
+    for unmeasured in rows.unmeasured.values():
         measured &= ~unmeasured
     cells = values.read_cells(table, columns, measured)
-    filled = _marked(cells.row, len(table))
+    filled = np.bincount(cells.row, minlength=len(table)) > 0
     cells, placeholders = values.without_placeholders(table, columns, cells, dosed)
-    kept = _marked(cells.row, len(table))
+    kept = np.bincount(cells.row, minlength=len(table)) > 0
     rows.require_keys(columns, kept)
     _note_unused_rows(rows, columns, used=dosed | kept, filled=filled)
     cells, limits = values.with_limits(table, columns, values.without_codes(table, columns, cells))
     cells = cells.assign(subject=rows.subject[cells.row], time=rows.time[cells.row])
     return cells, columns.settle(placeholders=placeholders, limits=limits)
-
-
-def _marked(positions: pd.Series, size: int) -> np.ndarray:
-    mask = np.zeros(size, bool)
-    mask[positions] = True
-    return mask
 
 
 def _before_doses(cells: pd.DataFrame, doses: pd.DataFrame, dosed: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -129,15 +121,14 @@ def _sorted(cells: pd.DataFrame, before: np.ndarray) -> pd.DataFrame:
     arrays = {name: cells[name].to_numpy() for name in ("subject", "time", "variable", "value", "censored")}
     ties = [arrays["censored"], arrays["value"], arrays["variable"], ~before]
     order = np.lexsort([*ties, arrays["time"], arrays["subject"]])
-    return pd.DataFrame(
-        {name: array[order] for name, array in (arrays | {"before": before}).items()}, copy=False
-    )
+    arrays["before"] = before
+    return pd.DataFrame({name: array[order] for name, array in arrays.items()}, copy=False)
 
 
 def _note_unused_rows(rows: Rows, columns: Columns, used: np.ndarray, filled: np.ndarray) -> None:
     """Gives each row that holds neither a dose nor a measurement its reason."""
     table = rows.table
-    reasons = dict(rows.events.unmeasured)
+    reasons = dict(rows.unmeasured)
     if columns.names:
         variable = values.variable_of_rows(table, columns.names, [*columns.variables, *columns.covariates])
         used = used | (variable >= len(columns.variables))
@@ -165,20 +156,16 @@ def _without_empty_variables(reading: Reading) -> Reading:
     return replace(reading, columns=replace(columns, variables=kept, ignored=[*columns.ignored, *empty]))
 
 
-def _check_it_teaches(reading: Reading) -> None:
-    columns = reading.columns
-    table = reading.rows.table
-    observations = reading.records.observations
-    doses = reading.records.doses
-    if not ((np.diff(observations.subject) == 0) & (np.diff(observations.time) > 0)).any():
+def _check_it_teaches(records: Records, columns: Columns, rows: Rows) -> None:
+    if not ((np.diff(records.observations.subject) == 0) & (np.diff(records.observations.time) > 0)).any():
         subjects = f"--id {','.join(columns.id)} names subjects and " if columns.id else ""
         raise TableError(
-            f"no subject in {table.source} has values at two different times, so there is no change to "
+            f"no subject in {rows.table.source} has values at two different times, so there is no change to "
             f"learn. Check that {subjects}--time {','.join(columns.time)} names their times."
         )
-    if columns.dose and doses.empty:
+    if columns.dose and records.doses.empty:
         raise TableError(f"the column {columns.dose!r} holds no dose above 0. Leave out --dose.")
-    if (reading.rows.events.amount > 0).all() and (doses.groupby("subject").amount.nunique() == 1).all():
+    if (rows.amount > 0).all() and (records.doses.groupby("subject").amount.nunique() == 1).all():
         warn(
             f"every row repeats its subject's {columns.dose!r}, and each counts as a new dose. "
             "If it was given only once, move it from --dose to --covariates."
@@ -189,7 +176,8 @@ def _ranges(records: Records, columns: Columns) -> dict[str, list[float]]:
     extremes = records.observations.groupby("variable").value.agg(["min", "max"])
     ranges = dict(zip(columns.variables, extremes.to_numpy().tolist(), strict=True))
     for name in columns.covariates:
-        if name not in columns.text and (given := records.covariates[name].dropna()).size:
+        given = records.covariates[name].dropna()
+        if name not in columns.text and given.size:
             ranges[name] = [float(given.min()), float(given.max())]
     return ranges
 

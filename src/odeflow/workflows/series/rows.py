@@ -11,7 +11,7 @@ import pandas as pd
 from odeflow.problem.errors import TableError
 from odeflow.workflows.series import dosing, timing, unmodelled
 from odeflow.workflows.series.columns import Columns, rejoined
-from odeflow.workflows.series.events import Events, read_events
+from odeflow.workflows.series.events import read_events
 from odeflow.workflows.series.items import without_comments
 from odeflow.workflows.series.subjects import read_ids
 from odeflow.workflows.series.values import NAMELESS, variable_of_rows
@@ -34,6 +34,9 @@ class Rows:
         time: In the model's unit.
         written: The times as the table has them.
         first: Each subject's earliest time.
+        amount: Each row's dose, 0 where there is none.
+        unmeasured: Masks of the rows whose value is no measurement, by the reason.
+        compartment: Where the doses go, if the table says.
     """
 
     table: Table
@@ -43,7 +46,9 @@ class Rows:
     time: np.ndarray
     written: Times
     first: np.ndarray
-    events: Events
+    amount: np.ndarray
+    unmeasured: dict[str, np.ndarray]
+    compartment: str | None
 
     def require_keys(self, columns: Columns, needed: np.ndarray) -> None:
         """Raises if one of the `needed` rows lacks an id or a time."""
@@ -55,18 +60,16 @@ class Rows:
         empty = [name for name in columns.id if row.text(name, keep_na=True).isna()[0]]
         times = [name for name in columns.time if name in row]
         name = times[0] if np.isnan(self.time[position]) else empty[0]
-        raise self.table.error(
-            name, position, "is missing, and the row needs it. Fill it in or drop the row."
-        )
+        self.table.refuse(name, lacking, "is missing, and the row needs it. Fill it in or drop the row.")
 
     def doses(self, columns: Columns) -> pd.DataFrame:
         """The doses, as `Records` has them."""
-        dosed = self.events.amount > 0
+        dosed = self.amount > 0
         self.require_keys(columns, dosed)
         unmodelled.check_resets(self.table, columns, self.subject, self.time)
         rows = np.flatnonzero(dosed)
         written = pd.DataFrame({"subject": self.subject[rows], "time": self.time[rows]})
-        written = written.assign(amount=self.events.amount[rows], row=rows)
+        written = written.assign(amount=self.amount[rows], row=rows)
         written = written[~self._listed_twice(written, columns)]
         doses = pd.concat([written, dosing.implied_doses(self.table, columns, written)])
         return doses.sort_values(["subject", "time", "amount"], ignore_index=True)
@@ -85,8 +88,8 @@ class Rows:
 def open_table(source: TableSource, columns: Columns, form: TableFormat | None) -> Table:
     """Reads the file, with the answers that the training table was given."""
     form = form or TableFormat()
-    conventions = columns.conventions
-    form = replace(form, na=[*conventions.na, *form.na], id_case=form.id_case or conventions.id_case)
+    id_case = form.id_case or columns.conventions.id_case
+    form = replace(form, na=[*columns.conventions.na, *form.na], id_case=id_case)
     return read_table(source, columns.all(), form)
 
 
@@ -125,12 +128,13 @@ def read_rows(table: Table, columns: Columns) -> tuple[Rows, Columns]:
     subject = owner if timed.all() else np.where(timed, owner, np.int32(-1))
     first = pd.Series(time).groupby(subject).min().drop(-1, errors="ignore").to_numpy()
     events = read_events(table, columns)
-    return Rows(table, list(ids.categories), subject, owner, time, written, first, events), columns
+    return Rows(table, list(ids.categories), subject, owner, time, written, first, *events), columns
 
 
 def read_units(table: Table, columns: Columns) -> dict[str, str]:
     names = [*columns.values, *columns.covariates, *filter(None, [columns.dose])]
-    return {name: unit for name in names if name in table and (unit := table.unit(name))}
+    units = {name: table.unit(name) for name in names if name in table}
+    return {name: unit for name, unit in units.items() if unit}
 
 
 def _check_units(table: Table, columns: Columns) -> None:

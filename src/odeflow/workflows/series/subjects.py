@@ -90,9 +90,8 @@ def dividing_column(table: Table, columns: Columns, cells: pd.DataFrame) -> str 
     repeats = bool(unused) and cells.duplicated(keys, keep=False).mean() > 0.5
     doubtful = None
     for name in unused:
-        named = _OCCASION.fullmatch(fold(name)) or (
-            name and not columns.id and _SUBJECT.fullmatch(fold(name))
-        )
+        names_subject = name and not columns.id and _SUBJECT.fullmatch(fold(name))
+        named = names_subject or _OCCASION.fullmatch(fold(name))
         if not (named or repeats):
             continue
         parts = cells.assign(part=table.text(name, keep_na=True).codes[cells.row])

@@ -26,12 +26,12 @@ def read_row_times(table: Table, columns: Columns, ids: pd.Categorical) -> tuple
     names = [name for name in columns.time if name in table] or list(columns.time)
     times = _read(table, names[0], columns)
     if len(names) == 2:
-        times = _combined(table, names, times, columns)
-    elif partner := _partner(table, columns, names[0], times, ids):
+        return _combined(table, names, times, columns), names
+    partner = _partner(table, columns, names[0], times, ids)
+    if partner:
         pair = [names[0], partner]
-        names = pair if times.notation == "dates" else pair[::-1]
-        times = _combined(table, pair, times, columns)
-    elif len(columns.time) == 2 and not np.nansum(times.values % 1):
+        return _combined(table, pair, times, columns), pair if times.notation == "dates" else pair[::-1]
+    if len(columns.time) == 2 and not np.nansum(times.values % 1):
         for name in columns.time:
             table.name(name)  # raises, since dates alone would all be taken for midnight
     elif is_time_of_day(times) and not _elapsed(table, columns):
@@ -123,9 +123,8 @@ def _is_changing_date(table: Table, name: str, columns: Columns, ids: pd.Categor
     counts_days = _DAY_NAME.fullmatch(fold(name))
     if not _changes(np.where(labels.isna(), np.nan, labels.codes), [ids.codes]):
         return False
-    if not (
-        counts_days or _DATE_NAME.search(fold(name)) or all(map(looks_like_date, labels.categories[:10]))
-    ):
+    named = counts_days or _DATE_NAME.search(fold(name))
+    if not (named or all(map(looks_like_date, labels.categories[:10]))):
         return False
     notation = _read(table, name, columns).notation
     if counts_days and notation in ("numbers", "durations"):
@@ -144,19 +143,18 @@ def _is_changing_clock(table: Table, name: str, groups: list[np.ndarray]) -> boo
     return is_time_of_day(times) and _changes(times.values, groups)
 
 
-def _combined(table: Table, names: list[str], first: Times, columns: Columns) -> Times:
-    """Adds a time of day to a date, or to the number of a day. `first` is what `names[0]` holds."""
-    day = first
+def _combined(table: Table, names: list[str], day: Times, columns: Columns) -> Times:
+    """Adds a time of day to a date, or to the number of a day. `day` is what `names[0]` holds."""
     clock = _read(table, names[1], columns)
     if day.notation == "clock" or clock.notation == "dates":
-        day, clock, names = clock, day, names[::-1]
+        day, clock = clock, day
+        names = names[::-1]
     hours = clock.to("h")
     if clock.notation == "dates":
         table.refuse(names[1], ~np.isnan(hours), "is a date too. Give --time a date and a time of day.")
     table.refuse(names[1], (hours < 0) | (hours > 24), "is not a time of day. Write it as in 14:30.")
-    table.refuse(
-        names[1], np.isnan(hours) & ~np.isnan(day.values), "leaves the date without a time. Fill it in."
-    )
+    lacking = np.isnan(hours) & ~np.isnan(day.values)
+    table.refuse(names[1], lacking, "leaves the date without a time. Fill it in.")
     if day.notation == "dates":
         return day._replace(values=np.floor(day.values) + hours / 24)
     return Times(24 * day.to("days") + hours, "clock", "h")

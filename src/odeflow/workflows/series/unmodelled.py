@@ -14,6 +14,7 @@ from odeflow.workflows.tables.names import fold
 
 _INFUSION = "makes the dose an infusion, which the model does not have. Write it as several small doses."
 _STEADY = "asks for a steady state, which the model does not have. Write the earlier doses with ADDL and II."
+_ROUTE = "sends a dose elsewhere than compartment {}, and the model has one kind of dose. Keep one route."
 _PROBLEMS = {"rate": _INFUSION, "dur": _INFUSION, "tinf": _INFUSION, "ss": _STEADY}
 
 
@@ -28,15 +29,15 @@ def check_doses(items: Items, columns: Columns, dosed: np.ndarray) -> str | None
             used = _says_something(table.text(name)) & (dosed | items.is_nonmem)
             errors += [table.error(name, int(used.argmax()), problem)] if used.any() else []
     compartment = None
-    name = _compartment_column(items, columns, "cmt", "adm")
+    # With `--names CMT` the column tells the variables apart, and still says where the doses go.
+    is_names = columns.names and fold(columns.names) in ("cmt", "adm") and columns.names in table
+    name = columns.names if is_names else items.name("cmt", "adm")
     if name:
         # A model that never saw a CMT knows only the first compartment, which is NONMEM's default.
         known = columns.conventions.compartments.get("dose", "1" if columns.trained else None)
         compartment, other = _one_compartment(table, name, np.flatnonzero(dosed), known)
-        problem = (
-            f"sends a dose elsewhere than compartment {compartment}, and the model has one kind of dose."
-        )
-        errors += [] if other is None else [table.error(name, other, f"{problem} Keep one route.")]
+        if other is not None:
+            errors.append(table.error(name, other, _ROUTE.format(compartment)))
     if errors:
         raise TableError(" ".join([*map(str, errors), "If such a column means something else, rename it."]))
     return compartment
@@ -74,13 +75,6 @@ def check_resets(table: Table, columns: Columns, subject: np.ndarray, time: np.n
 
 def _says_something(texts: pd.Categorical) -> np.ndarray:
     return ~(texts.isna() | is_zero(texts) | matching(texts, "(?i)-|no?|false"))
-
-
-def _compartment_column(items: Items, columns: Columns, *names: str) -> str | None:
-    """With `--names CMT` the column tells the variables apart, and still says where the doses go."""
-    if columns.names and fold(columns.names) in names and columns.names in items.table:
-        return columns.names
-    return items.name(*names)
 
 
 def _one_compartment(

@@ -65,9 +65,8 @@ def _flagged(table: Table, columns: Columns) -> np.ndarray:
         meaning = by_spelling(table.text(name), lambda flag: _FLAGS.get(flag.casefold(), _UNCLEAR), 0)
         table.refuse(name, meaning == _UNCLEAR, "should be 1 for a value below the limit, or 0. Correct it.")
         if len(columns.values) > 1:
-            table.refuse(
-                name, meaning != 0, "does not say which value it censors. Write BLQ in that value's cell."
-            )
+            problem = "does not say which value it censors. Write BLQ in that value's cell."
+            table.refuse(name, meaning != 0, problem)
         side = np.where(meaning, meaning, side).astype(np.int8)
     return side
 
@@ -80,10 +79,10 @@ def without_placeholders(
     variable = cells.variable.to_numpy()
     zero = cells.value.to_numpy() == 0
     dropped = variable == NAMELESS
-    unexplained = dropped & ~zero
-    if unexplained.any():
+    unexplained = rows[dropped & ~zero]
+    if len(unexplained):
         problem = "leaves the row's value without a variable. Name it, or drop the row."
-        raise table.error(columns.names or "", int(rows[unexplained][0]), problem)
+        raise table.error(columns.names or "", int(unexplained[0]), problem)
     placeholders = {}
     own = np.flatnonzero(dosed[rows] & ~dropped)
     dose_rows = table.rows(dosed)
@@ -105,11 +104,10 @@ def code_mask(table: Table, columns: Columns, name: str, values: np.ndarray, row
 
 def without_codes(table: Table, columns: Columns, cells: pd.DataFrame) -> pd.DataFrame:
     coded = np.zeros(len(cells), bool)
-    values = cells.value.to_numpy()
-    rows = cells.row.to_numpy()
     for name, index in _by_variable(columns, cells):
         exact = index[cells.censored.to_numpy()[index] == 0]
-        coded[exact] = code_mask(table, columns, name, values[exact], rows[exact])
+        values = cells.value.to_numpy()[exact]
+        coded[exact] = code_mask(table, columns, name, values, cells.row.to_numpy()[exact])
     return cells[~coded] if coded.any() else cells
 
 
@@ -132,7 +130,8 @@ def with_limits(
         wordy = np.isnan(values[index])
         lower = np.where(np.isnan(own[wordy]), low, own[wordy])
         values[index[wordy]] = np.where(side[index[wordy]] == BELOW, lower, high)
-        if len(lacking := index[np.isnan(values[index])]):
+        lacking = index[np.isnan(values[index])]
+        if len(lacking):
             column = columns.values[0] if columns.names else name
             raise table.error(column, int(rows[lacking[0]]), "has no limit to go by. Give it, as in <0.5.")
     return cells.assign(value=values), limits
@@ -160,8 +159,8 @@ def _stated_limits(table: Table, columns: Columns) -> np.ndarray:
     """Each row's lower limit, from --lloq or from a column of that name; NaN where there is none."""
     lloq = table.form.lloq
     if lloq is None:
-        name = Items(table, columns).name("lloq", "loq") if len(columns.values) == 1 else None
-        return table.numbers(name) if name else np.broadcast_to(np.nan, len(table))
+        names = ("lloq", "loq") if len(columns.values) == 1 else ()
+        return Items(table, columns).numbers(*names)
     number = pd.to_numeric(str(lloq).replace(",", "."), errors="coerce")
     is_number = np.isfinite(number)
     if len(columns.variables if is_number else columns.values) > 1:

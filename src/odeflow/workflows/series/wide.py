@@ -53,7 +53,8 @@ def _cells_by_slot(table: Table, columns: Columns) -> dict[tuple[str, tuple[str,
     cells = {}
     replicates = Counter[tuple[str, str]]()
     for position, heading in enumerate(table.columns):
-        if heading not in taken and (found := _time_in(heading, columns)):
+        found = None if heading in taken else _time_in(heading, columns)
+        if found:
             value, time = found
             cells[value, (time, replicates[found])] = position
             replicates[found] += 1

@@ -20,8 +20,7 @@ _DIGITS = {
     12: ["%Y%m%d%H%M"],
     14: ["%Y%m%d%H%M%S"],
 }
-_FIRST_DAY = -25_567  # 1900 and 2100: digits that mean another year are a number
-_LAST_DAY = 47_482
+_ERA = (-25_567, 47_482)  # 1900 and 2100: digits that mean another year are a number
 
 
 def to_days(dates: pd.Series) -> np.ndarray:
@@ -92,7 +91,7 @@ def digit_dates(texts: Sequence[str], usual: str | None, doubt: bool) -> tuple[n
         return None
     padded = [text and text.zfill(size) for text in texts]
     readings = {pattern: _read(padded, pattern) for pattern in _DIGITS[size]}
-    readings = {p: days for p, days in readings.items() if _within_era(days[given])}
+    readings = {p: d for p, d in readings.items() if ((d >= _ERA[0]) & (d < _ERA[1]))[given].all()}
     if readings:
         return _only_reading(readings, given, usual)
     if doubt and size == 6 and given.sum() >= 5:
@@ -101,10 +100,6 @@ def digit_dates(texts: Sequence[str], usual: str | None, doubt: bool) -> tuple[n
                 problem = f"may be a date. Pass --date-format '{pattern}' or the like, or else --time-unit."
                 raise BadCell(int(given.argmax()), problem)
     return None
-
-
-def _within_era(days: np.ndarray) -> bool:
-    return bool(((days >= _FIRST_DAY) & (days < _LAST_DAY)).all())
 
 
 def _read(texts: Sequence[str], pattern: str) -> np.ndarray:
@@ -171,7 +166,8 @@ def _only_reading(
     for pattern, other in whole.items():
         # Nearly any 31/01/24 could be a day of 2031, which is a rival only if it brings the dates closer.
         rival = not pattern.startswith("%y") or np.ptp(other[given]) < np.ptp(days[given])
-        if rival and (differing := given & (other != days)).any():
+        differing = given & (other != days)
+        if rival and differing.any():
             first = "year" if pattern.startswith("%y") else "month"
             problem = f"may have the day or the {first} first. Pass --date-format '{chosen}' or '{pattern}'."
             raise BadCell(int(differing.argmax()), problem)

@@ -65,9 +65,8 @@ def parse_duration(text: str) -> Duration | None:
     if labelled:
         text = f"{labelled[2]} {labelled[1]}"
     match = _PARTS.fullmatch(text)
-    parts = (
-        [(_number(size), _UNITS.get(word, "")) for size, word in re.findall(_PART, match[2])] if match else []
-    )
+    written = re.findall(_PART, match[2]) if match else []
+    parts = [(_number(size), _UNITS.get(word, "")) for size, word in written]
     if not match or not all(unit for _, unit in parts):
         return None
     seconds = sum(size * SECONDS[unit] for size, unit in parts)

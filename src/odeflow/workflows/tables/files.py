@@ -58,9 +58,8 @@ def _read_parquet(path: Path) -> Sheet:
         with path.open("rb") as stream, parquet.ParquetFile(stream) as file:
             about = file.metadata
             limits.check_cells(path, about.num_rows * about.num_columns)
-            limits.check_bytes(
-                path, sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))
-            )
+            sizes = [about.row_group(k).total_byte_size for k in range(about.num_row_groups)]
+            limits.check_bytes(path, sum(sizes))
             columns = file.read()
         frame = columns.to_pandas(strings_to_categorical=True, date_as_object=False, ignore_metadata=True)
     except (pyarrow.ArrowException, ValueError) as error:
@@ -79,11 +78,10 @@ def _read_text(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         data = file.read(limits.MAX_BYTES + 1)
     limits.check_bytes(path, len(data))
-    found = (
-        form.encoding
-        or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
-    )
-    encoding = found or "utf-8"
+    encoding = form.encoding
+    if not encoding:
+        guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+        encoding = guess["encoding"] or "utf-8"
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding)
     except LookupError as error:

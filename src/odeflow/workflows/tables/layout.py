@@ -61,13 +61,9 @@ def find_layout(lines: list[str], wanted: Sequence[str], form: TableFormat) -> t
 
 def _split(lines: list[str], separator: str) -> list[str]:
     """The cells of the row that starts on the first line."""
+    trimmed = (line.strip(" \n") + "\n" for line in lines)
     try:
-        cells = next(
-            csv.reader(
-                (line.strip(" \n") + "\n" for line in lines), delimiter=separator, skipinitialspace=True
-            ),
-            [],
-        )
+        cells = next(csv.reader(trimmed, delimiter=separator, skipinitialspace=True), [])
     except csv.Error:  # a cell of absurd length: this is not the separator
         return []
     return cells[1:] if separator == " " and cells[:1] == ["#"] and len(cells) > 1 else cells
@@ -181,9 +177,8 @@ def _units(frame: pd.DataFrame) -> dict[str, str] | None:
         return None
     units = {}
     plain_words = False
-    for name, cell, below in zip(
-        frame.columns, first, frame.iloc[1:HEAD_LINES].to_numpy(object).T, strict=True
-    ):
+    later = frame.iloc[1:HEAD_LINES].to_numpy(object)
+    for name, cell, below in zip(frame.columns, first, later.T, strict=True):
         if cell.casefold() in MISSING or cell == name:
             continue
         if any(_is_value(text.strip()) for text in below) or (cell[0] in "([" and cell not in below):

@@ -1,14 +1,11 @@
 """Rows that play no part in a result, and how users are told of them."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
-
-from odeflow.problem.errors import OdeflowWarning
 
 
 class LeftOut(NamedTuple):
@@ -38,9 +35,3 @@ def _runs(rows: pd.Index) -> tuple[Sequence[object], Sequence[object]]:
     numbers = np.sort(rows.to_numpy())
     starts = np.append(True, np.diff(numbers) > 1)
     return numbers[starts].tolist(), numbers[np.roll(starts, -1)].tolist()
-
-
-def warn_of_surprises(source: str, left_out: Sequence[LeftOut]) -> None:
-    for entry in left_out:
-        if entry.surprising:
-            warnings.warn(f"{source}: left out {entry.describe(10)}.", OdeflowWarning, stacklevel=3)

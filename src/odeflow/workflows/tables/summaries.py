@@ -43,9 +43,8 @@ def without_summaries(table: Table, name: str, at_end: bool = False, lone_mean: 
         last = run == run[-1]
         summary &= last & ~np.isin(labels.codes, labels.codes[~last])
     found = some(list(dict.fromkeys(labels[summary])))
-    table.leave_out(
-        summary, f"{found} in {table.name(name)!r} marks a summary, not a record", surprising=True
-    )
+    reason = f"{found} in {table.name(name)!r} marks a summary, not a record"
+    table.leave_out(summary, reason, surprising=True)
     return table.rows(~summary)
 
 

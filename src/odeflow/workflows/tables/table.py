@@ -5,6 +5,7 @@ import difflib
 import os
 import re
 import unicodedata
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from odeflow.problem.errors import TableError
+from odeflow.problem.errors import OdeflowWarning, TableError
 from odeflow.workflows.tables import numbers
 from odeflow.workflows.tables.files import read_sheet
 from odeflow.workflows.tables.format import TableFormat
@@ -35,7 +36,6 @@ class Table:
     Attributes:
         frame: The cells. Its index holds the row numbers that messages quote.
         source: What messages call the table.
-        encoding: That of a text file.
         left_out: The rows that were set aside so far, and why. Tables made by `rows` share it.
     """
 
@@ -44,7 +44,6 @@ class Table:
         self.source = source
         self.form = form
         self.sheet = sheet
-        self.encoding = sheet.encoding
         self.left_out = sheet.left_out
         self.columns = [str(name).strip() for name in self.frame.columns]
         self._declared_missing = {*map(fold, form.na)}
@@ -73,8 +72,14 @@ class Table:
 
     def leave_out(self, rows: np.ndarray, reason: str, surprising: bool = False) -> None:
         """Notes that the rows at these positions, or under this mask, play no part."""
-        if len(labels := self.frame.index[rows]):
+        labels = self.frame.index[rows]
+        if len(labels):
             self.left_out.append(LeftOut(labels, reason, surprising))
+
+    def warn_of_surprises(self) -> None:
+        for entry in self.left_out:
+            if entry.surprising:
+                warnings.warn(f"{self.source}: left out {entry.describe(10)}.", OdeflowWarning, stacklevel=3)
 
     def name(self, name: str) -> str:
         """Returns the table's own spelling of a name, which is matched without case, padding or unit."""
@@ -107,13 +112,10 @@ class Table:
 
     def text(self, name: str, keep_na: bool = False) -> pd.Categorical:
         """Returns a column's spellings, unpadded, with sorted categories. `keep_na` keeps "NA" as text."""
-        codes, texts = self._spellings(
-            name, frozenset() if keep_na else MISSING_TEXT | self._declared_missing
-        )
-        tidy = pd.Categorical(
-            [unicodedata.normalize("NFC", text).translate(_INVISIBLE) or None for text in texts]
-        )
-        return tidy[codes]
+        missing = frozenset() if keep_na else MISSING_TEXT | self._declared_missing
+        codes, texts = self._spellings(name, missing)
+        tidy = [unicodedata.normalize("NFC", text).translate(_INVISIBLE) or None for text in texts]
+        return pd.Categorical(tidy)[codes]
 
     def is_numeric(self, name: str) -> bool:
         """Says whether a column holds mostly numbers. `numbers` then names any cell that is not one."""
@@ -161,9 +163,8 @@ class Table:
         return values
 
     def _positions(self, name: str) -> list[int]:
-        return (
-            self._exact.get(name.strip()) or self._folded.get(fold(name)) or self._short.get(fold(name), [])
-        )
+        folded = fold(name)
+        return self._exact.get(name.strip()) or self._folded.get(folded) or self._short.get(folded, [])
 
     def _position(self, name: str) -> int:
         hits = self._positions(name)
@@ -178,7 +179,8 @@ class Table:
     def _what_there_is(self, name: str) -> str:
         close = difflib.get_close_matches(name, self.columns, n=1)
         listed = ", ".join(column[:40] for column in self.columns[:40])
-        flag = "--header-row" if listed.isascii() or self.encoding is None else "--encoding or --header-row"
+        misread = self.sheet.encoding and not listed.isascii()
+        flag = "--encoding or --header-row" if misread else "--header-row"
         hint = f"Did you mean {close[0]!r}?" if close else f"If those are not, pass {flag}."
         return f"Its columns are: {listed}. {hint}"
 

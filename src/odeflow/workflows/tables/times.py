@@ -8,13 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from odeflow.workflows.tables.dates import (
-    digit_dates,
-    looks_like_date,
-    may_be_digit_dates,
-    parse_dates,
-    to_days,
-)
+from odeflow.workflows.tables import dates
 from odeflow.workflows.tables.durations import SECONDS, Duration, parse_duration, time_unit
 from odeflow.workflows.tables.numbers import BadCell, looks_numeric, plain
 from odeflow.workflows.tables.table import Table
@@ -48,7 +42,7 @@ class Times(NamedTuple):
 def looks_like_time(text: str) -> bool:
     """Says whether one cell could be a time in some notation."""
     text = plain(text)
-    return bool(looks_numeric(text) or parse_duration(text) or looks_like_date(text))
+    return bool(looks_numeric(text) or parse_duration(text) or dates.looks_like_date(text))
 
 
 def stated_unit(table: Table, name: str) -> str | None:
@@ -71,7 +65,7 @@ def read_times(table: Table, name: str, usual_pattern: str | None = None, digits
     column = table.column(name)
     form = table.form
     if types.is_datetime64_any_dtype(column):
-        return Times(to_days(column), "dates", "days")
+        return Times(dates.to_days(column), "dates", "days")
     if types.is_timedelta64_dtype(column):
         seconds = column.dt.total_seconds().to_numpy(float, na_value=np.nan)
         written = "h" if np.nansum(seconds % SECONDS["days"]) else "days"  # as pandas would write them
@@ -87,12 +81,12 @@ def read_times(table: Table, name: str, usual_pattern: str | None = None, digits
     numeric_pattern = digits and re.fullmatch(r"(%\w)+(\.(%\w)+)?", form.date_format or "")
     if notation in ("dates", "durations") or (notation == "numbers" and numeric_pattern):
         with table.parsing(name) as (codes, texts):
-            days, pattern = parse_dates(texts, form.date_format, usual_pattern)
+            days, pattern = dates.parse_dates(texts, form.date_format, usual_pattern)
         return Times(days[codes], "dates", "days", pattern)
     numbers = table.numbers(name)
-    if digits and notation and may_be_digit_dates(numbers):
+    if digits and notation and dates.may_be_digit_dates(numbers):
         with table.parsing(name) as (codes, texts):
-            dated = digit_dates(texts, usual_pattern, doubt=unit is None)
+            dated = dates.digit_dates(texts, usual_pattern, doubt=unit is None)
         if dated:
             return Times(dated[0][codes], "dates", "days", dated[1])
     return Times(numbers, "numbers", unit)

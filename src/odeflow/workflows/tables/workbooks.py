@@ -99,9 +99,8 @@ def _spell(value: object, cell: Any) -> str:
     if isinstance(value, float):
         return _spell_number(value)
     # Under the format h:mm, 25 hours come back as a day in January 1900.
-    overflowed = (
-        isinstance(value, datetime.datetime) and value.year <= 1900 and "y" not in cell.number_format.lower()
-    )
+    in_1900 = isinstance(value, datetime.datetime) and value.year <= 1900
+    overflowed = in_1900 and "y" not in cell.number_format.lower()
     if overflowed or isinstance(value, datetime.time | datetime.timedelta):
         return _spell_duration(round(to_excel(value) * 86_400_000))
     return str(value)

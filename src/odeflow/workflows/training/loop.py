@@ -26,6 +26,7 @@ from odeflow.workflows.training.progress import progress_bar
 
 _CHECKPOINT_SECONDS = 3.0
 _MAX_BAD_STEPS = 10
+Loss = Callable[["Minibatch"], Tensor]
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,8 @@ def fingerprint(*parts: object) -> str:
     digest = hashlib.sha256()
     for part in parts:
         part = part.detach().cpu().numpy() if isinstance(part, Tensor) else part
-        digest.update(
-            np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else repr(part).encode()
-        )
+        content = np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else repr(part).encode()
+        digest.update(content)
     return digest.hexdigest()
 
 
@@ -139,7 +139,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 def train(
     model: nn.Module,
-    loss: Callable[[Minibatch], Tensor],
+    loss: Loss,
     n_rows: int,
     plan: Plan,
     *,
@@ -214,11 +214,7 @@ def _check_losses(losses: list[float], step: int, plan: Plan) -> None:
 
 
 def accumulate_gradients(
-    model: nn.Module,
-    loss: Callable[[Minibatch], Tensor],
-    batch: Minibatch,
-    batch_size: int,
-    flag: bool = False,
+    model: nn.Module, loss: Loss, batch: Minibatch, batch_size: int, flag: bool = False
 ) -> tuple[float, bool]:
     """Sets `.grad` for the mean loss of all processes' rows. Returns that loss, and if any raised `flag`.
 
@@ -242,11 +238,7 @@ def accumulate_gradients(
 
 
 def _step(
-    state: TrainingState,
-    loss: Callable[[Minibatch], Tensor],
-    batch: Minibatch,
-    plan: Plan,
-    interrupted: threading.Event,
+    state: TrainingState, loss: Loss, batch: Minibatch, plan: Plan, interrupted: threading.Event
 ) -> tuple[float, bool]:
     """Takes one step, or skips it and returns NaN if the gradient is not finite."""
     model = state.model.train()
