@@ -102,15 +102,11 @@ class Columns:
 
     def check_counts(self) -> None:
         """Refuses, before any file is read, more columns than a model takes."""
-        for flag, names, most in (
-            ("--values", self.values, MAX_VARIABLES),
-            ("--variables", self.variables, MAX_VARIABLES),
-            ("--covariates", self.covariates, MAX_COVARIATES),
-        ):
-            if len(names) > most:
-                raise InputError(
-                    f"{flag} names {len(names):,}, and a model takes at most {most}. Choose fewer."
-                )
+        limits = {"values": MAX_VARIABLES, "variables": MAX_VARIABLES, "covariates": MAX_COVARIATES}
+        for role, most in limits.items():
+            count = len(getattr(self, role))
+            if count > most:
+                raise InputError(f"--{role} names {count:,}, and a model takes at most {most}. Choose fewer.")
 
 
 def rejoined(columns: Columns, table: Table) -> Columns:

@@ -28,11 +28,8 @@ class Ensemble(nn.Module):
     def __init__(self, members: int, settings: dict[str, Any]):
         super().__init__()
         self.settings = settings
-        self.networks = nn.ModuleList(LatentODE(**settings) for _ in range(members))
-
-    @property
-    def members(self) -> list[LatentODE]:
-        return list(self.networks)  # type: ignore[arg-type]
+        self.members = [LatentODE(**settings) for _ in range(members)]
+        self.networks = nn.ModuleList(self.members)  # the name under which their weights are stored
 
     @property
     def device(self) -> torch.device:
@@ -92,12 +89,7 @@ def history_length(visits: np.ndarray, cut: float | np.ndarray) -> np.ndarray:
 
 
 def held_out_forecasts(
-    ensemble: Ensemble,
-    data: Dataset,
-    folds: np.ndarray,
-    draws: int,
-    cuts: Sequence[float] = CUTS,
-    limit: int | None = None,
+    ensemble: Ensemble, data: Dataset, folds: np.ndarray, draws: int, cuts: Sequence[float] = CUTS
 ) -> pd.DataFrame:
     """Forecasts the rest of each held-out subject from each of `cuts`, in model units.
 
@@ -107,7 +99,6 @@ def held_out_forecasts(
     parts: list[np.ndarray] = []
     for fold, member in enumerate(ensemble.members):
         held = np.flatnonzero(folds == fold)
-        held = held[:: math.ceil(len(held) / limit)] if limit else held
         subjects = np.tile(held, len(cuts))
         shares = np.repeat(cuts, len(held))
         parts += _forecast_after(member, data, subjects, shares, draws, ensemble.device)
@@ -126,7 +117,8 @@ def _forecast_after(
             moments = member.predict_cells(series, context, series.observed & ~context[..., None], draws)
         index, _, column = data.observations.take(subjects[chunk])
         order = np.lexsort((data.variable[index], column, data.row[index]))  # the order of the cells
-        order = order[data.visit[index[order]] >= known[column[order]]]
+        later = data.visit[index] >= known[column]
+        order = order[later[order]]
         yield np.stack([index[order], cuts[chunk][column[order]], *(m.cpu().numpy() for m in moments)], 1)
 
 
@@ -135,7 +127,11 @@ def held_out_score(ensemble: Ensemble, data: Dataset, folds: np.ndarray) -> floa
 
     Unlike the likelihood it hardly minds bands that are too narrow, which calibration puts right later.
     """
-    forecasts = held_out_forecasts(ensemble, data, folds, draws=1, limit=_MAX_WATCHED)
+    watched = np.full_like(folds, -1)
+    for fold in range(len(ensemble.members)):
+        held = np.flatnonzero(folds == fold)
+        watched[held[:: math.ceil(len(held) / _MAX_WATCHED)]] = fold
+    forecasts = held_out_forecasts(ensemble, data, watched, draws=1)
     deviation = torch.tensor(forecasts["deviation"].to_numpy())
     z = torch.tensor(data.value[forecasts.observation] - forecasts["mean"].to_numpy()) / deviation
     side = torch.tensor(data.censored[forecasts.observation])

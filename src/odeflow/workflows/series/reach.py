@@ -47,7 +47,7 @@ def check_origins(predictor: Predictor, trained_on: int) -> None:
     if data.scaling.origin is None:
         _check_own_origins(predictor, trained_on)
         return
-    first = data.clock(np.arange(len(data)), data.records.first)
+    first = data.clock(np.arange(len(data)), data.records.first)  # each subject's first row, in model units
     _check_overlap(data, first)
     if data.columns.dates:
         _check_common_date(predictor, first, trained_on)

@@ -116,21 +116,20 @@ class Scaling:
     @classmethod
     def fit(cls, records: Records, columns: Columns, origin: object = None) -> "Scaling":
         """`origin` is what the user stated, if the records have `origins`."""
-        observations = records.observations
         first = records.first
-        subject = observations.subject.to_numpy()
+        subject = records.observations.subject.to_numpy()
         own = own_clocks_fit(records) if origin is None else bool(columns.origin) or origin == FIRST
         origins = records.origins
         if origins is None:
             origins = first if own else np.full(len(first), first.min())
         lead = float((first - origins).min())
-        time = observations.time.to_numpy() - (origins + lead)[subject]
+        time = records.observations.time.to_numpy() - (origins + lead)[subject]
         ends = pd.Series(time).groupby(subject).max().to_numpy()
         span = float(np.quantile(ends[ends > 0], 0.9))
         gaps = np.diff(time)[np.diff(subject) == 0]
         fastest = float(np.clip(0.5 * span / np.quantile(gaps[gaps > 0], 0.1), 4, 30))
-        groups = observations.groupby("variable").indices.values()
-        value = observations.value.to_numpy()
+        groups = records.observations.groupby("variable").indices.values()
+        value = records.observations.value.to_numpy()
         variables = [Transform.fit(value[k], time[k], len(np.unique(subject[k]))) for k in groups]
         dose = float(records.doses.groupby("subject").amount.max().median()) if len(records.doses) else 1.0
         entry = None

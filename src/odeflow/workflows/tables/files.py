@@ -30,7 +30,7 @@ def read_sheet(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     """Returns the rows below the header. Cells of text files and worksheets are strings."""
     suffix = path.suffix.lower()
     try:
-        limits.check_bytes(path, path.stat().st_size)
+        limits.check(path, size=path.stat().st_size)
         if suffix in (".parquet", ".pq"):
             return _read_parquet(path)
         if suffix in (".xlsx", ".xlsm"):
@@ -57,9 +57,8 @@ def _read_parquet(path: Path) -> Sheet:
     try:
         with path.open("rb") as stream, parquet.ParquetFile(stream) as file:
             about = file.metadata
-            limits.check_cells(path, about.num_rows * about.num_columns)
-            sizes = [about.row_group(k).total_byte_size for k in range(about.num_row_groups)]
-            limits.check_bytes(path, sum(sizes))
+            size = sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))
+            limits.check(path, cells=about.num_rows * about.num_columns, size=size)
             columns = file.read()
         frame = columns.to_pandas(strings_to_categorical=True, date_as_object=False, ignore_metadata=True)
     except (pyarrow.ArrowException, ValueError) as error:
@@ -77,7 +76,7 @@ def _read_parquet(path: Path) -> Sheet:
 def _read_text(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         data = file.read(limits.MAX_BYTES + 1)
-    limits.check_bytes(path, len(data))
+    limits.check(path, size=len(data))
     encoding = form.encoding
     if not encoding:
         guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
@@ -89,7 +88,7 @@ def _read_text(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     lines = [line for _, line in zip(range(HEAD_LINES + (form.header_row or 0)), text, strict=False)]
     separator, header, width = find_layout([line.lstrip("\ufeff") for line in lines], wanted, form)
     size = data.count(b"\n") * width
-    limits.check_cells(path, size)
+    limits.check(path, cells=size)
     text.seek(0)
     for _ in range(header - 1):
         text.readline()

@@ -8,14 +8,8 @@ MAX_BYTES = 10**9
 MAX_CELLS = 200_000_000
 
 
-def check_bytes(path: Path, size: int) -> None:
-    _check(path, size, MAX_BYTES, "bytes uncompressed")
-
-
-def check_cells(path: Path, cells: int) -> None:
-    _check(path, cells, MAX_CELLS, "cells")
-
-
-def _check(path: Path, size: int, limit: int, unit: str) -> None:
-    if size > limit:
-        raise TableError(f"{path} is over the limit of {limit:,} {unit}. Keep fewer rows or columns.")
+def check(path: Path, *, cells: int = 0, size: int = 0) -> None:
+    """Refuses a file with too many cells, or too great a size in bytes."""
+    for amount, limit, unit in ((cells, MAX_CELLS, "cells"), (size, MAX_BYTES, "bytes uncompressed")):
+        if amount > limit:
+            raise TableError(f"{path} is over the limit of {limit:,} {unit}. Keep fewer rows or columns.")

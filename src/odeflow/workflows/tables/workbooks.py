@@ -27,7 +27,7 @@ _MERGE = re.compile(rb"<(?:\w+:)?mergeCell\s[^>]*?ref=[\"']([A-Z]+\d+:[A-Z]+\d+)
 
 def read_workbook(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     with zipfile.ZipFile(path) as archive:
-        limits.check_bytes(path, sum(member.file_size for member in archive.infolist()))
+        limits.check(path, size=sum(member.file_size for member in archive.infolist()))
         try:
             with (
                 warnings.catch_warnings(action="ignore"),
@@ -89,7 +89,7 @@ def _rows(path: Path, sheet: Any, most: int | None = None) -> list[list[str]]:
         if row:
             width = max(width, len(row))
             height = len(rows)
-            limits.check_cells(path, width * height)
+            limits.check(path, cells=width * height)
     return rows[:height]
 
 
