@@ -44,7 +44,7 @@ nav:
       - paper.md
       - mnist.md
       - spirals.md
-      - limits.md
+      - ode-limits.md
   - Reference:
       - api.md
       - benchmarks.md
