@@ -14,9 +14,11 @@ _COUNTS = (4, 8, 16, 32, 64, 128, 256)
 _WIDEST = 1024  # The most components × features in one fit.
 _ROWS = 8000
 _ITERATIONS = 30
-_TRIALS, _MOST_RUNS = 3, 16
+_TRIALS = 3
+_MOST_RUNS = 16
 _NORMAL_SHARES = (0.02, 0.1, 0.25, 0.5)
-_PRIOR, _FLOOR = 0.7, 3e-4  # Imagined rows for each feature, and the least scatter of a component.
+_PRIOR = 0.7  # Imagined rows for each feature.
+_FLOOR = 3e-4  # The least scatter of a component.
 
 
 class Mixture(NamedTuple):
@@ -43,7 +45,8 @@ def _joint(z: Tensor, mixture: Mixture) -> Tensor:
     """log wₖ N(z; k), `[rows, components]`."""
     log_weights, centres, factors = mixture
     count, size = centres.shape
-    offsets, matrix = -(centres[:, None] @ factors)[:, 0].T.flatten(), factors.permute(1, 2, 0).flatten(1)
+    offsets = -(centres[:, None] @ factors)[:, 0].T.flatten()
+    matrix = factors.permute(1, 2, 0).flatten(1)
     constant = log_weights + factors.diagonal(dim1=1, dim2=2).log().sum(1) - size / 2 * math.log(2 * math.pi)
     squares = [
         torch.addmm(offsets, rows, matrix).square_().reshape(len(rows), size, count).sum(1)
@@ -65,7 +68,8 @@ def _expectation_maximization(z: Tensor, count: int) -> Mixture:
 
 def _maximize(z: Tensor, shares: Tensor) -> Mixture:
     """The components for given shares of the rows. A weak prior keeps a small one from collapsing."""
-    size, counts = z.shape[1], shares.sum(0).double() + 1e-3
+    size = z.shape[1]
+    counts = shares.sum(0).double() + 1e-3
     centres = (shares.T @ z) / counts[:, None]
     moments = torch.stack([shares.T @ (z * column[:, None]) for column in z.T], 1)
     scatter = moments - counts[:, None, None] * centres[:, :, None] * centres[:, None]
@@ -81,10 +85,9 @@ def _pooled(fits: list[Mixture], normal_share: float) -> Mixture:
     """The mean of several densities, with a share of the standard normal to cover what they all missed."""
     members = [standard_normal(fits[0].centres.shape[1]), *fits]
     shares = [normal_share] + [(1 - normal_share) / len(fits)] * len(fits)
-    members = [
-        m._replace(log_weights=m.log_weights + math.log(s)) for m, s in zip(members, shares, strict=True)
-    ]
-    return Mixture(*map(torch.cat, zip(*members, strict=True)))
+    _, centres, factors = map(torch.cat, zip(*members, strict=True))
+    log_weights = [m.log_weights + math.log(share) for m, share in zip(members, shares, strict=True)]
+    return Mixture(torch.cat(log_weights), centres, factors)
 
 
 def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:
@@ -95,7 +98,8 @@ def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:
     size = train.shape[1]
     best = standard_normal(size)
     plain = best.log_prob(held_out)
-    scores, misses = plain, 0
+    scores = plain
+    misses = 0
     chosen: list[Mixture] = []
     for count in _COUNTS:
         if 4 * count > len(train) or count * size > _WIDEST or misses == 2:
@@ -103,7 +107,9 @@ def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:
         fits = [_expectation_maximization(train, count) for _ in range(_TRIALS)]
         trial = _pooled(fits, _NORMAL_SHARES[0]).log_prob(held_out)
         if not chosen or trial.mean() > scores.mean():
-            scores, chosen, misses = trial, fits, 0
+            scores = trial
+            chosen = fits
+            misses = 0
         else:
             misses += 1
     if not chosen:
@@ -111,8 +117,7 @@ def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:
     count = len(chosen[0].centres)
     runs = min(_MOST_RUNS, 4 * _WIDEST // (count * size))
     chosen += [_expectation_maximization(train, count) for _ in range(runs - _TRIALS)]
-    mixture = max(
-        (_pooled(chosen, s) for s in _NORMAL_SHARES), key=lambda m: float(m.log_prob(held_out).sum())
-    )
+    candidates = (_pooled(chosen, share) for share in _NORMAL_SHARES)
+    mixture = max(candidates, key=lambda m: float(m.log_prob(held_out).sum()))
     gains = mixture.log_prob(held_out) - plain
     return mixture if gains.mean() > gains.std() / math.sqrt(len(gains)) else best

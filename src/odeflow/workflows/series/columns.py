@@ -11,6 +11,7 @@ from odeflow.workflows.tables.names import fold, rejoin, some
 
 MAX_VARIABLES = 500
 MAX_COVARIATES = 500
+_LISTS = ("id", "time", "values", "covariates", "variables")  # the roles that take several names
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Columns:
     trained: bool = False
 
     def __post_init__(self) -> None:
-        for role in ("id", "time", "values", "covariates", "variables"):
+        for role in _LISTS:
             names = getattr(self, role)
             object.__setattr__(self, role, [names] if isinstance(names, str) else list(names or ()))
 
@@ -101,15 +102,11 @@ class Columns:
 
     def check_counts(self) -> None:
         """Refuses, before any file is read, more columns than a model takes."""
-        for flag, names, most in (
-            ("--values", self.values, MAX_VARIABLES),
-            ("--variables", self.variables, MAX_VARIABLES),
-            ("--covariates", self.covariates, MAX_COVARIATES),
-        ):
-            if len(names) > most:
-                raise InputError(
-                    f"{flag} names {len(names):,}, and a model takes at most {most}. Choose fewer."
-                )
+        limits = {"values": MAX_VARIABLES, "variables": MAX_VARIABLES, "covariates": MAX_COVARIATES}
+        for role, most in limits.items():
+            count = len(getattr(self, role))
+            if count > most:
+                raise InputError(f"--{role} names {count:,}, and a model takes at most {most}. Choose fewer.")
 
 
 def rejoined(columns: Columns, table: Table) -> Columns:
@@ -117,10 +114,9 @@ def rejoined(columns: Columns, table: Table) -> Columns:
     entries = set()
     if columns.names and columns.names in table:
         entries = {*map(fold, table.text(columns.names, keep_na=True).categories)}
-    roles = ("id", "time", "values", "covariates", "variables")
     mended: dict[str, Any] = {
         role: rejoin(getattr(columns, role), lambda name: name in table or fold(name) in entries)
-        for role in roles
+        for role in _LISTS
     }
     return replace(columns, **mended)
 

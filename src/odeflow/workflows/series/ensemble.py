@@ -28,11 +28,8 @@ class Ensemble(nn.Module):
     def __init__(self, members: int, settings: dict[str, Any]):
         super().__init__()
         self.settings = settings
-        self.networks = nn.ModuleList(LatentODE(**settings) for _ in range(members))
-
-    @property
-    def members(self) -> list[LatentODE]:
-        return list(self.networks)  # type: ignore[arg-type]
+        self.members = [LatentODE(**settings) for _ in range(members)]
+        self.networks = nn.ModuleList(self.members)  # the name under which their weights are stored
 
     @property
     def device(self) -> torch.device:
@@ -69,11 +66,14 @@ def training_loss(
     ensemble: Ensemble, data: Dataset, folds: np.ndarray, subjects: np.ndarray, batch: Minibatch
 ) -> Tensor:
     """The members' summed loss on a minibatch of `subjects`, per observation of an average subject."""
-    chosen, device = subjects[batch.rows.numpy()], ensemble.device
+    chosen = subjects[batch.rows.numpy()]
+    device = ensemble.device
     total = torch.zeros((), device=device)
     for fold, member in enumerate(ensemble.members):
-        uniform, noise = batch.rand(3).to(device), batch.randn(member.latent).to(device)
-        if len(keep := np.flatnonzero(folds[chosen] != fold)):
+        uniform = batch.rand(3).to(device)
+        noise = batch.randn(member.latent).to(device)
+        keep = np.flatnonzero(folds[chosen] != fold)
+        if len(keep):
             series, visit = data.batch(chosen[keep], device)
             visits = torch.from_numpy(data.visits[chosen[keep]]).to(device)
             total = total + member(series, draw_context(visit, visits, uniform[keep]), noise[keep]).sum()
@@ -89,12 +89,7 @@ def history_length(visits: np.ndarray, cut: float | np.ndarray) -> np.ndarray:
 
 
 def held_out_forecasts(
-    ensemble: Ensemble,
-    data: Dataset,
-    folds: np.ndarray,
-    draws: int,
-    cuts: Sequence[float] = CUTS,
-    limit: int | None = None,
+    ensemble: Ensemble, data: Dataset, folds: np.ndarray, draws: int, cuts: Sequence[float] = CUTS
 ) -> pd.DataFrame:
     """Forecasts the rest of each held-out subject from each of `cuts`, in model units.
 
@@ -104,12 +99,11 @@ def held_out_forecasts(
     parts: list[np.ndarray] = []
     for fold, member in enumerate(ensemble.members):
         held = np.flatnonzero(folds == fold)
-        held = held[:: math.ceil(len(held) / limit)] if limit else held
-        subjects, shares = np.tile(held, len(cuts)), np.repeat(cuts, len(held))
+        subjects = np.tile(held, len(cuts))
+        shares = np.repeat(cuts, len(held))
         parts += _forecast_after(member, data, subjects, shares, draws, ensemble.device)
-    return pd.DataFrame(np.concatenate(parts), columns=["observation", "cut", "mean", "deviation"]).astype(
-        {"observation": int}
-    )
+    forecasts = pd.DataFrame(np.concatenate(parts), columns=["observation", "cut", "mean", "deviation"])
+    return forecasts.astype({"observation": int})
 
 
 def _forecast_after(
@@ -122,9 +116,9 @@ def _forecast_after(
         with torch.no_grad():
             moments = member.predict_cells(series, context, series.observed & ~context[..., None], draws)
         index, _, column = data.observations.take(subjects[chunk])
-        later = data.visit[index] >= known[column]
-        index, column = index[later], column[later]
         order = np.lexsort((data.variable[index], column, data.row[index]))  # the order of the cells
+        later = data.visit[index] >= known[column]
+        order = order[later[order]]
         yield np.stack([index[order], cuts[chunk][column[order]], *(m.cpu().numpy() for m in moments)], 1)
 
 
@@ -133,7 +127,11 @@ def held_out_score(ensemble: Ensemble, data: Dataset, folds: np.ndarray) -> floa
 
     Unlike the likelihood it hardly minds bands that are too narrow, which calibration puts right later.
     """
-    forecasts = held_out_forecasts(ensemble, data, folds, draws=1, limit=_MAX_WATCHED)
+    watched = np.full_like(folds, -1)
+    for fold in range(len(ensemble.members)):
+        held = np.flatnonzero(folds == fold)
+        watched[held[:: math.ceil(len(held) / _MAX_WATCHED)]] = fold
+    forecasts = held_out_forecasts(ensemble, data, watched, draws=1)
     deviation = torch.tensor(forecasts["deviation"].to_numpy())
     z = torch.tensor(data.value[forecasts.observation] - forecasts["mean"].to_numpy()) / deviation
     side = torch.tensor(data.censored[forecasts.observation])
@@ -144,5 +142,6 @@ def held_out_score(ensemble: Ensemble, data: Dataset, folds: np.ndarray) -> floa
 
 def _integral_of_squared_cdf(z: Tensor) -> Tensor:
     """∫ Φ(x)² dx from −∞ to z."""
-    cdf, density = torch.special.ndtr(z), torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    cdf = torch.special.ndtr(z)
+    density = torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
     return z * cdf**2 + 2 * density * cdf - torch.special.ndtr(math.sqrt(2) * z) / math.sqrt(math.pi)

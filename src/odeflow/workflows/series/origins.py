@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from odeflow.problem.errors import TableError
 from odeflow.workflows.series.baselines import mean_curve
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.records import Records
 from odeflow.workflows.series.rows import Rows
-from odeflow.workflows.series.timing import one_time
+from odeflow.workflows.series.timing import column_of_times, one_time
 from odeflow.workflows.tables import Table
+from odeflow.workflows.tables.names import some
 from odeflow.workflows.tables.times import looks_like_time
 
 FIRST = "first"
@@ -24,17 +26,30 @@ def with_origin_column(table: Table, columns: Columns, origin: object) -> Column
     if origin is None:
         return columns
     text = origin if isinstance(origin, str) else "0"
-    is_column = not re.match(r"[-+.\d]", text) and (
-        text in table or not (text == FIRST or looks_like_time(text))
-    )
+    is_word = not re.match(r"[-+.\d]", text)
+    is_column = is_word and (text in table or not (text == FIRST or looks_like_time(text)))
     return replace(columns, origin=text if is_column else None)
 
 
-def stated(origin: object, rows: Rows, columns: Columns) -> np.ndarray:
-    """Each subject's origin, from the word "first" or from one time for all."""
-    if origin == FIRST:
-        return rows.first
-    return np.full(len(rows.ids), one_time("--origin", origin, rows.table, columns, rows.written.unit))
+def stated_origins(origin: object, rows: Rows, columns: Columns, needed: np.ndarray) -> np.ndarray:
+    """Each subject's origin: from a column, from the word "first", or from one time for all.
+
+    In a column, the subjects that `needed` marks must have one.
+    """
+    table = rows.table
+    if not columns.origin:
+        if origin == FIRST:
+            return rows.first
+        return np.full(len(rows.ids), one_time("--origin", origin, table, columns, rows.written.unit))
+    times = column_of_times(table, columns.origin, columns)
+    origins = pd.Series(times).groupby(rows.owner).first().reindex(range(len(rows.ids))).to_numpy()
+    differing = (rows.owner >= 0) & ~np.isnan(times) & (times != origins[rows.owner])
+    problem = "is not the origin of the subject's earlier rows. Give each subject one."
+    table.refuse(columns.origin, differing, problem)
+    lacking = [rows.ids[k] for k in np.flatnonzero(needed & np.isnan(origins))]
+    if lacking:
+        raise TableError(f"{table.source} has no {columns.origin!r} for {some(lacking)}. Fill it in.")
+    return origins
 
 
 def own_clocks_fit(records: Records) -> bool:
@@ -43,18 +58,18 @@ def own_clocks_fit(records: Records) -> bool:
     It should if the starts are spread more widely than the records are long, or if the values plainly follow
     the time since the start more closely than the table's own time.
     """
-    observations, first = records.observations, records.first
-    last = observations.groupby("subject").time.max()
+    first = records.first
+    last = records.observations.groupby("subject").time.max()
     lengths = last.to_numpy() - first[last.index]
     if np.quantile(first, 0.9) - first.min() > np.median(lengths[lengths > 0]):
         return True
     if np.ptp(first) == 0 or len(last) < 3:
         return False
-    common, own = (_misfit(observations, start) for start in (np.full(len(first), first.min()), first))
+    common = _misfit(records.observations, np.full(len(first), first.min()))
+    own = _misfit(records.observations, first)
     gain = (common - own).to_numpy()
-    return bool(
-        own.sum() < 0.8 * common.sum() and gain.mean() > _PLAIN * gain.std(ddof=1) / np.sqrt(len(gain))
-    )
+    closer = own.sum() < 0.8 * common.sum()
+    return bool(closer and gain.mean() > _PLAIN * gain.std(ddof=1) / np.sqrt(len(gain)))
 
 
 def entry_matters(records: Records) -> bool:
@@ -65,7 +80,8 @@ def entry_matters(records: Records) -> bool:
     for frame in _commonest_variables(records.observations):
         levels = frame.groupby("subject").value.mean()
         entry = pd.Series(records.first[levels.index], levels.index).sort_values(kind="stable")
-        ranks, n = levels[entry.index].rank(), len(levels)
+        ranks = levels[entry.index].rank()
+        n = len(levels)
         if n < 5 or ranks.nunique() < 2 or entry.nunique() < 2:
             continue
         trend = np.corrcoef(ranks, entry.rank())[0, 1]
@@ -84,7 +100,8 @@ def _misfit(observations: pd.DataFrame, starts: np.ndarray) -> pd.Series:
     """Each subject's squared distance from the mean curve of ranks, apart from its own level."""
     parts = []
     for frame in _commonest_variables(observations):
-        time, ranks = frame.time.to_numpy() - starts[frame.subject], frame.value.rank(pct=True)
+        time = frame.time.to_numpy() - starts[frame.subject]
+        ranks = frame.value.rank(pct=True)
         residuals = ranks - mean_curve(time, ranks.to_numpy(), frame.subject.nunique(), time)
         residuals -= residuals.groupby(frame.subject).transform("mean")
         parts.append((residuals**2).groupby(frame.subject).sum())

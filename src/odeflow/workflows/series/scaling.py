@@ -61,9 +61,11 @@ class Transform:
         g = cls(knee, top).forward(y)
         bottom_g, top_g = np.quantile(g, [0.005, 0.995]) if top > bottom else (g.min(), g.max())
         margin = 1.5 * (top_g - bottom_g) or 1e3 * (abs(top_g) or 1)
-        low, high = bottom_g - margin, top_g + margin
+        low = bottom_g - margin
+        high = top_g + margin
         g = np.clip(g, low, high)
-        centre, scale = float(g.mean()), float(g.std() if np.ptp(g) else 0.01 * abs(top_g) or 0.01)
+        centre = float(g.mean())
+        scale = float(g.std() if np.ptp(g) else 0.01 * abs(top_g) or 0.01)
         fences = (float((edge - centre) / scale) for edge in (low, high))
         return cls(knee, top, centre, scale, *fences, least=float(y.min()))  # type: ignore[misc]
 
@@ -72,7 +74,8 @@ def _best_knee(y: np.ndarray, times: np.ndarray, subjects: int, top: float) -> f
     """Chooses as Box and Cox do: by the likelihood of normal residuals about the mean curve."""
     if y.min() < 0 or len(np.unique(y)) < 8:
         return None
-    y, times = y[y > 0], times[y > 0]  # zeros would reward an ever sharper knee
+    times = times[y > 0]  # zeros would reward an ever sharper knee
+    y = y[y > 0]
 
     def log_likelihood(knee: float | None) -> float:
         g = Transform(knee, top).forward(y)
@@ -113,20 +116,20 @@ class Scaling:
     @classmethod
     def fit(cls, records: Records, columns: Columns, origin: object = None) -> "Scaling":
         """`origin` is what the user stated, if the records have `origins`."""
-        observations, first = records.observations, records.first
-        subject, time = observations.subject.to_numpy(), observations.time.to_numpy()
+        first = records.first
+        subject = records.observations.subject.to_numpy()
         own = own_clocks_fit(records) if origin is None else bool(columns.origin) or origin == FIRST
         origins = records.origins
         if origins is None:
             origins = first if own else np.full(len(first), first.min())
         lead = float((first - origins).min())
-        time = time - (origins + lead)[subject]
+        time = records.observations.time.to_numpy() - (origins + lead)[subject]
         ends = pd.Series(time).groupby(subject).max().to_numpy()
         span = float(np.quantile(ends[ends > 0], 0.9))
         gaps = np.diff(time)[np.diff(subject) == 0]
         fastest = float(np.clip(0.5 * span / np.quantile(gaps[gaps > 0], 0.1), 4, 30))
-        groups = observations.groupby("variable").indices.values()
-        value = observations.value.to_numpy()
+        groups = records.observations.groupby("variable").indices.values()
+        value = records.observations.value.to_numpy()
         variables = [Transform.fit(value[k], time[k], len(np.unique(subject[k]))) for k in groups]
         dose = float(records.doses.groupby("subject").amount.max().median()) if len(records.doses) else 1.0
         entry = None
@@ -134,7 +137,8 @@ class Scaling:
             # A logarithm would tell dates from the same days in numbers.
             entry = Transform.fit(first, np.zeros(len(first)), len(first), straight=True)
         numbers, levels = _fit_covariates(records.covariates, columns)
-        common, horizon = None if own else float(origins[0]), float(ends.max() / span)
+        common = None if own else float(origins[0])
+        horizon = float(ends.max() / span)
         return cls(common, lead, span, horizon, fastest, dose, variables, numbers, levels, entry)
 
     @classmethod
@@ -151,6 +155,11 @@ class Scaling:
         """The number of covariates that the model sees."""
         return len(self.numbers) + sum(map(len, self.levels.values())) + (self.entry is not None)
 
+    @property
+    def least(self) -> np.ndarray:
+        """Each variable's smallest value in training."""
+        return np.array([transform.least for transform in self.variables])
+
     def origins(self, records: Records) -> np.ndarray:
         """The time at which each subject's clock reads 0."""
         if records.origins is not None:
@@ -161,19 +170,20 @@ class Scaling:
         """Returns `(subjects, width)`. A missing number counts as average, and missing text as no level."""
         parts = [np.zeros((len(records.ids), 0))]
         numeric = [(name, t, records.covariates[name].to_numpy(float)) for name, t in self.numbers.items()]
-        for name, transform, y in numeric + (
-            [("first time", self.entry, self.origins(records))] if self.entry else []
-        ):
+        if self.entry:
+            numeric.append(("first time", self.entry, self.origins(records)))
+        for name, transform, y in numeric:
             x = np.nan_to_num(transform.forward(y))
-            if len(far := np.flatnonzero((x < transform.low) | (x > transform.high))):
-                ids = some([records.ids[k] for k in far])
+            far = records.named(np.flatnonzero((x < transform.low) | (x > transform.high)))
+            if far:
                 warn(
-                    f"the {name} of {ids} is far outside the training range and was clipped. Check its units."
+                    f"the {name} of {far} is far outside the training range and was clipped. Check its units."
                 )
             parts.append(np.clip(x, transform.low, transform.high)[:, None])
         for name, levels in self.levels.items():
             given = records.covariates[name].map(partial(level_of, levels=levels), na_action="ignore")
-            if unknown := sorted(set(given.dropna()) - set(levels)):
+            unknown = sorted(set(given.dropna()) - set(levels))
+            if unknown:
                 warn(f"{name} = {some(unknown)} counts as missing, since training saw only {some(levels)}.")
             parts.append(given.to_numpy(object)[:, None] == np.array(levels, object))
         return np.concatenate(parts, axis=1, dtype=np.float32)
@@ -192,18 +202,19 @@ def _levels(given: pd.Series) -> list[str]:
 def _fit_covariates(
     frame: pd.DataFrame, columns: Columns
 ) -> tuple[dict[str, Transform], dict[str, list[str]]]:
-    numbers, levels = {}, {}
+    numbers = {}
+    levels = {}
     for name in columns.covariates:
         given = frame[name].dropna()
         if given.empty:
             raise TableError(f"the covariate {name!r} has no values. Leave it out of --covariates.")
         if name not in columns.text:
             numbers[name] = Transform.fit(given.to_numpy(float), np.zeros(len(given)), len(given))
-        elif len(found := _levels(given)) > MAX_LEVELS:
+            continue
+        levels[name] = _levels(given)
+        if len(levels[name]) > MAX_LEVELS:
             raise TableError(
-                f"the covariate {name!r} has {len(found)} different texts, over the limit of "
+                f"the covariate {name!r} has {len(levels[name])} different texts, over the limit of "
                 f"{MAX_LEVELS}. Group them, or leave it out of --covariates."
             )
-        else:
-            levels[name] = found
     return numbers, levels

@@ -68,7 +68,8 @@ def _joined(table: Table, parts: list[pd.Categorical]) -> pd.Categorical:
         None if -1 in key else "/".join(part.categories[k] for part, k in zip(parts, key, strict=True))
         for key in keys
     ]
-    if (repeated := pd.Series(labels).dropna().loc[lambda names: names.duplicated()]).size:
+    repeated = pd.Series(labels).dropna().loc[lambda names: names.duplicated()]
+    if repeated.size:
         raise TableError(f"{table.source}: two series both get the id {repeated.iloc[0]!r}. Remove its '/'.")
     return pd.Categorical(labels)[codes]
 
@@ -89,9 +90,8 @@ def dividing_column(table: Table, columns: Columns, cells: pd.DataFrame) -> str 
     repeats = bool(unused) and cells.duplicated(keys, keep=False).mean() > 0.5
     doubtful = None
     for name in unused:
-        named = _OCCASION.fullmatch(fold(name)) or (
-            name and not columns.id and _SUBJECT.fullmatch(fold(name))
-        )
+        names_subject = name and not columns.id and _SUBJECT.fullmatch(fold(name))
+        named = names_subject or _OCCASION.fullmatch(fold(name))
         if not (named or repeats):
             continue
         parts = cells.assign(part=table.text(name, keep_na=True).codes[cells.row])

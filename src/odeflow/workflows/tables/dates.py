@@ -20,7 +20,7 @@ _DIGITS = {
     12: ["%Y%m%d%H%M"],
     14: ["%Y%m%d%H%M%S"],
 }
-_FIRST_DAY, _LAST_DAY = -25_567, 47_482  # 1900 and 2100: digits that mean another year are a number
+_ERA = (-25_567, 47_482)  # 1900 and 2100: digits that mean another year are a number
 
 
 def to_days(dates: pd.Series) -> np.ndarray:
@@ -91,7 +91,7 @@ def digit_dates(texts: Sequence[str], usual: str | None, doubt: bool) -> tuple[n
         return None
     padded = [text and text.zfill(size) for text in texts]
     readings = {pattern: _read(padded, pattern) for pattern in _DIGITS[size]}
-    readings = {p: days for p, days in readings.items() if _within_era(days[given])}
+    readings = {p: d for p, d in readings.items() if ((d >= _ERA[0]) & (d < _ERA[1]))[given].all()}
     if readings:
         return _only_reading(readings, given, usual)
     if doubt and size == 6 and given.sum() >= 5:
@@ -102,22 +102,20 @@ def digit_dates(texts: Sequence[str], usual: str | None, doubt: bool) -> tuple[n
     return None
 
 
-def _within_era(days: np.ndarray) -> bool:
-    return bool(((days >= _FIRST_DAY) & (days < _LAST_DAY)).all())
-
-
 def _read(texts: Sequence[str], pattern: str) -> np.ndarray:
     return to_days(pd.to_datetime(pd.Series(texts, dtype=object), format=pattern, errors="coerce", utc=True))
 
 
 def _split_time_of_day(texts: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """Returns the dates alone, and the rest as parts of a day."""
-    dates, seconds = [], np.zeros(len(texts))
+    dates = []
+    seconds = np.zeros(len(texts))
     for index, text in enumerate(texts):
         match = _TIME_OF_DAY.search(text) if len(text) < 100 else None
         clock = parse_clock(match[1]) if match else None
         if match and clock is not None:
-            text, seconds[index] = text[: match.start()], clock - _zone_seconds(match[2])
+            text = text[: match.start()]
+            seconds[index] = clock - _zone_seconds(match[2])
         dates.append(_ORDINAL.sub("", text))
     return dates, seconds / SECONDS["days"]
 
@@ -168,7 +166,8 @@ def _only_reading(
     for pattern, other in whole.items():
         # Nearly any 31/01/24 could be a day of 2031, which is a rival only if it brings the dates closer.
         rival = not pattern.startswith("%y") or np.ptp(other[given]) < np.ptp(days[given])
-        if rival and (differing := given & (other != days)).any():
+        differing = given & (other != days)
+        if rival and differing.any():
             first = "year" if pattern.startswith("%y") else "month"
             problem = f"may have the day or the {first} first. Pass --date-format '{chosen}' or '{pattern}'."
             raise BadCell(int(differing.argmax()), problem)

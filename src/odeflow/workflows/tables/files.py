@@ -21,7 +21,8 @@ from odeflow.workflows.tables.names import fold
 
 # A table has too few letters to tell one 8-bit code page from another, so only the commonest is a candidate.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-_WIDE, _CELLS_AT_ONCE = 100, 10_000_000  # read in chunks, a wide table pays for each column many times
+_WIDE = 100  # read in chunks, a wide table pays for each column many times
+_CELLS_AT_ONCE = 10_000_000
 _SPARE_COLUMNS = 8  # read past the header's width, so that an overlong row is seen and named
 
 
@@ -29,7 +30,7 @@ def read_sheet(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     """Returns the rows below the header. Cells of text files and worksheets are strings."""
     suffix = path.suffix.lower()
     try:
-        limits.check_bytes(path, path.stat().st_size)
+        limits.check(path, size=path.stat().st_size)
         if suffix in (".parquet", ".pq"):
             return _read_parquet(path)
         if suffix in (".xlsx", ".xlsm"):
@@ -56,10 +57,8 @@ def _read_parquet(path: Path) -> Sheet:
     try:
         with path.open("rb") as stream, parquet.ParquetFile(stream) as file:
             about = file.metadata
-            limits.check_cells(path, about.num_rows * about.num_columns)
-            limits.check_bytes(
-                path, sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))
-            )
+            size = sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))
+            limits.check(path, cells=about.num_rows * about.num_columns, size=size)
             columns = file.read()
         frame = columns.to_pandas(strings_to_categorical=True, date_as_object=False, ignore_metadata=True)
     except (pyarrow.ArrowException, ValueError) as error:
@@ -77,12 +76,11 @@ def _read_parquet(path: Path) -> Sheet:
 def _read_text(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         data = file.read(limits.MAX_BYTES + 1)
-    limits.check_bytes(path, len(data))
-    found = (
-        form.encoding
-        or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
-    )
-    encoding = found or "utf-8"
+    limits.check(path, size=len(data))
+    encoding = form.encoding
+    if not encoding:
+        guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+        encoding = guess["encoding"] or "utf-8"
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding)
     except LookupError as error:
@@ -90,7 +88,7 @@ def _read_text(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     lines = [line for _, line in zip(range(HEAD_LINES + (form.header_row or 0)), text, strict=False)]
     separator, header, width = find_layout([line.lstrip("\ufeff") for line in lines], wanted, form)
     size = data.count(b"\n") * width
-    limits.check_cells(path, size)
+    limits.check(path, cells=size)
     text.seek(0)
     for _ in range(header - 1):
         text.readline()
@@ -105,10 +103,12 @@ class _AfterLine(io.TextIOBase):
     """A stream with one more line at its start."""
 
     def __init__(self, line: str, stream: io.TextIOBase):
-        self._line, self._stream = line, stream
+        self._line = line
+        self._stream = stream
 
     def read(self, size: int | None = -1) -> str:
-        line, self._line = self._line, ""
+        line = self._line
+        self._line = ""
         return line + self._stream.read(size)
 
 

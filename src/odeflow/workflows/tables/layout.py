@@ -61,13 +61,9 @@ def find_layout(lines: list[str], wanted: Sequence[str], form: TableFormat) -> t
 
 def _split(lines: list[str], separator: str) -> list[str]:
     """The cells of the row that starts on the first line."""
+    trimmed = (line.strip(" \n") + "\n" for line in lines)
     try:
-        cells = next(
-            csv.reader(
-                (line.strip(" \n") + "\n" for line in lines), delimiter=separator, skipinitialspace=True
-            ),
-            [],
-        )
+        cells = next(csv.reader(trimmed, delimiter=separator, skipinitialspace=True), [])
     except csv.Error:  # a cell of absurd length: this is not the separator
         return []
     return cells[1:] if separator == " " and cells[:1] == ["#"] and len(cells) > 1 else cells
@@ -132,7 +128,8 @@ def below_header(
     comment = _comments(cells[0], alone=(filled[:, 1:].sum(axis=1) == 0) & (width != 1))
     repeated = _repeats_header(cells, names)
     keep = filled.any(axis=1) & ~comment & ~repeated
-    if (overlong := keep & filled[:, width or len(names) :].any(axis=1)).any():
+    overlong = keep & filled[:, width or len(names) :].any(axis=1)
+    if overlong.any():
         raise TableError(
             f"{path}, row {cells.index[overlong][0]} has more cells than the header's {width}. Put "
             "quotes around cells that hold the separator (decimal commas too), or pass --separator or "
@@ -178,10 +175,10 @@ def _units(frame: pd.DataFrame) -> dict[str, str] | None:
     first = [cell.strip() for cell in frame.iloc[0]]
     if any(map(_is_value, first)):
         return None
-    units, plain_words = {}, False
-    for name, cell, below in zip(
-        frame.columns, first, frame.iloc[1:HEAD_LINES].to_numpy(object).T, strict=True
-    ):
+    units = {}
+    plain_words = False
+    later = frame.iloc[1:HEAD_LINES].to_numpy(object)
+    for name, cell, below in zip(frame.columns, first, later.T, strict=True):
         if cell.casefold() in MISSING or cell == name:
             continue
         if any(_is_value(text.strip()) for text in below) or (cell[0] in "([" and cell not in below):

@@ -27,7 +27,7 @@ _MERGE = re.compile(rb"<(?:\w+:)?mergeCell\s[^>]*?ref=[\"']([A-Z]+\d+:[A-Z]+\d+)
 
 def read_workbook(path: Path, wanted: Sequence[str], form: TableFormat) -> Sheet:
     with zipfile.ZipFile(path) as archive:
-        limits.check_bytes(path, sum(member.file_size for member in archive.infolist()))
+        limits.check(path, size=sum(member.file_size for member in archive.infolist()))
         try:
             with (
                 warnings.catch_warnings(action="ignore"),
@@ -87,8 +87,9 @@ def _rows(path: Path, sheet: Any, most: int | None = None) -> list[list[str]]:
             row.pop()
         rows.append(row)
         if row:
-            width, height = max(width, len(row)), len(rows)
-            limits.check_cells(path, width * height)
+            width = max(width, len(row))
+            height = len(rows)
+            limits.check(path, cells=width * height)
     return rows[:height]
 
 
@@ -98,9 +99,8 @@ def _spell(value: object, cell: Any) -> str:
     if isinstance(value, float):
         return _spell_number(value)
     # Under the format h:mm, 25 hours come back as a day in January 1900.
-    overflowed = (
-        isinstance(value, datetime.datetime) and value.year <= 1900 and "y" not in cell.number_format.lower()
-    )
+    in_1900 = isinstance(value, datetime.datetime) and value.year <= 1900
+    overflowed = in_1900 and "y" not in cell.number_format.lower()
     if overflowed or isinstance(value, datetime.time | datetime.timedelta):
         return _spell_duration(round(to_excel(value) * 86_400_000))
     return str(value)
