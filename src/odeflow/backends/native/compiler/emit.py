@@ -4,7 +4,7 @@
 and store only what another loop reads or what is costly to compute again.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from odeflow.backends.native.compiler.program import (
 _INLINED_CELLS = 48
 """A field up to this size is copied into every stage, so that its values can stay in registers."""
 
+_ROW = "int l, Long row, Long rows"
+
 
 def fuse(steps: list[Step]) -> list[list[Step]]:
     """Groups of steps, in an order that can run. Only maps of one size share a group, entry by entry."""
@@ -39,10 +41,9 @@ def fuse(steps: list[Step]) -> list[list[Step]]:
             if home.get(operand.buffer) == latest
         )
         candidates = range(max(latest + (not aligned), 0), len(groups)) if isinstance(step, Map) else ()
-        fits = (at for at in candidates if isinstance(groups[at][0], Map))
-        home[step.result] = next(
-            (at for at in fits if groups[at][0].result.size == step.result.size), len(groups)
-        )
+        maps = (at for at in candidates if isinstance(groups[at][0], Map))
+        fits = (at for at in maps if groups[at][0].result.size == step.result.size)
+        home[step.result] = next(fits, len(groups))
         if home[step.result] == len(groups):
             groups.append([])
         groups[home[step.result]].append(step)
@@ -52,10 +53,13 @@ def fuse(steps: list[Step]) -> list[list[Step]]:
 class Emitter:
     """Writes one field. `cells` is the length of `a` and `g`, which start with y and then t."""
 
-    restrict, once = "__restrict ", ""
+    restrict = "__restrict "
+    once = ""
+    prefix = ""
 
     def __init__(self, lowered: Lowered) -> None:
-        self.lowered, self.loops = lowered, Loops()
+        self.lowered = lowered
+        self.loops = Loops()
         self.groups = fuse(lowered.program.steps)
         self.read_elsewhere = {operand.buffer for _, operand in lowered.outputs}
         for group in self.groups:
@@ -64,16 +68,12 @@ class Emitter:
         self.offsets = {lowered.state: 0, lowered.time: lowered.state.size}
         self.cells = lowered.state.size + 1
         for step in lowered.program.steps:
-            if (
-                step.result in self.read_elsewhere
-                or not isinstance(step, Map)
-                or ELEMENTWISE[step.name].costly
-            ):
+            is_cheap = isinstance(step, Map) and not ELEMENTWISE[step.name].costly
+            if step.result in self.read_elsewhere or not is_cheap:
                 # Long arrays start on a cache line, for the vectors that run along a single row.
-                self.offsets[step.result] = (
-                    -(-self.cells // 16) * 16 if step.result.size >= 16 else self.cells
-                )
-                self.cells = self.offsets[step.result] + step.result.size
+                start = -(-self.cells // 16) * 16 if step.result.size >= 16 else self.cells
+                self.offsets[step.result] = start
+                self.cells = start + step.result.size
         self.rows = [buffer for buffer in lowered.program.buffers if buffer.kind is Kind.ROW]
         self.matrices: dict[tuple[Buffer, int, int, int, int, int], str] = {}
         self.outers: set[str] = set()
@@ -83,31 +83,30 @@ class Emitter:
     def source(self, reversible: bool, sketched: bool) -> str:
         """The C++ text: `field`; `pull` if `reversible`; and `sketch`, for adjoint.h, if `sketched`."""
         inline = "FN" if self.cells <= _INLINED_CELLS and len(self.groups) <= 8 else "APART"
-        name, own = self._name("plain_field" if sketched else "field"), self.restrict
-        field = [line for group in self.groups for line in self._forward(group)]
-        field += self._copy("k", self.lowered.outputs)
+        # In an adjoint's kernel `field` is that of augment.h. warp_field.h names a warp's accordingly.
+        name = "plain_field" if sketched and not self.prefix else f"{self.prefix}field"
+        own = self.restrict
+        field = [line for group in self.groups for line in self._group(group, backward=False)]
+        field += self._copy("k", self.lowered.outputs, backward=False)
         functions = _block(f"{inline} void {name}(const Inputs& in, V* {own}a, V* {own}k)", field)
         arrays = f"const V* {own}a, V* {own}g, const V* {own}gk"
         if reversible:
-            header = f"FN void {self._name('pull')}(const Inputs& in, Sums& sums, {arrays}, M on)"
+            header = f"FN void {self.prefix}pull(const Inputs& in, Sums& sums, {arrays}, M on)"
             pull = _block(header, self._pull())
             functions += self._sums() + pull
         if sketched:
             self.sketching = True
             sketch = ["V mixture = V();", *self._pull(), "return mixture;"]
-            functions += _block(f"FN V {self._name('sketch')}(const Inputs& in, {arrays})", sketch)
+            functions += _block(f"FN V {self.prefix}sketch(const Inputs& in, {arrays})", sketch)
         return "\n".join([*self.loops.tables(), *self._inputs(), *functions, ""])
-
-    def _name(self, function: str) -> str:
-        return function
 
     def _entries(self, arrays: Sequence[np.ndarray]) -> Nest:
         """A nest whose iterations may run in any order."""
         return self.loops.nest(arrays)
 
     def _pull(self) -> list[str]:
-        lines = self._scatter("gk", self.lowered.outputs)
-        return lines + [line for group in reversed(self.groups) for line in self._backward(group)]
+        lines = self._copy("gk", self.lowered.outputs, backward=True)
+        return lines + [line for group in reversed(self.groups) for line in self._group(group, backward=True)]
 
     def _inputs(self) -> list[str]:
         members = ["const S* tensors[TENSORS];", "S numbers[NUMBERS];"]
@@ -121,9 +120,7 @@ class Emitter:
         return [
             *_block("struct Inputs", members, ";"),
             *_block("FN void prepare(Inputs& in, const S* const* tensors, const double* numbers)", prepare),
-            *_block(
-                "FN void load_row(Inputs& in, const S* const* tensors, int l, Long row, Long rows)", load
-            ),
+            *_block(f"FN void load_row(Inputs& in, const S* const* tensors, {_ROW})", load),
         ]
 
     def _sums(self) -> list[str]:
@@ -142,9 +139,7 @@ class Emitter:
         return [
             *_block("struct Sums", members, ";"),
             *_block("FN void flush(const Sums& sums, S* const* gradients)", flush),
-            *_block(
-                "FN void store_row(const Sums& sums, S* const* gradients, int l, Long row, Long rows)", store
-            ),
+            *_block(f"FN void store_row(const Sums& sums, S* const* gradients, {_ROW})", store),
         ]
 
     def _index(self, operand: Operand) -> np.ndarray:
@@ -173,40 +168,26 @@ class Emitter:
         self.summed[buffer] = None
         return f"sums.shared{buffer.start}[{index}] += only(on, {value});"
 
-    def _copy(self, array: str, pieces: list[tuple[np.ndarray, Operand]]) -> list[str]:
+    def _copy(self, array: str, pieces: Iterable[tuple[np.ndarray, Operand]], backward: bool) -> list[str]:
+        """Puts each piece in its places in `array`; or, `backward`, gives it their cotangents."""
         lines = []
         for places, operand in pieces:
-            header, (to, source), _ = self._entries([places, self._index(operand)])
-            lines.append(f"{header}{array}[{to}] = {self._load(operand.buffer, source)};")
+            if backward and not operand.live:
+                continue
+            header, (place, index), _ = self._entries([places, self._index(operand)])
+            if backward:
+                lines.append(header + self._add(operand.buffer, index, f"{array}[{place}]"))
+            else:
+                lines.append(f"{header}{array}[{place}] = {self._load(operand.buffer, index)};")
         return lines
 
-    def _scatter(self, array: str, pieces: list[tuple[np.ndarray, Operand]]) -> list[str]:
-        lines = []
-        for places, operand in pieces:
-            if operand.live:
-                header, (source, to), _ = self._entries([places, self._index(operand)])
-                lines.append(header + self._add(operand.buffer, to, f"{array}[{source}]"))
-        return lines
-
-    def _pieces(self, step: Gather) -> list[tuple[np.ndarray, Operand]]:
-        return [(at + self.offsets[step.result], x) for at, x in zip(step.places, step.operands, strict=True)]
-
-    def _forward(self, group: list[Step]) -> list[str]:
+    def _group(self, group: list[Step], backward: bool) -> list[str]:
         step = group[0]
-        if isinstance(step, Gather):
-            return self._copy("a", self._pieces(step))
-        return self._loop(group, False)
-
-    def _backward(self, group: list[Step]) -> list[str]:
-        step = group[0]
-        if not any(member.result.active for member in group):
+        if backward and not any(member.result.active for member in group):
             return []
         if isinstance(step, Gather):
-            return self._scatter("g", self._pieces(step))
-        return self._loop(group, True)
-
-    def _loop(self, group: list[Step], backward: bool) -> list[str]:
-        step = group[0]
+            places = [at + self.offsets[step.result] for at in step.places]
+            return self._copy("g" if backward else "a", zip(places, step.operands, strict=True), backward)
         if isinstance(step, Dense):
             return self._dense(step, backward)
         if isinstance(step, Reduce):
@@ -217,7 +198,9 @@ class Emitter:
 
     def _dense(self, step: Dense, backward: bool) -> list[str]:
         weight, x = step.operands
-        (n, k), first, stride = weight.index.shape, weight.index[0, 0], x.index[0, 1] - x.index[0, 0]
+        n, k = weight.index.shape
+        first = weight.index[0, 0]
+        stride = x.index[0, 1] - x.index[0, 0]
         key = weight.buffer, first, n, k, weight.index[1, 0] - first, weight.index[0, 1] - first
         name = self.matrices.setdefault(key, f"matrix{len(self.matrices)}")
         header, (source, out), _ = self.loops.nest([self._index(x)[:, 0], self._place(step.result)[::n]])
@@ -233,16 +216,14 @@ class Emitter:
 
     def _reduce(self, step: Reduce, backward: bool) -> list[str]:
         indices = [self._index(operand) for operand in step.operands]
-        outer, (out, *firsts), _ = self._entries(
-            [self._place(step.result), *(index[:, 0] for index in indices)]
-        )
+        starts = [self._place(step.result), *(index[:, 0] for index in indices)]
+        outer, (out, *firsts), _ = self._entries(starts)
         inner, offsets, _ = self.loops.nest([index[0] - index[0, 0] for index in indices], "j")
         places = [f"{first} + {offset}" for first, offset in zip(firsts, offsets, strict=True)]
         terms = [self._load(operand.buffer, at) for operand, at in zip(step.operands, places, strict=True)]
         if not backward:
-            start, update = "-V()", f"r + {' * '.join(terms)}"
-            if step.name == "max":
-                start, update = "splat(S(-INF))", f"m::max(r, {terms[0]})"
+            start = "splat(S(-INF))" if step.name == "max" else "-V()"
+            update = f"m::max(r, {terms[0]})" if step.name == "max" else f"r + {' * '.join(terms)}"
             return _block(outer, [f"V r = {start};", f"{inner}r = {update};", f"a[{out}] = r;"])
         lines = [f"V d = g[{out}];"]
         shares = ["d"] if len(terms) == 1 else [f"d * {terms[1]}", f"d * {terms[0]}"]
@@ -270,9 +251,8 @@ class Emitter:
     def _maps(self, maps: list[Map], backward: bool) -> list[str]:
         own = {step.result: f"r{position}" for position, step in enumerate(maps)}
         outside = [operand for step in maps for operand in step.operands if operand.buffer not in own]
-        header, (entry, *indices), _ = self._entries(
-            [np.arange(maps[0].result.size), *map(self._index, outside)]
-        )
+        entries = np.arange(maps[0].result.size)
+        header, (entry, *indices), _ = self._entries([entries, *map(self._index, outside)])
         places = dict(zip(outside, indices, strict=True))
         loads = {operand: self._load(operand.buffer, index) for operand, index in places.items()}
         names = {load: f"x{position}" for position, load in enumerate(dict.fromkeys(loads.values()))}
@@ -280,31 +260,24 @@ class Emitter:
         arguments = {step: [own.get(x.buffer) or names[loads[x]] for x in step.operands] for step in maps}
         cells = {result: f"[{self.offsets[result]} + {entry}]" for result in own if result in self.offsets}
         for step in maps:
-            name, cell = own[step.result], cells.get(step.result)
+            name = own[step.result]
+            cell = cells.get(step.result)
             value = f"a{cell}" if cell and backward else ELEMENTWISE[step.name].value.format(*arguments[step])
-            lines.append(
-                f"const V {name} = {value};" + (f" a{cell} = {name};" if cell and not backward else "")
-            )
-        if backward:
-            for result, name in own.items():
-                lines.append(
-                    f"V d{name} = {f'g{cells[result]}' if result in self.read_elsewhere else '-V()'};"
-                )
-            for step in reversed(maps):
-                for operand, share in _shares(step, arguments[step], own[step.result]):
-                    local = own.get(operand.buffer)
-                    lines.append(
-                        f"d{local} += {share};"
-                        if local
-                        else self._add(operand.buffer, places[operand], share)
-                    )
+            store = f" a{cell} = {name};" if cell and not backward else ""
+            lines.append(f"const V {name} = {value};{store}")
+        if not backward:
+            return _block(header, lines)
+        for result, name in own.items():
+            cotangent = f"g{cells[result]}" if result in self.read_elsewhere else "-V()"
+            lines.append(f"V d{name} = {cotangent};")
+        for step in reversed(maps):
+            for operand, pull in step.pulled().items():
+                share = pull.format(*arguments[step], g=f"d{own[step.result]}", r=own[step.result])
+                if operand.buffer in own:
+                    lines.append(f"d{own[operand.buffer]} += {share};")
+                else:
+                    lines.append(self._add(operand.buffer, places[operand], share))
         return _block(header, lines)
-
-
-def _shares(step: Map, arguments: list[str], result: str) -> Iterator[tuple[Operand, str]]:
-    for operand, pull in zip(step.operands, ELEMENTWISE[step.name].pulls, strict=False):
-        if operand.live and pull:
-            yield operand, pull.format(*arguments, g=f"d{result}", r=result)
 
 
 def _for_row(buffer: Buffer, statement: str) -> str:

@@ -12,10 +12,9 @@ from odeflow.backends.native.compiler.program import Buffer, Kind, Step
 class WarpEmitter(Emitter):
     """`a`, `g` and `k` are in shared memory, so other threads do write to them between barriers."""
 
-    restrict, once = "", "if (threadIdx.x == 0) "
-
-    def _name(self, function: str) -> str:
-        return f"warp_{function.removeprefix('plain_')}"
+    restrict = ""
+    once = "if (threadIdx.x == 0) "
+    prefix = "warp_"
 
     def _entries(self, arrays: Sequence[np.ndarray]) -> Nest:
         nest = self.loops.nest(arrays)
@@ -24,11 +23,11 @@ class WarpEmitter(Emitter):
         header = f"for (int n = threadIdx.x; n < {strides[-1]}; n += WARP) "
         return nest._replace(header=header + f"if (const int {', '.join(counters)}; true) " * bool(counters))
 
-    def _forward(self, group: list[Step]) -> list[str]:
-        return [*super()._forward(group), "__syncwarp();"]
-
-    def _backward(self, group: list[Step]) -> list[str]:
-        return ["__syncwarp();", *lines] if (lines := super()._backward(group)) else []
+    def _group(self, group: list[Step], backward: bool) -> list[str]:
+        lines = super()._group(group, backward)
+        if not backward:
+            return [*lines, "__syncwarp();"]
+        return ["__syncwarp();", *lines] if lines else []
 
     def _add(self, buffer: Buffer, index: str, value: str) -> str:
         if buffer.kind is Kind.CELL:  # Several threads may owe a share to one cell.

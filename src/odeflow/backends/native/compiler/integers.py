@@ -27,7 +27,8 @@ class Integers:
     """
 
     def __init__(self, program: Program, dtype: torch.dtype) -> None:
-        self.program, self.largest = program, 1 / torch.finfo(dtype).eps
+        self.program = program
+        self.largest = 1 / torch.finfo(dtype).eps
 
     def exact(self, ids: np.ndarray, terms: int = 1, factors: int = 1) -> np.ndarray:
         """Arguments of an integer operation, which may sum so many products of so many of them."""

@@ -39,8 +39,7 @@ class Prelude:
             call = self._values[value].call
             assert call is not None
             with torch.inference_mode(False):
-                results = call.apply(lambda use: self.constant(use.value))
-            self._constants.update(zip(call.results, results, strict=True))
+                self._constants.update(call.apply(lambda use: self.constant(use.value)))
         return self._constants[value]
 
     def place(self, value: int) -> int:
@@ -84,8 +83,7 @@ class Prelude:
         if self._calls:
             with torch.set_grad_enabled(keep):
                 for call in self._calls:
-                    results = call.apply(lambda use: _fetch(known, use))
-                    known.update(zip(call.results, results, strict=True))
+                    known.update(call.apply(lambda use: _fetch(known, use)))
         return [known[value] for value in self._results]
 
     def pull_back(
@@ -113,7 +111,7 @@ class Prelude:
     def _pull_quarantined(
         self, prepared: Prepared, gradients: Sequence[Tensor | None], unstarted: np.ndarray
     ) -> Sequence[Tensor | None]:
-        """The same, with a healthy row's inputs in the place of those rows' own; see `core/quarantine.py`."""
+        """The same, with a healthy row's inputs in place of those rows' own; see `field/quarantine.py`."""
         donors = np.where(unstarted, unstarted.argmin(), np.arange(len(unstarted)))
 
         @torch.enable_grad()

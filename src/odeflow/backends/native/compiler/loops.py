@@ -29,11 +29,12 @@ class Loops:
     def nest(self, arrays: Sequence[np.ndarray], counter: str = "i") -> Nest:
         """One nest that walks all of these flat arrays, which are of one length."""
         rest = np.stack(arrays)
-        clauses: list[str] = []
+        header = ""
         extents: list[int] = []
         terms: list[list[str]] = [[] for _ in arrays]
         while rest.shape[1] > 1:
-            name, extent = f"{counter}{len(clauses)}", _run_length(rest)
+            name = f"{counter}{len(extents)}"
+            extent = _run_length(rest)
             runs = rest[:, :extent] - rest[:, :1]
             for run, parts in zip(runs, terms, strict=True):
                 if (run != run[1] * np.arange(extent)).any():
@@ -41,11 +42,11 @@ class Loops:
                     parts.append(f"{table}[{name}]")
                 elif run[1]:
                     parts.append(name if run[1] == 1 else f"{run[1]} * {name}")
-            clauses.append(f"for (int {name} = 0; {name} < {extent}; {name}++) ")
+            header = f"for (int {name} = 0; {name} < {extent}; {name}++) {header}"
             extents.append(extent)
             rest = rest[:, ::extent]
         indices = [" + ".join([str(first), *parts]) for first, parts in zip(rest[:, 0], terms, strict=True)]
-        return Nest("".join(reversed(clauses)), indices, extents)
+        return Nest(header, indices, extents)
 
 
 def _run_length(arrays: np.ndarray) -> int:

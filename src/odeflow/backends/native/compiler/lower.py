@@ -77,16 +77,15 @@ def lower(
     widths = [math.prod(tape.values[use.value].shape) // rows for use in tape.outputs]
     lowering = _Lowering(tape, rows, active, dtype)
     program = lowering.program
-    t, y = program.allocate(Kind.CELL, 1, True), program.allocate(Kind.CELL, sum(widths), True)
+    t = program.allocate(Kind.CELL, 1, True)
+    y = program.allocate(Kind.CELL, sum(widths), True)
     strides = [width if rows > 1 else None for width in widths]
     if time is not None:
         lowering.known[time, 1 if math.prod(tape.values[time].shape) > 1 else None] = t.ids
     for leaf, stride, ids in zip(leaves, strides, np.split(y.ids, np.cumsum(widths)), strict=False):
         if leaf is not None:
             lowering.known[leaf, stride] = ids
-    ids = np.concatenate(
-        [lowering.row(use, stride) for use, stride in zip(tape.outputs, strides, strict=True)]
-    )
+    ids = np.concatenate(list(map(lowering.row, tape.outputs, strides)))
     lowering.prelude.trim()
     norm_widths = [math.prod(tape.values[use.value].shape[1:]) for use in tape.outputs]
     outputs = program.pieces(ids)
@@ -101,8 +100,11 @@ def _check_size(entries: int) -> None:
 
 class _Lowering:
     def __init__(self, tape: Tape, rows: int, active: set[int], dtype: torch.dtype) -> None:
-        self.values, self.rows, self.dtype = tape.values, rows, dtype
-        self.program, self.prelude = Program(), Prelude(tape)
+        self.values = tape.values
+        self.rows = rows
+        self.dtype = dtype
+        self.program = Program()
+        self.prelude = Prelude(tape)
         self.integers = Integers(self.program, dtype)
         self.known: dict[tuple[int, int | None], np.ndarray] = {}
         self.active = set(active)
@@ -128,7 +130,8 @@ class _Lowering:
         return ids if use.live else -np.abs(ids)
 
     def _lower(self, index: int, stride: int | None) -> np.ndarray:
-        value, call = self.values[index], self.values[index].call
+        value = self.values[index]
+        call = value.call
         if not self.size(index):
             return np.zeros(0, dtype=int)
         _check_size(self.size(index, stride))
@@ -136,9 +139,8 @@ class _Lowering:
             return self._input(index, stride)
         if call is None:
             raise RowsMix
-        if value.dtype.is_complex or (
-            value.dtype.is_floating_point and value.dtype not in (self.dtype, torch.float32)
-        ):
+        is_other_float = value.dtype.is_floating_point and value.dtype not in (self.dtype, torch.float32)
+        if is_other_float or value.dtype.is_complex:
             raise BackendError(f"the field computes in {value.dtype}, but the state is {self.dtype}")
         if call.name not in ("read", "write") and not is_primitive(call.function):
             raise BackendError(f"the field uses {call.origin}, which has no native form")
@@ -156,9 +158,9 @@ class _Lowering:
         """Whether the kernel can read this constant straight from the one that it is made from."""
         if call.name not in VIEWS and not (call.name in IDENTITIES and is_primitive(call.function)):
             return False
-        source, result = call.args[0].value, call.results[0]
+        source = call.args[0].value
         is_small = self.size(source) <= MAX_ENTRIES
-        return is_small and self.values[source].dtype == self.values[result].dtype == self.dtype
+        return is_small and self.values[source].dtype == self.values[call.results[0]].dtype == self.dtype
 
     def _input(self, index: int, stride: int | None) -> np.ndarray:
         if self.values[index].dtype.is_complex:
@@ -171,11 +173,13 @@ class _Lowering:
             raise RowsMix
         kind = Kind.ROW if stride else Kind.SHARED
         buffer = self.program.allocate(kind, self.size(index, stride), index in self.active)
-        buffer.source, buffer.stride = self.prelude.place(index), stride or 0
+        buffer.source = self.prelude.place(index)
+        buffer.stride = stride or 0
         return buffer.ids
 
     def _identity(self, call: Call, dtype: torch.dtype, stride: int | None) -> np.ndarray:
-        ids, source = self.row(call.args[0], stride), self.values[call.args[0].value].dtype
+        ids = self.row(call.args[0], stride)
+        source = self.values[call.args[0].value].dtype
         if dtype == torch.bool and source != dtype:
             return self.program.map("ne", ids, self.program.number(0, ids.size))
         if source.is_floating_point and not dtype.is_floating_point:
@@ -205,7 +209,8 @@ class _Lowering:
         """The ids of the entries `first + row * steps` of a value."""
         ids = np.empty_like(first)
         for step in np.unique(steps).tolist():
-            chosen, span = steps == step, step * self.rows
+            chosen = steps == step
+            span = step * self.rows
             index = first[chosen]
             if step and (step < 0 or self.size(use.value) % span or (index % span >= step).any()):
                 raise RowsMix
@@ -240,29 +245,24 @@ class _Lowering:
         return self.integers.stored(self.program.map(call.name, *ids), dtype)
 
     def _is_floating(self, argument: Any) -> bool:
-        is_tensor = isinstance(argument, Use)
-        return (
-            self.values[argument.value].dtype.is_floating_point if is_tensor else isinstance(argument, float)
-        )
+        if isinstance(argument, Use):
+            return self.values[argument.value].dtype.is_floating_point
+        return isinstance(argument, float)
 
     def _may_be_large(self, argument: Any) -> bool:
-        is_tensor = isinstance(argument, Use)
-        return (
-            self.values[argument.value].dtype != torch.bool
-            if is_tensor
-            else abs(argument) > self.integers.largest
-        )
+        if isinstance(argument, Use):
+            return self.values[argument.value].dtype != torch.bool
+        return abs(argument) > self.integers.largest
 
     def _power(self, base: np.ndarray, exponent: float) -> np.ndarray:
-        program = self.program
         if exponent in (0.5, -0.5):
-            return program.map("sqrt" if exponent > 0 else "rsqrt", base)
+            return self.program.map("sqrt" if exponent > 0 else "rsqrt", base)
         if exponent not in range(-8, 9):
-            return program.map("pow", base, program.number(exponent, base.size))
+            return self.program.map("pow", base, self.program.number(exponent, base.size))
         if not exponent:
-            return program.number(1, base.size)
-        factor = base if exponent > 0 else program.map("reciprocal", base)
-        return reduce(lambda a, b: program.map("mul", a, b), [factor] * int(abs(exponent)))
+            return self.program.number(1, base.size)
+        factor = base if exponent > 0 else self.program.map("reciprocal", base)
+        return reduce(lambda a, b: self.program.map("mul", a, b), [factor] * int(abs(exponent)))
 
     def _move(self, call: Call, result: int, stride: int | None) -> np.ndarray:
         """Runs the operation itself on the numbers of the entries, counted from 1, to see where they go."""
@@ -285,7 +285,8 @@ class _Lowering:
             raise BackendError(f"the field uses {call.origin} to accumulate, which has no native form")
         filler = 0
         if call.name == "constant_pad_nd":
-            args, filler = args[:2], call.arguments()[2]
+            args = args[:2]
+            filler = call.arguments()[2]
         index = call.function(*args, **call.kwargs)
         index = index if isinstance(index, torch.Tensor) else index[call.results.index(result)]
         first, steps = self._first_row(index.numpy().reshape(-1, 1), stride)
@@ -298,7 +299,7 @@ class _Lowering:
         return ids
 
     def _reduce(self, call: Call, result: int, stride: int | None) -> np.ndarray:
-        use, dims = call.args[0], call.arguments()[1]
+        use, dims = call.arguments()[:2]
         index = self._entries(use)
         if not index.size:
             return self.program.number(0, self.size(result, stride))
@@ -312,7 +313,8 @@ class _Lowering:
     def _scan(self, call: Call, stride: int | None) -> np.ndarray:
         use, dim = call.args[:2]
         shape = self.values[use.value].shape or (1,)
-        length, step = shape[dim], math.prod(shape[dim:][1:])
+        length = shape[dim]
+        step = math.prod(shape[dim:][1:])
         if stride and length > 1 and stride % (length * step):
             if step % (stride * self.rows):
                 raise RowsMix
@@ -323,16 +325,20 @@ class _Lowering:
 
     def _matmul(self, call: Call, stride: int | None) -> np.ndarray:
         a, b = call.args
-        (batch, m, k), n = (1, *self.values[a.value].shape)[-3:], self.values[b.value].shape[-1]
+        batch, m, k = (1, *self.values[a.value].shape)[-3:]
+        n = self.values[b.value].shape[-1]
         strides: tuple[int | None, int | None]
         if stride is None:
             strides = None, None
         elif n % (stride * self.rows) == 0:
-            strides, n = (None, stride), n // self.rows
+            strides = None, stride
+            n //= self.rows
         elif stride % n == 0 and m * n % (stride * self.rows) == 0:
-            strides, m = (stride // n * k, None), m // self.rows
+            strides = stride // n * k, None
+            m //= self.rows
         elif stride % (m * n) == 0:
-            strides, batch = (stride // n * k, stride // m * k), batch // self.rows
+            strides = stride // n * k, stride // m * k
+            batch //= self.rows
         else:
             raise RowsMix
         if not k:

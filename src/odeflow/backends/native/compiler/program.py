@@ -5,7 +5,7 @@ A negative id is the same scalar with its gradient stopped.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -72,49 +72,47 @@ class Operand:
 
 
 @dataclass(eq=False)
-class Map:
+class Step:
+    result: Buffer
+    operands: list[Operand]
+
+    def pulled(self) -> Collection[Operand]:
+        """The operands that get a share of the result's cotangent."""
+        return [operand for operand in self.operands if operand.live]
+
+
+@dataclass(eq=False)
+class Map(Step):
     """result[i] = name(operands[0][i], operands[1][i], ...)"""
 
-    result: Buffer
     name: str
-    operands: list[Operand]
+
+    def pulled(self) -> dict[Operand, str]:
+        """Each with the formula of its share."""
+        pulls = zip(self.operands, ELEMENTWISE[self.name].pulls, strict=False)
+        return {operand: pull for operand, pull in pulls if operand.live and pull}
 
 
 @dataclass(eq=False)
-class Gather:
+class Gather(Step):
     """result[places[p]] = operands[p], for each piece p."""
 
-    result: Buffer
     places: list[np.ndarray]
-    operands: list[Operand]
 
 
 @dataclass(eq=False)
-class Reduce:
+class Reduce(Step):
     """result[i] = the "sum" or "max" over j of the product of the operands at [i, j]."""
 
-    result: Buffer
     name: str
-    operands: list[Operand]
 
 
-@dataclass(eq=False)
-class Scan:
+class Scan(Step):
     """result[i, j] = the sum over k ≤ j of the one operand at [i, k]."""
 
-    result: Buffer
-    operands: list[Operand]
 
-
-@dataclass(eq=False)
-class Dense:
+class Dense(Step):
     """result[m, n] = Σₖ weight[n, k] · x[m, k], with `operands` the shared weight and x."""
-
-    result: Buffer
-    operands: list[Operand]
-
-
-Step = Map | Gather | Reduce | Scan | Dense
 
 
 @dataclass(eq=False)
@@ -139,7 +137,8 @@ class Program:
         value = float(value)
         if ("number", value) not in self._known:
             buffer = self.allocate(Kind.LITERAL if value in _BAKED else Kind.NUMBER, 1)
-            buffer.literal, buffer.source = value, len(self.numbers)
+            buffer.literal = value
+            buffer.source = len(self.numbers)
             self.numbers += [value] * (buffer.kind is Kind.NUMBER)
             self._known["number", value] = buffer.ids
         return self._known["number", value].repeat(size)
@@ -149,7 +148,8 @@ class Program:
 
     def pieces(self, ids: np.ndarray) -> list[tuple[np.ndarray, Operand]]:
         """Flat ids, split by buffer: where each piece stands among them, and what it is."""
-        pieces, left = [], np.arange(ids.size)
+        pieces = []
+        left = np.arange(ids.size)
         while left.size:
             first = int(ids[left[0]])
             buffer = self.buffers[bisect_right(self.buffers, abs(first), key=lambda b: b.start) - 1]
@@ -159,20 +159,21 @@ class Program:
             left = left[~inside]
         return pieces
 
-    def gather(self, ids: np.ndarray) -> Buffer:
-        places, operands = zip(*self.pieces(ids.ravel()), strict=True)
-        result = self.allocate(Kind.CELL, ids.size, any(operand.live for operand in operands))
-        self.steps.append(Gather(result, list(places), list(operands)))
-        return result
+    def _add(self, kind: type[Step], size: int, operands: list[Operand], *details: object) -> np.ndarray:
+        step = kind(self.allocate(Kind.CELL, size), operands, *details)
+        step.result.active = bool(step.pulled())
+        self.steps.append(step)
+        return step.result.ids
+
+    def _gather(self, _: str, ids: np.ndarray) -> np.ndarray:
+        places, operands = zip(*self.pieces(ids), strict=True)
+        return self._add(Gather, ids.size, list(operands), list(places))
 
     def operand(self, ids: np.ndarray, copy: bool = False) -> Operand:
         """`ids` within one buffer; they are copied into a new one if need be."""
         pieces = self.pieces(ids.ravel())
         if copy or len(pieces) > 1:
-            key = ("gather", ids.tobytes())
-            if key not in self._known:
-                self._known[key] = self.gather(ids).ids
-            pieces = self.pieces(self._known[key])
+            pieces = self.pieces(self._once(self._gather, "gather", ids.ravel()))
         operand = pieces[0][1]
         return Operand(operand.buffer, operand.index.reshape(ids.shape), operand.live)
 
@@ -191,11 +192,7 @@ class Program:
         return self._known[key]
 
     def _map(self, name: str, *ids: np.ndarray) -> np.ndarray:
-        operands = [self.operand(array) for array in ids]
-        pulls = zip(operands, ELEMENTWISE[name].pulls, strict=False)
-        result = self.allocate(Kind.CELL, ids[0].size, any(operand.live and pull for operand, pull in pulls))
-        self.steps.append(Map(result, name, operands))
-        return result.ids
+        return self._add(Map, ids[0].size, [self.operand(array) for array in ids], name)
 
     def reduce(self, name: str, *ids: np.ndarray) -> np.ndarray:
         """From `[results, terms]`."""
@@ -204,17 +201,11 @@ class Program:
         return self._once(self._reduce, name, *ids)
 
     def _reduce(self, name: str, *ids: np.ndarray) -> np.ndarray:
-        operands = [self._lines(array) for array in ids]
-        result = self.allocate(Kind.CELL, len(ids[0]), any(operand.live for operand in operands))
-        self.steps.append(Reduce(result, name, operands))
-        return result.ids
+        return self._add(Reduce, len(ids[0]), [self._lines(array) for array in ids], name)
 
     def scan(self, ids: np.ndarray) -> np.ndarray:
         """The running sums along each of `[lines, terms]`."""
-        operand = self._lines(ids)
-        result = self.allocate(Kind.CELL, ids.size, operand.live)
-        self.steps.append(Scan(result, [operand]))
-        return result.ids
+        return self._add(Scan, ids.size, [self._lines(ids)])
 
     def _lines(self, ids: np.ndarray) -> Operand:
         """`[lines, terms]`, laid out so that one inner loop serves every line."""
@@ -229,11 +220,9 @@ class Program:
         needed = {operand.buffer for operand in outputs if operand.live}
         for step in reversed(self.steps):
             step.result.active &= step.result in needed
-            pulls = ELEMENTWISE[step.name].pulls if isinstance(step, Map) else [True] * len(step.operands)
-            for operand, pull in zip(step.operands, pulls, strict=False):
+            for operand in step.operands:
                 operand.live &= step.result.active
-                if operand.live and pull:
-                    needed.add(operand.buffer)
+            needed.update(operand.buffer for operand in step.pulled())
 
     def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """From `[batch, m, k]` and `[batch, k, n]`."""
@@ -262,19 +251,14 @@ class Program:
         """Whether a matrix is shared, strided, and large enough for blocking to pay."""
         if min(ids.shape) < 2 or ids.size <= 16:
             return False
-        pieces = self.pieces(ids.ravel())
-        return (
-            len(pieces) == 1 and pieces[0][1].buffer.kind is Kind.SHARED and _strided(ids) and _strided(ids.T)
-        )
+        (_, operand), *others = self.pieces(ids.ravel())
+        return not others and operand.buffer.kind is Kind.SHARED and _strided(ids) and _strided(ids.T)
 
     def _dense(self, _: str, weight: np.ndarray, ids: np.ndarray) -> np.ndarray:
         x = self.operand(ids)
         if x.buffer.kind is not Kind.CELL or not _strided(x.index):
             x = self.operand(ids, copy=True)
-        operands = [self.operand(weight), x]
-        result = self.allocate(Kind.CELL, len(ids) * len(weight), any(operand.live for operand in operands))
-        self.steps.append(Dense(result, operands))
-        return result.ids
+        return self._add(Dense, len(ids) * len(weight), [self.operand(weight), x])
 
 
 def _separable(index: np.ndarray) -> bool:

@@ -43,10 +43,11 @@ class Call:
     def arguments(self) -> list[Any]:
         return arguments(self.function, self.args, self.kwargs)
 
-    def apply(self, fetch: Callable[[Use], Tensor]) -> list[Tensor]:
-        """The results, given a tensor for each use."""
+    def apply(self, fetch: Callable[[Use], Tensor]) -> dict[int, Tensor]:
+        """The results by their values, given a tensor for each use."""
         kwargs = {key: replace(value, Use, fetch) for key, value in self.kwargs.items()}
-        return list(_find(self.function(*replace(self.args, Use, fetch), **kwargs), Tensor))
+        result = self.function(*replace(self.args, Use, fetch), **kwargs)
+        return dict(zip(self.results, _find(result, Tensor), strict=True))
 
 
 @dataclass(eq=False)
@@ -148,7 +149,8 @@ class _Recorder(TorchDispatchMode):
     def _add(self, name: str, function: Any, args: Any, kwargs: Any, results: Sequence[Tensor]) -> list[int]:
         call = Call(name, self.origin or name, function, args, kwargs)
         sources = [self.values[use.value] for use in call.uses()]
-        varies, pure = any(source.varies for source in sources), all(source.pure for source in sources)
+        varies = any(source.varies for source in sources)
+        pure = all(source.pure for source in sources)
         for result in results:
             call.results.append(len(self.values))
             self.values.append(Value(tuple(result.shape), result.dtype, call, varies, pure))
@@ -178,7 +180,8 @@ class _Recorder(TorchDispatchMode):
                 self._revive(use.value)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        name = func.overloadpacket.__name__
+        kwargs = kwargs or {}
         if func.namespace != "aten":  # Another library's operator may have the same name and other arguments.
             name = f"{func.namespace}::{name}"
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -186,7 +189,8 @@ class _Recorder(TorchDispatchMode):
         if name == "_local_scalar_dense" or torch.Tag.data_dependent_output in func.tags:
             raise BackendError("the field turns a tensor into a Python number. Keep it a tensor")
         if name == "_efficientzerotensor":  # It has no memory, which operations called from here would read.
-            func, name = torch.ops.aten.zeros.default, "zeros"
+            func = torch.ops.aten.zeros.default
+            name = "zeros"
         if writes(func):
             return self._mutate(func, name, args, kwargs)
         return self._call(func, name, args, kwargs)
@@ -205,11 +209,11 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         tensors = list(_find(result, Tensor))
         if name in FILLS:
-            level = (
-                0 if "empty" in name or "zero" in name or not result.numel() else result.flatten()[0].item()
-            )
+            is_blank = "empty" in name or "zero" in name or not result.numel()
+            level = 0 if is_blank else result.flatten()[0].item()
             func = partial(torch.full, result.shape, level, dtype=result.dtype, device=result.device)
-            uses, keywords = [], {}
+            uses = []
+            keywords = {}
         elif name == "detach":
             # Autograd also calls it to save a tensor. The uses say where gradients really stop.
             func = torch.ops.aten.alias.default
@@ -222,7 +226,8 @@ class _Recorder(TorchDispatchMode):
 
     def _decompose(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Records the simpler operations that make up `func`. Autograd does not see them."""
-        outer, self.origin = self.origin, self.origin or name
+        outer = self.origin
+        self.origin = outer or name
         self.open.append(func)
         try:
             with self:

@@ -49,7 +49,8 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> tuple[Tensor,
     *_, groups, eps = sizes
     grouped = x.reshape(len(x), groups, -1)
     result, mean, scale = _layer_norm(grouped, [grouped.shape[-1]], None, None, eps)
-    shape, result = (-1, *[1] * (x.ndim - 2)), result.view(x.shape)
+    shape = (-1, *[1] * (x.ndim - 2))
+    result = result.view(x.shape)
     result = result if weight is None else result * weight.view(shape)
     return result if bias is None else result + bias.view(shape), mean.squeeze(-1), scale.squeeze(-1)
 
