@@ -48,16 +48,17 @@ class ODEBlock(nn.Module):
         super().__init__()
         if not isinstance(augment, int) or augment < 0:
             raise InputError(f"augment is {augment!r}. Give the number of extra dimensions, 0 or more.")
-        self.field, self.augment, self.t = field, augment, t
+        self.field = field
+        self.augment = augment
+        self.t = t
         self.options = {"backend": "auto", **options}
         self.stats: Stats | None = None
         self.backend = self.backend_reason = ""
         self._settings(self._register)
 
     def _settings(self, change: Callable[[str, Any], Any]) -> dict[str, Any]:
-        return {
-            name: map_learned(value, name, change) for name, value in {"t": self.t, **self.options}.items()
-        }
+        settings = {"t": self.t, **self.options}
+        return {name: map_learned(value, name, change) for name, value in settings.items()}
 
     def _register(self, name: str, part: nn.Parameter | nn.Module) -> Any:
         if not any(part is known for known in [*self.parameters(), *self.modules()]):
@@ -76,9 +77,7 @@ class ODEBlock(nn.Module):
             x = torch.cat([x, x.new_zeros(*x.shape[:axis], self.augment, *x.shape[axis + 1 :])], axis)
         settings = self._settings(self._current) if self._learned else {"t": self.t, **self.options}
         solution = solve(self.field, x, **(settings | {"args": args} if args else settings))
-        self.stats, self.backend, self.backend_reason = (
-            solution.stats,
-            solution.backend,
-            solution.backend_reason,
-        )
+        self.stats = solution.stats
+        self.backend = solution.backend
+        self.backend_reason = solution.backend_reason
         return solution.ys[-1]

@@ -22,7 +22,6 @@ def map_learned(value: Any, name: str, change: Callable[[str, nn.Parameter | nn.
     if type(value) is dict:
         return {key: inner(key, part) for key, part in value.items()}
     if isinstance(value, Event | Jumps):
-        return replace(
-            value, **{key.name: inner(key.name, getattr(value, key.name)) for key in fields(value)}
-        )
+        parts = {key.name: inner(key.name, getattr(value, key.name)) for key in fields(value)}
+        return replace(value, **parts)
     return value

@@ -14,7 +14,8 @@ from odeflow.problem.errors import InputError
 from odeflow.problem.times import as_times
 from odeflow.solve import solve
 
-_POINTS, _ARROWS = 200, 21
+_POINTS = 200
+_ARROWS = 21
 _ARROW_STYLE: dict[str, Any] = {"angles": "xy", "pivot": "mid", "color": "0.7", "width": 0.003}
 Rates = Callable[[float, np.ndarray], np.ndarray]
 
@@ -58,7 +59,7 @@ def trajectories(
         color = "C0" if colors is None else colors[row]
         ax.plot(x, y, color=color, linewidth=1, marker="o", markersize=3, markevery=[0])
     draw = _phase_arrows if len(dims) == 2 else _slopes
-    draw(ax, _rates(field, ys[0], options), np.nanmean(paths, (0, 1)), dims, times.numpy())
+    draw(ax, _rates(field, ys[0], np.nanmean(paths, (0, 1)), dims, options), dims, times.numpy())
     return ax
 
 
@@ -75,38 +76,37 @@ def _checked_dims(y0: Tensor, t: Tensor, dims: Sequence[int] | None) -> list[int
     return dims
 
 
-def _rates(field: Callable[..., Tensor], like: Tensor, options: dict[str, Any]) -> Rates:
-    """The field at any number of states, through calls of the one shape that it is known to take."""
+def _rates(field: Any, like: Tensor, centre: np.ndarray, dims: list[int], options: dict[str, Any]) -> Rates:
+    """The field in `dims` at any number of points, by calls of the one shape that it is known to take."""
     rows = like.numel() // like.shape[-1]
     per_row = (len(like), *[1] * (like.ndim - 1)) if options.get("per_sample") else ()
 
-    def rates(t: float, states: np.ndarray) -> np.ndarray:
+    def rates(t: float, points: np.ndarray) -> np.ndarray:
+        states = np.tile(centre, (len(points), 1))
+        states[:, dims] = points
         padded = np.resize(states, (-(-len(states) // rows), *like.shape))
         calls = (
             field(like.new_full(per_row, t), y, *options.get("args", ()))
             for y in moved(torch.from_numpy(padded), like.device, like.dtype)
         )
         values = torch.stack([value.clone() for value in calls]).reshape(-1, like.shape[-1])
-        return values[: len(states)].cpu().double().numpy(force=True)
+        return values[: len(states)].cpu().double().numpy(force=True)[:, dims]
 
     return rates
 
 
-def _phase_arrows(ax: Axes, rates: Rates, centre: np.ndarray, dims: list[int], times: np.ndarray) -> None:
+def _phase_arrows(ax: Axes, rates: Rates, dims: list[int], times: np.ndarray) -> None:
     x, y = np.meshgrid(np.linspace(*ax.get_xlim(), _ARROWS), np.linspace(*ax.get_ylim(), _ARROWS))
-    states = np.tile(centre, (x.size, 1))
-    states[:, dims] = np.stack([x.ravel(), y.ravel()], 1)
-    ax.quiver(*states[:, dims].T, *rates(float(times[0]), states)[:, dims].T, **_ARROW_STYLE)
+    points = np.stack([x.ravel(), y.ravel()], 1)
+    ax.quiver(*points.T, *rates(float(times[0]), points).T, **_ARROW_STYLE)
     ax.set(xlabel=f"y[{dims[0]}]", ylabel=f"y[{dims[1]}]")
 
 
-def _slopes(ax: Axes, rates: Rates, centre: np.ndarray, dims: list[int], times: np.ndarray) -> None:
-    (dim,), (low, high) = dims, ax.get_ylim()
+def _slopes(ax: Axes, rates: Rates, dims: list[int], times: np.ndarray) -> None:
+    low, high = ax.get_ylim()
     t, y = np.meshgrid(np.linspace(times[0], times[-1], _ARROWS), np.linspace(low, high, _ARROWS))
-    states = np.tile(centre, (_ARROWS, 1))
-    states[:, dim] = y[:, 0]
-    slope = np.stack([rates(float(time), states)[:, dim] for time in t[0]], 1)
+    slope = np.hstack([rates(float(time), y[:, :1]) for time in t[0]])
     # Arrows of one length on the page, whatever the units of the two axes.
     length = np.hypot(1, slope * abs(times[-1] - times[0]) / (high - low))
     ax.quiver(t, y, 1 / length, slope / length, **_ARROW_STYLE)
-    ax.set(xlabel="t", ylabel=f"y[{dim}]")
+    ax.set(xlabel="t", ylabel=f"y[{dims[0]}]")

@@ -83,10 +83,15 @@ class CNF(nn.Module):
             raise InputError(f"features is {features!r}. Give the size of one point, or its shape.")
         if noise not in ("rademacher", "gaussian"):
             raise InputError(f'noise is {noise!r}. Choose "rademacher" or "gaussian".')
-        if refused := {"args", "events", "jumps", "mass"} & set(options):
+        refused = {"args", "events", "jumps", "mass"} & set(options)
+        if refused:
             raise InputError(f"A flow takes no {min(refused)}. Give what the field needs as its context.")
-        self.field, self.trace, self.noise = field, trace, noise
-        self.kinetic, self.jacobian, self.running_cost = kinetic, jacobian, running_cost
+        self.field = field
+        self.trace = trace
+        self.noise = noise
+        self.kinetic = kinetic
+        self.jacobian = jacobian
+        self.running_cost = running_cost
         self.options = {"backend": "auto", "rtol": 1e-5, "atol": 1e-5, **options}
         self.stats: Stats | None = None
         self.backend = self.backend_reason = ""
@@ -163,7 +168,8 @@ class CNF(nn.Module):
         if not isinstance(x, Tensor) or x.shape[-rank:] != self.event_shape:
             found = f"have shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"are a {type(x).__name__}"
             raise InputError(f"The points {found}. Give a tensor that ends in {tuple(self.event_shape)}.")
-        batch, parts = x.shape[:-rank], [(x, self.event_shape)]
+        batch = x.shape[:-rank]
+        parts = [(x, self.event_shape)]
         if context is not None:
             try:
                 batch = torch.broadcast_shapes(batch, context[..., 0].shape)
@@ -195,12 +201,8 @@ class CNF(nn.Module):
             if group == 1:
                 raise
             points, log_det, cost = self._solve(z, t, args, trace, costs, 1)  # This names the row at fault.
-        times = len(points)
-        return Transport(
-            points.reshape(times, *batch, *self.event_shape),
-            log_det.reshape(times, *batch),
-            cost.reshape(batch),
-        )
+        points = points.reshape(len(points), *batch, *self.event_shape)
+        return Transport(points, log_det.reshape(len(points), *batch), cost.reshape(batch))
 
     def _group(self, rows: int) -> int:
         """How many rows share a clock."""
@@ -214,7 +216,8 @@ class CNF(nn.Module):
     def _solve(
         self, z: Tensor, t: Any, args: list[Tensor], trace: str | None, costs: bool, group: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        rows, options = len(z), self.options.copy()
+        rows = len(z)
+        options = self.options.copy()
         weights = (self.kinetic, self.jacobian) if costs else (0.0, 0.0)
         dynamics = FlowDynamics(self.field, trace, weights, self.running_cost if costs else None, group > 1)
         state = [z, z.new_zeros(rows)] if trace else [z]
@@ -225,15 +228,15 @@ class CNF(nn.Module):
             options |= {name: _tightened(options[name], group, z) for name in ("rtol", "atol")}
         if any(weights) or dynamics.extra_cost is not None:
             options["running_cost"] = dynamics.cost
-        terms = self.event_shape.numel() if trace == "autodiff" else 1
-        if too_wide := terms > _MOST_UNROLLED and options["backend"] == "auto":
+        reason = ""
+        if trace == "autodiff" and self.event_shape.numel() > _MOST_UNROLLED and options["backend"] == "auto":
             options["backend"] = "eager"
+            reason = "the trace has too many terms to compile"
         solution = solve(dynamics, tuple(state), t, args=args, **options)
         # Tensors made under torch.func would keep the module from being copied.
-        self.stats, self.backend = None if is_transformed() else solution.stats, solution.backend
-        self.backend_reason = (
-            "the trace has too many terms to compile" if too_wide else solution.backend_reason
-        )
+        self.stats = None if is_transformed() else solution.stats
+        self.backend = solution.backend
+        self.backend_reason = reason or solution.backend_reason
         ys = [y.flatten(1, 2)[:, :rows] if group > 1 else y for y in solution.ys]
         cost = z.new_zeros(rows)
         if solution.cost is not None:
@@ -248,7 +251,8 @@ def _copy(value: Any) -> Any:
 
 def _fold(x: Tensor, group: int) -> Tensor:
     """`[rows, ...]` as `[clocks, group, ...]`, padded with copies of the last row."""
-    if spare := -len(x) % group:
+    spare = -len(x) % group
+    if spare:
         x = torch.cat([x, x[-1:].expand(spare, *x.shape[1:])])
     return x.reshape(-1, group, *x.shape[1:])
 

@@ -19,7 +19,8 @@ class FlowDistribution(Distribution):
     def __init__(self, flow: "CNF", context: Tensor | None, batch_shape: Sequence[int] = ()) -> None:
         if context is not None:
             batch_shape = torch.broadcast_shapes(batch_shape, context.shape[:-1])
-        self.flow, self.context = flow, context
+        self.flow = flow
+        self.context = context
         super().__init__(torch.Size(batch_shape), flow.event_shape, validate_args=False)
 
     @property

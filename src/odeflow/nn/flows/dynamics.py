@@ -1,6 +1,7 @@
 """The system that a flow hands to `solve`: its state, the change of log-volume, and the regularisers."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from odeflow.nn.flows.traces import autodiff_trace, hutchinson_trace, linearize,
 State = tuple[Tensor, ...]
 
 
+@dataclass(eq=False)
 class FlowDynamics:
     """d(z, log det)/dt = (f, tr ∂f/∂z), or dz/dt = f alone if `trace` is None.
 
@@ -21,17 +23,14 @@ class FlowDynamics:
         probed: Whether `args` start with the probe ε. The context, if any, follows.
     """
 
-    def __init__(
-        self,
-        field: Any,
-        trace: str | None,
-        weights: tuple[float, float],
-        extra_cost: Callable[..., Tensor] | None,
-        grouped: bool,
-    ) -> None:
-        self.field, self.trace, self.grouped = field, trace, grouped
-        self.weights, self.extra_cost = weights, extra_cost
-        self.probed = trace == "hutchinson" or weights[1] != 0
+    field: Any
+    trace: str | None
+    weights: tuple[float, float]
+    extra_cost: Callable[..., Tensor] | None
+    grouped: bool
+
+    def __post_init__(self) -> None:
+        self.probed = self.trace == "hutchinson" or self.weights[1] != 0
 
     def _rows(self, state: State, args: State) -> tuple[Tensor, Any, list[Tensor]]:
         z, *rest = [x.flatten(0, 1) if self.grouped else x for x in (state[0], *args)]

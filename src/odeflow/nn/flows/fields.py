@@ -27,7 +27,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Ten
 
 
 def _context_term(layer: nn.Linear | None, context: Tensor | None) -> Tensor | None:
-    wanted, given = layer.in_features if layer else 0, 0 if context is None else context.shape[-1]
+    wanted = layer.in_features if layer else 0
+    given = 0 if context is None else context.shape[-1]
     if wanted != given:
         raise InputError(f"The field was built with context={wanted}, but the context has {given} features.")
     return layer(context) if layer else None
@@ -86,11 +87,14 @@ class MLPField(nn.Module):
         nn.init.zeros_(self.output.bias)
 
     def _run(self, t: Tensor, z: Tensor, context: Tensor | None, traced: bool) -> tuple[Tensor, list[Tensor]]:
-        s, shift, slopes = 2 * t.to(z.dtype) - 1, _context_term(self.context, context), []
+        s = 2 * t.to(z.dtype) - 1
+        shift = _context_term(self.context, context)
+        slopes = []
         for layer, name in zip(self.layers, self.activations, strict=True):
             z, gate = layer(s, z)
             if shift is not None:
-                z, shift = z + shift, None
+                z = z + shift
+                shift = None
             function, slope = _ACTIVATIONS[name]
             if traced:
                 slopes.append(slope(z) * gate)
@@ -137,7 +141,8 @@ class PlanarField(nn.Module):
         super().__init__()
         if min(features, width, hidden) < 1:
             raise InputError("features, width and hidden must each be at least 1.")
-        self.features, self.width = features, width
+        self.features = features
+        self.width = width
         self.hypernetwork = nn.Sequential(
             nn.Linear(1, hidden),
             nn.Tanh(),
@@ -151,11 +156,11 @@ class PlanarField(nn.Module):
 
     def _run(self, t: Tensor, z: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         weights = self.hypernetwork(2 * t.reshape(-1, 1).to(z.dtype) - 1)
-        clocks, size = len(weights), self.features
-        affine, u, gate = weights.reshape(clocks, -1, self.width).split([size + 1, size, 1], 1)
+        size = self.features
+        affine, u, gate = weights.reshape(len(weights), -1, self.width).split([size + 1, size, 1], 1)
         u = u * (gate.sigmoid() * self.width**-0.5)
         # b is the last row of the product, which saves a pass over all the units.
-        inner = torch.cat([z, torch.ones_like(z[:, :1])], 1).reshape(clocks, -1, size + 1) @ affine
+        inner = torch.cat([z, torch.ones_like(z[:, :1])], 1).reshape(len(weights), -1, size + 1) @ affine
         shift = _context_term(self.context, context)
         units = (inner if shift is None else inner + shift.reshape(inner.shape)).tanh()
         return (units @ u.transpose(1, 2)).reshape(z.shape), units, u, affine[:, :size]

@@ -20,7 +20,8 @@ def row_sum(x: Tensor) -> Tensor:
     return x.reshape(len(x), math.prod(x.shape[1:])).sum(1)
 
 
-def _checked(velocity: Tensor, z: Tensor) -> Tensor:
+def _call(field: Velocity, z: Tensor) -> Tensor:
+    velocity = field(z.clone())  # The field may write into its argument.
     if not isinstance(velocity, Tensor) or velocity.shape != z.shape:
         found = tuple(velocity.shape) if isinstance(velocity, Tensor) else type(velocity).__name__
         raise InputError(f"The flow's field gave {found} for a state of {tuple(z.shape)}. Return that shape.")
@@ -29,12 +30,8 @@ def _checked(velocity: Tensor, z: Tensor) -> Tensor:
 
 def linearize(field: Velocity, z: Tensor) -> tuple[Tensor, Velocity]:
     """Returns f(z), and the map from ε to εᵀ ∂f/∂z."""
-
-    def call(z: Tensor) -> Tensor:
-        return _checked(field(z.clone()), z)  # The field may write into its argument.
-
     if torch.compiler.is_compiling() or is_transformed():
-        velocity, pull, *_ = torch.func.vjp(call, z)
+        velocity, pull, *_ = torch.func.vjp(lambda z: _call(field, z), z)
         return velocity, lambda cotangent: pull(cotangent)[0]
     # Plain autograd also takes what torch.func refuses, such as a field that is itself a gradient.
     # It makes the same calls with and without gradients: a backward pass lines them up with the solve's.
@@ -42,7 +39,7 @@ def linearize(field: Velocity, z: Tensor) -> tuple[Tensor, Velocity]:
     with torch.enable_grad():
         fresh = z.detach().requires_grad_()
         point = z if z.requires_grad and recorded else fresh
-        velocity = call(point)
+        velocity = _call(field, point)
     detached = velocity.detach()
 
     def pull_back(cotangent: Tensor) -> Tensor:

@@ -50,16 +50,7 @@ class SeriesBatch:
             self.covariates.shape[:-1] == (size,) and self.covariates.isfinite().all()
         ):
             raise InputError(f"covariates must be finite and of shape ({size}, C). Fill in missing ones.")
-        self._check_doses(size)
-
-    def _check_doses(self, size: int) -> None:
-        times, doses = self.dose_times, self.doses
-        if times is None and doses is None:
-            return
-        if times is None or doses is None or times.shape != doses.shape or times.shape[1:] != (size,):
-            raise InputError(f"Give dose_times and doses together, both of shape (K, {size}).")
-        if (times < 0).any() or not doses.isfinite().all():
-            raise InputError("A dose is before time 0 or not finite. Shift the times, and pad doses with 0.")
+        _check_doses(self.dose_times, self.doses, size)
 
     @property
     def observed(self) -> Tensor:
@@ -90,3 +81,12 @@ class SeriesBatch:
         totals = torch.cat([self.doses.new_zeros(1, times.shape[1]), self.doses.gather(0, order).cumsum(0)])
         given = torch.searchsorted(times.T.contiguous(), self.times.T.contiguous(), right=True)
         return totals.gather(0, given.T)
+
+
+def _check_doses(times: Tensor | None, doses: Tensor | None, size: int) -> None:
+    if times is None and doses is None:
+        return
+    if times is None or doses is None or times.shape != doses.shape or times.shape[1:] != (size,):
+        raise InputError(f"Give dose_times and doses together, both of shape (K, {size}).")
+    if (times < 0).any() or not doses.isfinite().all():
+        raise InputError("A dose is before time 0 or not finite. Shift the times, and pad doses with 0.")

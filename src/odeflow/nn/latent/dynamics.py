@@ -15,6 +15,18 @@ from odeflow.solve import solve
 _DOSE_GAIN = 5.0
 
 
+class PerceptronField(nn.Module):
+    """dz/dt = W₂ tanh(W₁z + b₁) + b₂."""
+
+    def __init__(self, size: int, hidden: int):
+        super().__init__()
+        self.inner = nn.Linear(size, hidden)
+        self.outer = nn.Linear(hidden, size)
+
+    def forward(self, t: Tensor, z: Tensor) -> Tensor:
+        return self.outer(torch.tanh(self.inner(z)))
+
+
 class RelaxingField(nn.Module):
     """dz/dt = a ⊙ W₂ tanh(W₁z + c) − d ⊙ 8 tanh(z/8), where c depends on the series' covariates.
 
@@ -25,7 +37,8 @@ class RelaxingField(nn.Module):
 
     def __init__(self, latent: int, hidden: int, fastest: float):
         super().__init__()
-        self.inner, self.outer = nn.Linear(latent, hidden), nn.Linear(hidden, latent)
+        self.inner = nn.Linear(latent, hidden)
+        self.outer = nn.Linear(hidden, latent)
         rates = torch.linspace(math.log(min(0.3, fastest)), math.log(fastest), latent)
         self.log_decay = nn.Parameter(rates)
         self.log_rate = nn.Parameter(rates.exp().add(2).log())
@@ -58,18 +71,12 @@ class LatentDynamics(nn.Module):
     Covariates shift m, bias the field and scale the doses; they start with no effect.
     """
 
-    def __init__(
-        self,
-        latent: int,
-        hidden: int,
-        covariates: int,
-        fastest: float,
-        field: nn.Module | None,
-        options: dict[str, Any],
-    ):
+    def __init__(self, field: nn.Module, latent: int, hidden: int, covariates: int, options: dict[str, Any]):
         super().__init__()
-        self.field = RelaxingField(latent, hidden, fastest) if field is None else field
-        self.biased, self.options, self.sizes = field is None, options, [latent, hidden, 1]
+        self.field = field
+        self.biased = isinstance(field, RelaxingField)
+        self.options = options
+        self.sizes = [latent, hidden, 1]
         self.start = nn.Parameter(torch.randn(latent) * 0.5)
         self.spread = nn.Parameter(torch.full((latent,), 0.5))
         self.dose = nn.Parameter(torch.full((latent,), 2.0))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from odeflow.nn.latent.batch import SeriesBatch
+from odeflow.nn.latent.dynamics import PerceptronField
 from odeflow.solve import solve
 
 _INPUT_LIMIT = 6.0  # in standard deviations: an outlier must not saturate the network
@@ -26,7 +27,8 @@ def backward_rows(series: SeriesBatch, seen: Tensor) -> tuple[Tensor, Tensor, Te
     lengths = used.sum(0)
     order = len(used) - 1 - (~used).byte().argsort(dim=0, stable=True)[: max(int(lengths.max()), 1)]
     columns = torch.arange(used.shape[1], device=used.device)
-    times, mask = series.times[order, columns], seen[order, columns]
+    times = series.times[order, columns]
+    mask = seen[order, columns]
     values = torch.where(mask, series.values[order, columns], 0).clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
     gaps = -times.diff(dim=0, prepend=times[:1])
     extras = torch.stack([times, gaps, series.dose_so_far()[order, columns].asinh()], -1)
@@ -47,22 +49,13 @@ class RNNEncoder(nn.Module):
         return last * (lengths > 0)[:, None]
 
 
-class _Drift(nn.Module):
-    def __init__(self, hidden: int):
-        super().__init__()
-        self.inner, self.outer = nn.Linear(hidden, hidden), nn.Linear(hidden, hidden)
-
-    def forward(self, t: Tensor, state: Tensor) -> Tensor:
-        return self.outer(torch.tanh(self.inner(state)))
-
-
 class ODERNNEncoder(nn.Module):
     """The ODE-RNN of Rubanova, Chen and Duvenaud (2019): between rows the GRU's state follows an ODE."""
 
     def __init__(self, features: int, hidden: int, options: dict[str, Any]):
         super().__init__()
         self.cell = nn.GRUCell(input_width(features), hidden)
-        self.drift = _Drift(hidden)
+        self.drift = PerceptronField(hidden, hidden)
         self.options = options
 
     def forward(self, series: SeriesBatch, seen: Tensor) -> Tensor:

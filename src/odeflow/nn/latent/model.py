@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from odeflow.nn.latent.batch import SeriesBatch
 from odeflow.nn.latent.censoring import log_cdf, stand_ins
-from odeflow.nn.latent.dynamics import Intensity, LatentDynamics
+from odeflow.nn.latent.dynamics import Intensity, LatentDynamics, RelaxingField
 from odeflow.nn.latent.encoders import ODERNNEncoder, RNNEncoder
 from odeflow.nn.latent.noise import ObservationNoise
 from odeflow.problem.errors import InputError
@@ -62,15 +62,20 @@ class LatentODE(nn.Module):
         if encoder not in ("rnn", "ode-rnn"):
             raise InputError(f"There is no encoder {encoder!r}. Use 'rnn' or 'ode-rnn'.")
         options = {"backend": "auto", "rtol": 1e-3, "atol": 1e-4} | options
-        self.features, self.latent, self.covariates = features, latent, covariates
-        self.correlated, self.tails, self.backend, self.backend_reason = correlated, tails, "", ""
+        self.features = features
+        self.latent = latent
+        self.covariates = covariates
+        self.correlated = correlated
+        self.tails = tails
+        self.backend = self.backend_reason = ""
         self.encoder = (
             RNNEncoder(features, encoder_hidden)
             if encoder == "rnn"
             else ODERNNEncoder(features, encoder_hidden, options)
         )
         self.posterior = nn.Linear(encoder_hidden, 2 * latent)
-        self.dynamics = LatentDynamics(latent, hidden, covariates, fastest, field, options)
+        field = RelaxingField(latent, hidden, fastest) if field is None else field
+        self.dynamics = LatentDynamics(field, latent, hidden, covariates, options)
         self.decoder = nn.Linear(latent, hidden)
         self.readout = nn.Linear(latent + hidden, 3 * features)
         self.noise = ObservationNoise(features)
@@ -91,7 +96,8 @@ class LatentODE(nn.Module):
     def decode(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the variables' expected values at z, and the two sizes of each one's correlated noise."""
         outputs = self.readout(torch.cat([z, torch.tanh(self.decoder(z))], -1))
-        mean, size = outputs[..., : self.features], outputs[..., self.features :].unflatten(-1, (-1, 2)) - 1
+        mean = outputs[..., : self.features]
+        size = outputs[..., self.features :].unflatten(-1, (-1, 2)) - 1
         return mean, functional.softplus(size) if self.correlated else torch.zeros_like(size)
 
     def forward(
@@ -113,20 +119,17 @@ class LatentODE(nn.Module):
         q = self.encode(series, context)
         code = q.loc + q.scale * (torch.randn_like(q.loc) if noise is None else noise)
         z, cost = self._solve(code[None], series, self.intensity)
-        observed, seen = series.observed, _seen(series, context)
+        seen = _seen(series, context)
         mean, size = self.decode(z)
         residuals = series.values.nan_to_num() - mean
         loss = ((q.loc**2 + q.scale**2 - 1) / 2 - q.scale.log()).sum(-1)
         variance = self.noise.variance(size[0])[seen]
-        loss = loss.index_add(
-            0, seen.nonzero()[:, 1], self._surprise(series, seen, residuals[0][seen], variance)
-        )
-        hidden = observed & ~seen
+        loss = self._add_surprise(loss, series, seen, residuals[0][seen], variance)
+        hidden = series.observed & ~seen
         shift, variance = self._condition(series, residuals, size[0], seen, hidden)
-        surprise = self._surprise(series, hidden, residuals[0][hidden] - shift[0], variance)
-        loss = loss.index_add(0, hidden.nonzero()[:, 1], surprise)
+        loss = self._add_surprise(loss, series, hidden, residuals[0][hidden] - shift[0], variance)
         if self.intensity is not None:
-            counted = observed & (series.times >= 0)[..., None]
+            counted = series.observed & (series.times >= 0)[..., None]
             loss = loss + cost - (self.intensity.each(z[0]).log() * counted).sum((0, 2))
         return loss
 
@@ -136,7 +139,7 @@ class LatentODE(nn.Module):
         The times may lie before, among or after the series' own. The mean and variance are those of a
         mixture over a fixed set of `draws` codes, noise included, so the result repeats exactly.
         """
-        merged, rows = series.with_rows_at(_per_series(times, series))
+        merged, rows = _with_rows_at(series, times)
         columns = torch.arange(rows.shape[1], device=rows.device)
         wanted = torch.zeros_like(merged.values, dtype=torch.bool)
         wanted[rows, columns] = True
@@ -160,7 +163,7 @@ class LatentODE(nn.Module):
 
     def path(self, series: SeriesBatch, times: Tensor) -> Tensor:
         """Returns z at `times`, `(Q, B, latent)`, from the mean of q."""
-        merged, rows = series.with_rows_at(_per_series(times, series))
+        merged, rows = _with_rows_at(series, times)
         z, _ = self._solve(self.encode(series).loc[None], merged)
         return z[0].take_along_dim(rows[..., None], dim=0)
 
@@ -178,14 +181,16 @@ class LatentODE(nn.Module):
 
     def _solve(self, code: Tensor, series: SeriesBatch, cost: nn.Module | None = None) -> tuple[Tensor, Any]:
         z, solution = self.dynamics(code, series, cost)
-        self.backend, self.backend_reason = solution.backend, solution.backend_reason
+        self.backend = solution.backend
+        self.backend_reason = solution.backend_reason
         return z, solution.cost
 
     def _condition(
         self, series: SeriesBatch, residuals: Tensor, size: Tensor, seen: Tensor, wanted: Tensor
     ) -> tuple[Tensor, Tensor]:
         informative = seen if self.correlated else torch.zeros_like(seen)
-        if series.censored is None or not (limited := informative & ~series.exact).any():
+        limited = informative & ~series.exact
+        if series.censored is None or not limited.any():
             return self.noise.condition(series.times, residuals, size, informative, wanted)
         with torch.no_grad():
             belief = self.noise.condition(series.times, residuals, size, informative & ~limited, limited)
@@ -194,8 +199,10 @@ class LatentODE(nn.Module):
             doubt = torch.zeros_like(residuals[0]).masked_scatter(limited, noise)
         return self.noise.condition(series.times, residuals + offset, size, informative, wanted, doubt)
 
-    def _surprise(self, series: SeriesBatch, cells: Tensor, residual: Tensor, variance: Tensor) -> Tensor:
-        """−log p of the residuals of `cells`."""
+    def _add_surprise(
+        self, loss: Tensor, series: SeriesBatch, cells: Tensor, residual: Tensor, variance: Tensor
+    ) -> Tensor:
+        """Adds −log p of the residuals of `cells` to the loss of each one's series."""
         scale = variance.sqrt()
         if self.tails is None:
             log_p = Normal(0.0, scale, validate_args=False).log_prob(residual)
@@ -205,7 +212,7 @@ class LatentODE(nn.Module):
             side = series.censored[cells]
             limited = side != 0
             log_p = log_p.masked_scatter(limited, log_cdf((-side * residual / scale)[limited], self.tails))
-        return -log_p
+        return loss.index_add(0, cells.nonzero()[:, 1], -log_p)
 
 
 def _seen(series: SeriesBatch, context: Tensor | None) -> Tensor:
@@ -216,11 +223,11 @@ def _seen(series: SeriesBatch, context: Tensor | None) -> Tensor:
     return series.observed & context[..., None]
 
 
-def _per_series(times: Tensor, series: SeriesBatch) -> Tensor:
+def _with_rows_at(series: SeriesBatch, times: Tensor) -> tuple[SeriesBatch, Tensor]:
     size = series.times.shape[1]
     if times.ndim == 0 or times.shape[1:] not in ((), (size,)):
         raise InputError(f"times has shape {tuple(times.shape)}. Give it shape (Q,) or (Q, {size}).")
-    return times.reshape(len(times), -1).expand(-1, size)
+    return series.with_rows_at(times.reshape(len(times), -1).expand(-1, size))
 
 
 def _fixed_draws(draws: int, latent: int) -> Tensor:

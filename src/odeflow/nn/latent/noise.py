@@ -46,8 +46,13 @@ class ObservationNoise(nn.Module):
         lag = ((t / knee).asinh() / unit - (other_t / knee).asinh() / unit).abs()
         scaled = lag / long
         lasting = (odds + (1 + scaled) * (-scaled).exp()) / (odds + 1)
-        (a, b), (other_a, other_b) = size.unbind(-1), other_size.unbind(-1)
+        a, b = size.unbind(-1)
+        other_a, other_b = other_size.unbind(-1)
         return a * other_a * (lag / -short).exp() + b * other_b * lasting
+
+    def _among(self, variable: Tensor, t: Tensor, size: Tensor) -> Tensor:
+        """The drift's covariance matrix `(N, M, M)` for each row of times `(N, M)`."""
+        return self.drift(variable, t[:, :, None], size[:, :, None], t[:, None], size[:, None])
 
     def condition(
         self,
@@ -70,22 +75,24 @@ class ObservationNoise(nn.Module):
         Returns:
             The mean `(S, N)` and the variance `(N,)` of the `N` wanted cells, in row-major order.
         """
-        home, device = residuals.device, float64_device(residuals.device)
+        home = residuals.device
+        device = float64_device(home)
         given = (times, residuals, size, seen, wanted, self.sigma)
         times, residuals, size, seen, wanted, sigma = (x.to(device) for x in given)
-        features, cells = seen.shape[-1], wanted.flatten().nonzero()[:, 0]
-        times, size = times.flatten().double(), size.flatten(0, 2)
+        features = seen.shape[-1]
+        cells = wanted.flatten().nonzero()[:, 0]
+        times = times.flatten().double()
+        size = size.flatten(0, 2)
         own = _take(size, cells)
         prior = own.square().sum(-1) + _take(sigma, cells % features) ** 2
         if not (len(cells) and seen.any()):
             return residuals.new_zeros(len(residuals), len(cells)).to(home), prior.to(home)
         near, real, window = _windows(seen, cells)
         # In float64, since smooth drift with little white noise gives nearly singular matrices.
-        variable, at = near[:, :1] % features, times[near // features]
+        variable = near[:, :1] % features
+        at = times[near // features]
         scale = _take(size, near).double() * real[..., None]
-        among = self.drift(
-            variable[..., None], at[:, :, None], scale[:, :, None], at[:, None], scale[:, None]
-        )
+        among = self._among(variable[..., None], at, scale)
         white = _take(sigma, variable).double().square().expand_as(at)
         if doubt is not None:
             white = white + _take(doubt.to(device).flatten(), near)
@@ -99,11 +106,12 @@ class ObservationNoise(nn.Module):
 
     def sample(self, times: Tensor, size: Tensor, generator: torch.Generator | None) -> Tensor:
         """Draws residuals `(T, B, V)` at `times`, `(T, B)`."""
-        at, sizes, draws = in_float64(times.T), in_float64(size), []
+        at = in_float64(times.T)
         white = torch.randn(size.shape[:-1], generator=generator).to(at)
+        draws = []
         for v, sigma in enumerate(in_float64(self.sigma)):
-            variable, scale = torch.tensor(v, device=at.device), sizes[:, :, v].transpose(0, 1)
-            drift = self.drift(variable, at[:, :, None], scale[:, :, None], at[:, None], scale[:, None])
+            scale = in_float64(size[:, :, v]).transpose(0, 1)
+            drift = self._among(torch.tensor(v, device=at.device), at, scale)
             root = torch.linalg.cholesky(drift + sigma**2 * torch.eye(len(times), device=at.device))
             draws.append((root @ white[..., v].T[..., None])[..., 0].T)
         return moved(torch.stack(draws, -1), size.device, size.dtype)
@@ -124,12 +132,13 @@ def _windows(seen: Tensor, cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     track_of, row_of = tracks.T.nonzero().unbind(1)
     counts = tracks.sum(0)
     width = min(_NEIGHBOURS, int(counts.max()))
-    track, row = cells % tracks.shape[1], cells // tracks.shape[1]
-    begin = (counts.cumsum(0) - counts)[track]
-    before = torch.searchsorted(track_of * len(tracks) + row_of, track * len(tracks) + row) - begin
+    track = cells % tracks.shape[1]
+    row = cells // tracks.shape[1]
+    begins = counts.cumsum(0) - counts
+    before = torch.searchsorted(track_of * len(tracks) + row_of, track * len(tracks) + row) - begins[track]
     skip = torch.minimum(before - width // 2, counts[track] - width).clamp(min=0)
     keys, window = torch.unique(track * len(tracks) + skip, return_inverse=True)
     track = keys[:, None] // len(tracks)
     rank = keys[:, None] % len(tracks) + torch.arange(width, device=seen.device)
-    position = ((counts.cumsum(0) - counts)[track] + rank).clamp(max=len(row_of) - 1)
+    position = (begins[track] + rank).clamp(max=len(row_of) - 1)
     return row_of[position] * tracks.shape[1] + track, rank < counts[track], window
