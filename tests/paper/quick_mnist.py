@@ -4,14 +4,13 @@ import sys
 from unittest import mock
 
 from odeflow.cli import main
-from odeflow.paper.mnist import tolerance as mnist_tolerance
-from odeflow.paper.mnist import training as mnist_training
+from odeflow.paper.mnist import tolerance, training
 
 
 def command(data, out, *flags):
     with (
-        mock.patch.multiple(mnist_tolerance, TOLERANCES=(1e-1,), REFERENCE=1e-3, FEW=2),
-        mock.patch.multiple(mnist_training, SHORT_BATCH=4),
+        mock.patch.multiple(tolerance, TOLERANCES=(1e-1,), REFERENCE=1e-3, FEW=2),
+        mock.patch.multiple(training, SHORT_BATCH=4),
     ):
         return main(["paper", "mnist", "--data", str(data), "--out", str(out), "--steps", "3", *flags])
 

@@ -5,9 +5,7 @@ import torch
 
 from odeflow.cli import main
 from odeflow.nn import ODEBlock
-from odeflow.paper.limits import crossing as limit_crossing
-from odeflow.paper.limits import drift as limit_drift
-from odeflow.paper.limits import experiment as limits
+from odeflow.paper.limits import crossing, drift, experiment
 from odeflow.paper.memory import peak_megabytes
 from odeflow.paper.plain_adjoint import plain_adjoint
 
@@ -30,20 +28,20 @@ def test_the_peak_counts_only_tensors_that_live_at_once():
 
 
 def test_the_command_shows_each_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "DEPTHS", (2, 8))
-    monkeypatch.setattr(limit_drift, "RATES", (0.3, 2))
-    monkeypatch.setattr(limit_crossing, "TEST_POINTS", 200)
+    monkeypatch.setattr(experiment, "DEPTHS", (2, 8))
+    monkeypatch.setattr(drift, "RATES", (0.3, 2))
+    monkeypatch.setattr(crossing, "TEST_POINTS", 200)
     monkeypatch.setattr(
-        limit_crossing, "ODEBlock", lambda *a, **_: ODEBlock(*a, backend="eager", rtol=1e-3, atol=1e-3)
+        crossing, "ODEBlock", lambda *a, **_: ODEBlock(*a, backend="eager", rtol=1e-3, atol=1e-3)
     )
     assert main(["paper", "limits", "--steps", "100", "--out", str(tmp_path)]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     radii = [results["euler"]["radius"][steps] for steps in ("1", "4", "100")]
     assert radii == pytest.approx([1.414, 1.129, 1.005], abs=1e-3)
-    drift = results["drift"]
-    assert drift["guarded"] == pytest.approx(drift["exact"], rel=1e-4)
-    assert drift["plain"]["0.3"] == pytest.approx(drift["exact"]["0.3"], rel=1e-4)
-    assert abs(drift["plain"]["2"]) > 1e3 and drift["warned"] == {"0.3": False, "2": True}
+    gradients = results["drift"]
+    assert gradients["guarded"] == pytest.approx(gradients["exact"], rel=1e-4)
+    assert gradients["plain"]["0.3"] == pytest.approx(gradients["exact"]["0.3"], rel=1e-4)
+    assert abs(gradients["plain"]["2"]) > 1e3 and gradients["warned"] == {"0.3": False, "2": True}
     assert results["swap"]["plain"]["test_mse"] > 0.9 and results["swap"]["augmented"]["test_mse"] < 0.05
     assert len(list(tmp_path.glob("*.png"))) == 5
 

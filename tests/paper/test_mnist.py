@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from odeflow.paper.mnist import training as mnist_training
+from odeflow.paper.mnist import training
 from odeflow.paper.mnist.models import NAMES, build
-from odeflow.paper.mnist.training import Schedule, cropped
+from odeflow.paper.mnist.training import Regimen, cropped
 from tests.paper import idx, quick_mnist
 
 
@@ -31,9 +31,9 @@ def test_the_networks_have_the_published_sizes():
 
 
 def test_the_full_schedule_is_the_papers():
-    schedule = Schedule.of("odenet", 60_000, None, full=True)
-    plan = schedule.plan(0, "")
-    assert (plan.steps, plan.batch_size, schedule.padding) == (75_000, 128, 4)
+    regimen = Regimen.of("odenet", 60_000, None, full=True)
+    plan = regimen.plan(0, "")
+    assert (plan.steps, plan.batch_size, regimen.padding) == (75_000, 128, 4)
     rates = [plan.learning_rate * plan.schedule(epoch * 60_000 / 128) for epoch in (0, 59, 60, 100, 140)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 1e-3, 1e-4])
 
@@ -58,12 +58,12 @@ def test_the_command_writes_its_table_and_pictures(finished):
 
 @pytest.mark.usefixtures("ctrl_c")
 def test_an_interrupted_run_resumes_to_the_same_networks(finished, tmp_path, monkeypatch, capsys):
-    def interrupted(*arguments, nfe_on=mnist_training.nfe_on):
+    def interrupted(*arguments, nfe_on=training.nfe_on):
         monkeypatch.undo()
         signal.raise_signal(signal.SIGINT)
         return nfe_on(*arguments)
 
-    monkeypatch.setattr(mnist_training, "nfe_on", interrupted)
+    monkeypatch.setattr(training, "nfe_on", interrupted)
     assert quick_mnist.command(finished[0], tmp_path) == 130
     assert quick_mnist.command(finished[0], tmp_path) == 1
     assert "Pass --resume" in capsys.readouterr().err

@@ -7,7 +7,7 @@ import torch
 
 import odeflow
 from odeflow.cli import main
-from odeflow.paper.mnist import data as mnist_data
+from odeflow.paper.mnist import data
 from tests.paper import idx
 from tests.support import DATA
 
@@ -19,26 +19,26 @@ def folder(tmp_path, monkeypatch):
     """Small files that count as the originals, and as the mirror."""
     folder = idx.write(tmp_path / "mirror")
     sums = {path.stem: hashlib.sha256(gzip.decompress(path.read_bytes())) for path in folder.iterdir()}
-    monkeypatch.setattr(mnist_data, "SHA256", {name: digest.hexdigest() for name, digest in sums.items()})
-    monkeypatch.setattr(mnist_data, "MIRROR", f"{folder.as_uri()}/")
+    monkeypatch.setattr(data, "SHA256", {name: digest.hexdigest() for name, digest in sums.items()})
+    monkeypatch.setattr(data, "MIRROR", f"{folder.as_uri()}/")
     monkeypatch.setenv("ODEFLOW_CACHE", str(tmp_path / "cache"))
     return folder
 
 
 @pytest.mark.skipif(not (DATA / "mnist").is_dir(), reason="the MNIST files are absent")
 def test_the_originals_have_their_published_contents():
-    training, test, is_original = mnist_data.load(DATA / "mnist")
+    training, test, is_original = data.load(DATA / "mnist")
     assert is_original and training.images.shape == (60_000, 28, 28) and len(test.labels) == 10_000
     assert training.labels[:5].tolist() == [5, 0, 4, 1, 9] and test.labels[:3].tolist() == [7, 2, 1]
     assert training.pixels(slice(None), "cpu").mean() == pytest.approx(0.1307, abs=1e-4)
 
 
 def test_unpacked_files_read_alike(folder):
-    packed = mnist_data.load(folder)
+    packed = data.load(folder)
     for path in list(folder.iterdir()):
         path.with_name(path.stem.replace("s-idx3", "s.idx3")).write_bytes(gzip.decompress(path.read_bytes()))
         path.unlink()
-    unpacked = mnist_data.load(folder)
+    unpacked = data.load(folder)
     assert torch.equal(packed.test.images, unpacked.test.images) and unpacked.is_original
     assert unpacked.training.labels[:12].tolist() == [*range(10), 0, 1]
 
@@ -75,20 +75,20 @@ def test_a_bad_file_gets_one_line_that_names_it(folder, name, damage, cause, cap
 def test_a_missing_file_is_named(folder):
     (folder / LABELS).unlink()
     with pytest.raises(odeflow.InputError, match="no train-labels"):
-        mnist_data.load(folder)
+        data.load(folder)
 
 
 def test_other_data_in_the_same_format_warns(folder):
     (folder / LABELS).write_bytes(holding(np.zeros(40))(None))
     with pytest.warns(odeflow.OdeflowWarning, match=f"checksum of {LABELS}"):
-        assert not mnist_data.load(folder).is_original
+        assert not data.load(folder).is_original
 
 
 def test_a_download_is_kept_and_mended(folder, tmp_path):
-    expected = mnist_data.load(None).training.images
+    expected = data.load(None).training.images
     (tmp_path / "cache" / "mnist" / IMAGES.removesuffix(".gz")).write_bytes(b"damaged")
     (folder / LABELS).unlink()
-    assert torch.equal(mnist_data.load(None).training.images, expected)
+    assert torch.equal(data.load(None).training.images, expected)
 
 
 @pytest.mark.parametrize(
@@ -98,5 +98,5 @@ def test_a_download_is_kept_and_mended(folder, tmp_path):
 def test_a_bad_download_is_not_kept(folder, tmp_path, damage, cause):
     (folder / IMAGES).write_bytes(damage((folder / IMAGES).read_bytes()))
     with pytest.raises(odeflow.InputError, match=f"{cause}.*--data"):
-        mnist_data.load(None)
+        data.load(None)
     assert not list(tmp_path.glob("cache/mnist/train-images*"))

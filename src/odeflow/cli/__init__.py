@@ -7,13 +7,13 @@ default `run`. It imports what is slow to load inside `run`, so that `--help` st
 import argparse
 import importlib
 import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from odeflow.cli.options import add_command, is_first_process
 from odeflow.problem.errors import OdeflowError, OdeflowWarning
 
 __all__ = ["main"]
@@ -43,8 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"odeflow {version('odeflow')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        importlib.import_module(f"odeflow.cli.{name}").configure(command)
+        importlib.import_module(f"odeflow.cli.{name}").configure(add_command(commands, name, summary))
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -65,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         _say("warning", message)
 
 

@@ -1,30 +1,28 @@
 """`odeflow fit TABLE`."""
 
 import argparse
-import os
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from odeflow.cli.options import add_table_options, add_training_options, column_list, table_format
+from odeflow.cli import options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    listed: dict[str, Any] = {"type": column_list, "default": [], "action": "extend"}
-    add("table", type=Path, metavar="TABLE", help="a CSV, gzipped CSV, Parquet or xlsx file")
-    add("--id", metavar="COL[,COL]", help="what tells subjects apart (default: one series)", **listed)
-    add("--time", required=True, metavar="COL[,COL]", help="the times; or a date and a time of day", **listed)
-    add("--values", required=True, metavar="COL[,COL]", help="the columns to forecast", **listed)
+    add_list = partial(add, **options.NAME_LIST)
+    add("table", type=Path, metavar="TABLE", help=options.TABLE_HELP)
+    add_list("--id", metavar="COL[,COL]", help="what tells subjects apart (default: one series)")
+    add_list("--time", required=True, metavar="COL[,COL]", help="the times; or a date and a time of day")
+    add_list("--values", required=True, metavar="COL[,COL]", help="the columns to forecast")
     add("--names", metavar="COL", help="a column that names each row's variable")
-    add("--variables", metavar="NAME[,NAME]", help="with --names: those to model (default: all)", **listed)
-    add("--covariates", metavar="COL[,COL]", help="numbers or text, fixed for each subject", **listed)
+    add_list("--variables", metavar="NAME[,NAME]", help="with --names: those to model (default: all)")
+    add_list("--covariates", metavar="COL[,COL]", help="numbers or text, fixed for each subject")
     add("--dose", metavar="COL", help="the amount given at a row's time")
     add("--origin", metavar="START", help="time 0: a column, a time, or first for each subject's first row")
     add("--encoder", choices=["rnn", "ode-rnn"], default="rnn", help="what reads a history (default: rnn)")
     add("--poisson", action="store_true", help="also model when observations are made")
-    add_training_options(parser)
-    add_table_options(parser, series=True)
+    options.add_training_options(parser)
+    options.add_table_options(parser, series=True)
     parser.set_defaults(run=run)
 
 
@@ -32,28 +30,10 @@ def run(arguments: argparse.Namespace) -> None:
     from odeflow.workflows.series import fit
     from odeflow.workflows.tables.names import counted
 
-    roles = [
-        "id",
-        "time",
-        "values",
-        "names",
-        "variables",
-        "covariates",
-        "dose",
-        "origin",
-        "encoder",
-        "poisson",
-    ]
-    training = ["steps", "batch_size", "seed", "device", "out", "resume", "overwrite"]
-    options = {name: getattr(arguments, name) for name in roles + training}
-    model = fit(
-        arguments.table,
-        **options,
-        progress=not arguments.quiet,
-        table_format=table_format(arguments),
-        on_read=partial(print, flush=True),
-    )
-    if os.environ.get("RANK", "0") != "0":
+    roles = ["id", "time", "values", "names", "variables", "covariates", "dose", "origin"]
+    chosen = options.fit_options(arguments, *roles, "encoder", "poisson")
+    model = fit(arguments.table, **chosen, on_read=partial(print, flush=True))
+    if not options.is_first_process():
         return
     run = model.training
     reason = "" if run["backend"] == "native" else f" ({run['backend_reason']})"

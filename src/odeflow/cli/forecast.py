@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from odeflow.cli.options import add_table_options, check_output, table_format
+from odeflow.cli.options import add_table_options, check_output, model_files, picked, table_format
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,23 +29,11 @@ def run(arguments: argparse.Namespace) -> None:
     from odeflow.workflows.tables import write_csv
     from odeflow.workflows.tables.names import counted
 
-    inputs = [
-        arguments.history,
-        arguments.at,
-        *arguments.model.glob("model.json"),
-        *arguments.model.glob("*.safetensors"),
-    ]
     for path in filter(None, (arguments.out, arguments.plot)):
-        check_output(path, *inputs)
-    forecast = Forecaster.load(arguments.model, arguments.device).forecast(
-        arguments.history,
-        at=arguments.at,
-        until=arguments.until,
-        origin=arguments.origin,
-        plot=arguments.plot,
-        log_axis=arguments.log_axis,
-        table_format=table_format(arguments),
-    )
+        check_output(path, arguments.history, arguments.at, *model_files(arguments.model))
+    model = Forecaster.load(arguments.model, arguments.device)
+    chosen = picked(arguments, "at", "until", "origin", "plot", "log_axis")
+    forecast = model.forecast(arguments.history, **chosen, table_format=table_format(arguments))
     write_csv(forecast, arguments.out)
     subjects = counted(forecast.id.nunique(), "subject")
     print(f"Wrote {counted(len(forecast), 'forecast')} for {subjects} to {arguments.out}")

@@ -1,9 +1,10 @@
 """Flags that several commands share."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from odeflow.problem.errors import InputError
 
@@ -11,11 +12,15 @@ if TYPE_CHECKING:
     from odeflow.workflows.tables import TableFormat
 
 
-def column_list(text: str) -> list[str]:
+def _names(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",") if name.strip()]
     if not names:
         raise argparse.ArgumentTypeError("expected names separated by commas")
     return names
+
+
+NAME_LIST: dict[str, Any] = {"type": _names, "default": [], "action": "extend"}
+TABLE_HELP = "a CSV, gzipped CSV, Parquet or xlsx file"
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -32,6 +37,10 @@ def _separator(text: str) -> str:
     if len(text) != 1 or text in '"\r\n':
         raise argparse.ArgumentTypeError("expected one character, or the word tab or space")
     return text
+
+
+def add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    return commands.add_parser(name, help=summary, description=summary)
 
 
 def add_table_options(parser: argparse.ArgumentParser, series: bool = False) -> None:
@@ -66,6 +75,25 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="go on with an interrupted run of the same command")
     add("--overwrite", action="store_true", help="replace the model, or unfinished run, at --out")
     add("--quiet", action="store_true", help="show no progress bar")
+
+
+def picked(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names}
+
+
+def fit_options(arguments: argparse.Namespace, *own: str) -> dict[str, Any]:
+    """The command's `own` flags, and those for training and tables, as a workflow's `fit` takes them."""
+    plain = picked(arguments, *own, "steps", "batch_size", "seed", "device", "out", "resume", "overwrite")
+    return plain | {"progress": not arguments.quiet, "table_format": table_format(arguments)}
+
+
+def is_first_process() -> bool:
+    """Under `torchrun`, only that one reports."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def model_files(folder: Path) -> list[Path]:
+    return [folder / "model.json", *folder.glob("*.safetensors")]
 
 
 def check_output(out: Path, *inputs: Path | None) -> None:

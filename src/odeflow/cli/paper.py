@@ -1,18 +1,17 @@
 """`odeflow paper EXPERIMENT`.
 
-Each package of `odeflow.paper` has `experiment.run(out, *, data, steps, seed, device)`. It writes its
-pictures into the folder `out`, prints its table, and returns what belongs in `results.json`. It accepts
-those of `SWITCHES` that its `run` also takes.
+Each package of `odeflow.paper` has `experiment.run`, whose parameters are named after the flags that it
+needs; it refuses the `SWITCHES` that are not among them. It writes its pictures into the folder `out`,
+prints its table, and returns what belongs in `results.json`.
 """
 
 import argparse
 import importlib
 import inspect
 import json
-import os
 from pathlib import Path
 
-from odeflow.cli.options import at_least
+from odeflow.cli.options import at_least, is_first_process, picked
 from odeflow.problem.errors import InputError
 
 EXPERIMENTS = {
@@ -21,7 +20,7 @@ EXPERIMENTS = {
     "spirals": "latent ODE against RNNs on irregularly sampled spirals (Table 2)",
     "limits": "Euler's limit, memory against depth, the adjoint's drift, and maps that need augmenting",
 }
-SWITCHES = ("full", "resume", "overwrite")
+SWITCHES = ("full", "overwrite", "resume")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,14 +45,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     device = choose_device(arguments.device)
     experiment = importlib.import_module(f"odeflow.paper.{arguments.experiment}.experiment")
-    switches = {name: True for name in SWITCHES if getattr(arguments, name)}
-    if unknown := sorted(switches.keys() - inspect.signature(experiment.run).parameters.keys()):
-        raise InputError(
-            f"{arguments.experiment} takes no --{unknown[0]}. Leave it out; --steps sets the budget."
-        )
+    taken = inspect.signature(experiment.run).parameters
+    for name in SWITCHES:
+        if getattr(arguments, name) and name not in taken:
+            raise InputError(
+                f"{arguments.experiment} takes no --{name}. Leave it out; --steps sets the budget."
+            )
     arguments.out.mkdir(parents=True, exist_ok=True)
-    options = {name: getattr(arguments, name) for name in ("data", "steps", "seed")}
-    results = experiment.run(arguments.out, **options, device=device, **switches)
-    if os.environ.get("RANK", "0") == "0":
+    results = experiment.run(**picked(arguments, *taken) | {"device": device})
+    if is_first_process():
         write_bytes(arguments.out / "results.json", f"{json.dumps(results, indent=2)}\n".encode())
         print(f"Results and pictures are in {arguments.out}")

@@ -1,1 +1,1 @@
-"""The experiments of Chen, Rubanova, Bettencourt and Duvenaud (2018), one module each."""
+"""The experiments of Chen, Rubanova, Bettencourt and Duvenaud (2018), one package each."""

@@ -22,7 +22,8 @@ def peak_megabytes(call: Callable[[], object], device: torch.device) -> float:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
         call()
     with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        path = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(path))
         events = json.loads(path.read_bytes())["traceEvents"]
     changes = sorted((event for event in events if event["name"] == "[memory]"), key=lambda e: e["ts"])
     return max(itertools.accumulate((event["args"]["Bytes"] for event in changes), initial=0)) / 2**20

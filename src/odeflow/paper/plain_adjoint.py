@@ -26,7 +26,8 @@ def plain_adjoint(
 
     def rates(t: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         with torch.enable_grad():
-            slope = field(t, z := state[0].detach().requires_grad_())
+            z = state[0].detach().requires_grad_()
+            slope = field(t, z)
             return [slope.detach(), *torch.autograd.grad(slope, [z, *parameters], -state[1])]
 
     return solve(rates, [end, cotangent, *map(torch.zeros_like, parameters)], t.flip(0), **options)

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,22 +11,25 @@ from torch import Tensor, nn
 
 from odeflow.nn.flows.cnf import CNF
 from odeflow.nn.flows.fields import PlanarField
-from odeflow.paper.flows import pictures as flow_pictures
-from odeflow.paper.flows import targets as flow_targets
-from odeflow.paper.flows.pictures import NAMES, REACH, SIDE, histogram
+from odeflow.paper.flows.pictures import NAMES, REACH, SIDE, gallery, histogram, loss_against_width
 from odeflow.paper.flows.planar import PlanarFlow
-from odeflow.paper.flows.targets import CURVES, ENERGIES, LogDensity, draw, square_grid
+from odeflow.paper.flows.targets import CURVES, ENERGIES, draw, log_normalizer, square_grid, true_log_prob
 from odeflow.workflows.atomic import write_bytes
 from odeflow.workflows.training.loop import Minibatch, Plan, cosine, seeded, train
 
-WIDTHS, WIDEST = (2, 8, 32), 64
+WIDTHS = (2, 8, 32)
+WIDEST = 64
 TIMES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-BATCH, SAMPLES, TEST_POINTS = 128, 40_000, 10_000
+BATCH = 128
+SAMPLES = 40_000
+TEST_POINTS = 10_000
+_GRID = square_grid(REACH, SIDE).flatten(0, 1)
 Images = dict[str, dict[str, np.ndarray]]
+Loss = Callable[[nn.Module, Minibatch, float], Tensor]
+"""Its last argument is the share of the training that is done."""
 
 
-@dataclass(frozen=True)
-class Budget:
+class Budget(NamedTuple):
     """Steps for each model: of Adam for a CNF, and of RMSprop for a discrete flow."""
 
     cnf: int
@@ -37,27 +39,25 @@ class Budget:
         return f"{self.cnf:,} Adam steps for a CNF, {self.planar:,} RMSprop steps for a planar flow"
 
 
-DEFAULT, FULL = Budget(1500, 3000), Budget(10_000, 500_000)
+DEFAULT = Budget(1500, 3000)
+FULL = Budget(10_000, 500_000)
 
 
-@dataclass(frozen=True)
-class _Run:
+class _Trainer(NamedTuple):
     budget: Budget
     seed: int
     device: torch.device
 
-    def build(self, kind: str, size: int) -> nn.Module:
+    def fit(self, name: str, kind: str, size: int, loss: Loss) -> nn.Module:
+        """Trains a new flow on the target `name`."""
         with seeded(self.seed):
-            model = CNF(PlanarField(2, size), 2) if kind == "cnf" else PlanarFlow(size)
-        return model.to(self.device)
-
-    def fit(self, model: nn.Module, loss: Callable[[Minibatch, float], Tensor], label: str) -> None:
-        """`loss` also gets the share of the training that is done."""
-        continuous = isinstance(model, CNF)
-        steps = self.budget.cnf if continuous else self.budget.planar
-        optimizer = None if continuous else torch.optim.RMSprop(model.parameters())
+            model = (CNF(PlanarField(2, size), 2) if kind == "cnf" else PlanarFlow(size)).to(self.device)
+        steps = getattr(self.budget, kind)
+        optimizer = None if kind == "cnf" else torch.optim.RMSprop(model.parameters())
+        label = f"{name}, {NAMES[kind]} {size}"
         plan = Plan(steps, BATCH, self.seed, 1e-2, cosine(steps), clip=5.0, label=label)
-        train(model, lambda batch: loss(batch, batch.step / steps), BATCH, plan, optimizer=optimizer)
+        train(model, lambda batch: loss(model, batch, batch.step / steps), BATCH, plan, optimizer=optimizer)
+        return model
 
 
 def _push(model: nn.Module, points: Tensor, t: tuple[float, float]) -> tuple[Tensor, Tensor]:
@@ -77,74 +77,70 @@ def _log_prob(model: nn.Module, x: Tensor, t: float = 1.0) -> Tensor:
     return _normal(z) + log_det
 
 
-def _match(run: _Run, kind: str, size: int, name: str, target: LogDensity) -> tuple[float, np.ndarray]:
+def _sample(model: nn.Module, z: Tensor) -> tuple[Tensor, Tensor]:
+    """The images of normal points, and their log-densities."""
+    x, log_det = _push(model, z, (0.0, 1.0))
+    return x, _normal(z) - log_det
+
+
+def _image(log_prob: Tensor) -> np.ndarray:
+    return log_prob.exp().reshape(SIDE, SIDE).cpu().numpy()
+
+
+def _match(trainer: _Trainer, name: str, kind: str, size: int) -> tuple[float, np.ndarray]:
     """Minimises KL(q‖p), and returns it with a histogram of q."""
-    model = run.build(kind, size)
+    target = ENERGIES[name]
 
-    def loss(batch: Minibatch, done: float) -> Tensor:
-        z = batch.randn(2).to(run.device)
-        x, log_det = _push(model, z, (0.0, 1.0))
+    def loss(model: nn.Module, batch: Minibatch, done: float) -> Tensor:
+        x, log_q = _sample(model, batch.randn(2).to(trainer.device))
         # The target starts out flattened, or the flow would settle on the first mode that it finds.
-        return _normal(z) - log_det - min(1.0, 0.1 + 3 * done) * target(x)
+        return log_q - min(1.0, 0.1 + 3 * done) * target(x)
 
-    run.fit(model, loss, f"{name}, {NAMES[kind]} {size}")
-    with torch.no_grad(), seeded(run.seed):
-        z = torch.randn(SAMPLES, 2).to(run.device)
-        x, log_det = _push(model, z, (0.0, 1.0))
-    return float((_normal(z) - log_det - target(x)).mean()) + flow_targets.log_normalizer(target), histogram(
-        x
-    )
+    model = trainer.fit(name, kind, size, loss)
+    with torch.no_grad(), seeded(trainer.seed):
+        x, log_q = _sample(model, torch.randn(SAMPLES, 2).to(trainer.device))
+    return float((log_q - target(x)).mean()) + log_normalizer(target), histogram(x)
 
 
-def density_matching(run: _Run) -> tuple[dict[str, Any], Images]:
-    results: dict[str, Any] = {}
+def density_matching(trainer: _Trainer) -> tuple[dict[str, Any], Images]:
+    results: dict[str, Any] = {name: {kind: {} for kind in NAMES} for name in ENERGIES}
     images: Images = {}
     for name, target in ENERGIES.items():
-        truth = (target(square_grid(REACH, SIDE)) - flow_targets.log_normalizer(target)).exp()
-        results[name], images[name] = {kind: {} for kind in NAMES}, {"target": truth.numpy()}
+        images[name] = {"target": _image(target(_GRID) - log_normalizer(target))}
         for kind, letter in zip(NAMES, "MK", strict=True):
             for size in WIDTHS:
                 label = f"{NAMES[kind]}, {letter} = {size}"
-                results[name][kind][str(size)], images[name][label] = _match(run, kind, size, name, target)
+                results[name][kind][str(size)], images[name][label] = _match(trainer, name, kind, size)
     return results, images
 
 
-def _fit_data(run: _Run, kind: str, name: str) -> nn.Module:
-    model = run.build(kind, WIDEST)
+def _fit_data(trainer: _Trainer, name: str, kind: str) -> nn.Module:
+    def loss(model: nn.Module, batch: Minibatch, _: float) -> Tensor:
+        return -_log_prob(model, draw(name, batch.rand(), batch.randn(2)).to(trainer.device))
 
-    def loss(batch: Minibatch, _: float) -> Tensor:
-        return -_log_prob(model, draw(name, batch.rand(), batch.randn(2)).to(run.device))
-
-    run.fit(model, loss, f"{name}, {NAMES[kind]} {WIDEST}")
-    return model
+    return trainer.fit(name, kind, WIDEST, loss)
 
 
-def maximum_likelihood(run: _Run) -> tuple[dict[str, Any], Images, Images]:
+def maximum_likelihood(trainer: _Trainer) -> tuple[dict[str, Any], Images, Images]:
     """The test NLL of each model, their densities, and each CNF's density and samples through time."""
     results: dict[str, Any] = {}
     images: Images = {}
     history: Images = {}
-    grid = square_grid(REACH, SIDE).flatten(0, 1)
-
-    def image(log_prob: Tensor) -> np.ndarray:
-        return log_prob.exp().reshape(SIDE, SIDE).cpu().numpy()
-
+    grid = _GRID.to(trainer.device)
     for name in CURVES:
-        models = {kind: _fit_data(run, kind, name) for kind in NAMES}
-        with torch.no_grad(), seeded(run.seed):
+        models = {kind: _fit_data(trainer, name, kind) for kind in NAMES}
+        with torch.no_grad(), seeded(trainer.seed):
             test = draw(name, torch.rand(TEST_POINTS), torch.randn(TEST_POINTS, 2))
-            results[name] = {"truth": -float(flow_targets.true_log_prob(name, test).mean())}
-            images[name] = {"target": image(flow_targets.true_log_prob(name, grid))}
+            results[name] = {"truth": -float(true_log_prob(name, test).mean())}
+            images[name] = {"target": _image(true_log_prob(name, _GRID))}
             for kind, model in models.items():
-                results[name][kind] = -float(_log_prob(model, test.to(run.device)).mean())
-                images[name][NAMES[kind]] = image(_log_prob(model, grid.to(run.device)))
+                results[name][kind] = -float(_log_prob(model, test.to(trainer.device)).mean())
+                images[name][NAMES[kind]] = _image(_log_prob(model, grid))
             flow = models["cnf"]
             assert isinstance(flow, CNF)
-            densities = [_log_prob(flow, grid.to(run.device), t) for t in TIMES]
-            samples = flow.transport(flow.sample_noise(SAMPLES), TIMES).points
-        labels = [f"t = {t:g}" for t in TIMES]
-        history[f"{name}: density"] = dict(zip(labels, map(image, densities), strict=True))
-        history[f"{name}: samples"] = dict(zip(labels, map(histogram, samples), strict=True))
+            history[f"{name}: density"] = {f"t = {t:g}": _image(_log_prob(flow, grid, t)) for t in TIMES}
+            samples = zip(TIMES, flow.transport(flow.sample_noise(SAMPLES), TIMES).points, strict=True)
+            history[f"{name}: samples"] = {f"t = {t:g}": histogram(points) for t, points in samples}
         results[name]["backend"] = flow.backend
     return results, images, history
 
@@ -160,27 +156,20 @@ def _print_tables(matching: dict[str, Any], likelihood: dict[str, Any], budget: 
         print(f"{name:<26}" + "".join(f"{scores[kind]:8.3f}" for kind in ("cnf", "planar", "truth")))
 
 
-def run(
-    out: Path, *, data: Path | None, steps: int | None, seed: int, device: torch.device, full: bool = False
-) -> dict[str, Any]:
+def run(out: Path, *, steps: int | None, seed: int, device: torch.device, full: bool) -> dict[str, Any]:
     """Runs both experiments. `steps` is for every model; `full` is the paper's budget."""
     budget = Budget(steps, steps) if steps else FULL if full else DEFAULT
-    matching, matched = density_matching(_Run(budget, seed, device))
-    likelihood, fitted, history = maximum_likelihood(_Run(budget, seed, device))
-    pictures = {
-        "density-matching": flow_pictures.gallery(matched, f"Density matching. {budget}"),
-        "loss-against-width": flow_pictures.loss_against_width(matching, WIDTHS, str(budget)),
-        "maximum-likelihood": flow_pictures.gallery(fitted, str(budget).replace(", ", ",\n")),
-        "through-time": flow_pictures.gallery(
-            history, f"CNFs of width {WIDEST}, {budget.cnf:,} steps", False
-        ),
-    }
-    for name, picture in pictures.items():
-        write_bytes(out / f"{name}.png", picture)
+    matching, matched = density_matching(_Trainer(budget, seed, device))
+    likelihood, fitted, history = maximum_likelihood(_Trainer(budget, seed, device))
+    write_bytes(out / "density-matching.png", gallery(matched, f"Density matching. {budget}"))
+    write_bytes(out / "loss-against-width.png", loss_against_width(matching, WIDTHS, str(budget)))
+    write_bytes(out / "maximum-likelihood.png", gallery(fitted, str(budget).replace(", ", ",\n")))
+    title = f"CNFs of width {WIDEST}, {budget.cnf:,} steps"
+    write_bytes(out / "through-time.png", gallery(history, title, common_scale=False))
     _print_tables(matching, likelihood, budget)
     return {
-        "steps": asdict(budget),
-        "paper_steps": asdict(FULL),
+        "steps": budget._asdict(),
+        "paper_steps": FULL._asdict(),
         "batch_size": BATCH,
         "seed": seed,
         "density_matching_kl": matching,

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from torch import Tensor
 
 from odeflow.workflows.plots import BLUE, ORANGE, panels, png
@@ -21,18 +20,14 @@ def histogram(points: Tensor) -> np.ndarray:
     return counts / (len(points) * (2 * REACH / SIDE) ** 2)
 
 
-def _show(panel: Axes, density: np.ndarray, top: float | None = None) -> None:
-    panel.imshow(density, origin="lower", cmap="magma", vmin=0, vmax=top)
-    panel.set(xticks=[], yticks=[])
-
-
 def gallery(rows: Mapping[str, Mapping[str, np.ndarray]], title: str, common_scale: bool = True) -> bytes:
     """Densities by row and by column. With `common_scale`, a row's colours are set by its first."""
     with panels(len(rows), len(next(iter(rows.values()))), (1.6, 1.7)) as (figure, axes):
         for line, (name, densities) in zip(axes, rows.items(), strict=True):
             top = 1.25 * next(iter(densities.values())).max() if common_scale else None
             for panel, (label, density) in zip(line, densities.items(), strict=True):
-                _show(panel, density, top)
+                panel.imshow(density, origin="lower", cmap="magma", vmin=0, vmax=top)
+                panel.set(xticks=[], yticks=[])
                 panel.set_title(label, fontsize=9)
             line[0].set_ylabel(name)
         figure.suptitle(title, fontsize=9)

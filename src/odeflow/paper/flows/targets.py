@@ -46,27 +46,28 @@ def square_grid(reach: float, side: int) -> Tensor:
     return torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1)
 
 
-def log_normalizer(log_density: LogDensity) -> float:
+def log_normalizer(log_density: LogDensity, reach: float = 8.0, side: int = 400) -> float:
     """log Z by the midpoint rule."""
-    reach, side = 8.0, 400
-    return float(log_density(square_grid(reach, side).double()).logsumexp((0, 1))) + 2 * math.log(
-        2 * reach / side
-    )
+    log_sum = log_density(square_grid(reach, side).double()).logsumexp((0, 1))
+    return float(log_sum) + 2 * math.log(2 * reach / side)
 
 
 def _circles(s: Tensor) -> Tensor:
-    angle, radius = 4 * math.pi * s, torch.where(s < 0.5, 1.0, 0.5)
+    angle = 4 * math.pi * s
+    radius = torch.where(s < 0.5, 1.0, 0.5)
     return radius[:, None] * torch.stack([angle.cos(), angle.sin()], 1)
 
 
 def _moons(s: Tensor) -> Tensor:
-    angle, side = 2 * math.pi * s, torch.where(s < 0.5, 1.0, -1.0)
+    angle = 2 * math.pi * s
+    side = torch.where(s < 0.5, 1.0, -1.0)
     return torch.stack([angle.cos() - 0.5 * side, angle.sin() - 0.25 * side], 1)
 
 
 CURVES = {"two circles": _circles, "two moons": _moons}
 """Each takes a uniform number to a point. The data are those points, with noise and enlarged."""
-_NOISE, _SCALE = 0.06, 2.0
+_NOISE = 0.06
+_SCALE = 2.0
 
 
 def draw(name: str, uniform: Tensor, normal: Tensor) -> Tensor:
@@ -76,6 +77,7 @@ def draw(name: str, uniform: Tensor, normal: Tensor) -> Tensor:
 
 def true_log_prob(name: str, x: Tensor) -> Tensor:
     """The log-density of what `draw` gives, by quadrature along the curves."""
-    nodes, scale = _SCALE * CURVES[name]((torch.arange(512) + 0.5) / 512), _SCALE * _NOISE
+    nodes = _SCALE * CURVES[name]((torch.arange(512) + 0.5) / 512)
+    scale = _SCALE * _NOISE
     kernels = _bump(torch.cdist(x, nodes), scale).logsumexp(-1)
     return kernels - math.log(2 * math.pi * scale**2 * len(nodes))

@@ -1,7 +1,6 @@
 """Two maps that need paths to cross, and how extra dimensions help (Dupont, Doucet and Teh 2019)."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from matplotlib.axes import Axes
@@ -9,11 +8,12 @@ from torch import Tensor, nn
 
 from odeflow import plots
 from odeflow.nn.block import ODEBlock
-from odeflow.problem.solution import Stats
 from odeflow.workflows.plots import BLUE, ORANGE, panels, png
 from odeflow.workflows.training.loop import Minibatch, Plan, cosine, seeded, train
 
-STEPS, BATCH, TEST_POINTS, DRAWN = 1000, 128, 20_000, 80
+BATCH = 128
+TEST_POINTS = 20_000
+DRAWN = 80
 
 
 def _swap(uniform: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,23 +24,18 @@ def _swap(uniform: Tensor) -> tuple[Tensor, Tensor]:
 
 def _spheres(uniform: Tensor) -> tuple[Tensor, Tensor]:
     """In the plane: a disc of radius 0.5 goes to -1, and the ring from 1 to 1.5 around it goes to 1."""
-    outer, angle = uniform[:, 0] < 0.5, 2 * torch.pi * uniform[:, 2]
+    outer = uniform[:, 0] < 0.5
+    angle = 2 * torch.pi * uniform[:, 2]
     radius = outer + 0.5 * uniform[:, 1]
     return radius[:, None] * torch.stack([angle.cos(), angle.sin()], 1), 2.0 * outer - 1
 
 
-class Task(NamedTuple):
-    """`draw` makes inputs and targets from `[n, 3]` uniform numbers."""
-
-    draw: Callable[[Tensor], tuple[Tensor, Tensor]]
-    features: int
-
-
-TASKS = {"swap": Task(_swap, 1), "spheres": Task(_spheres, 2)}
+TASKS = {"swap": _swap, "spheres": _spheres}
+"""Each makes inputs and targets from `[n, 3]` uniform numbers."""
 AUGMENTS = {"plain": 0, "augmented": 1}
 
 
-class Map(nn.Module):
+class FlowRegressor(nn.Module):
     """The first coordinate of a flow's end. A linear readout would do the swap by its sign alone."""
 
     def __init__(self, features: int, augment: int) -> None:
@@ -57,52 +52,55 @@ class Map(nn.Module):
         return self.block(x)[:, 0]
 
 
-def _fit(task: Task, augment: int, plan: Plan, device: torch.device) -> tuple[Map, list[Stats]]:
-    with seeded(plan.seed):
-        model, history = Map(task.features, augment).to(device), []
+def _fit(model: FlowRegressor, name: str, plan: Plan, device: torch.device) -> list[int]:
+    """Returns the NFE of each step."""
+    history = []
 
     def loss(batch: Minibatch) -> Tensor:
-        x, target = task.draw(batch.rand(3).to(device))
+        x, target = TASKS[name](batch.rand(3).to(device))
         errors = (model(x) - target).square()
         assert model.block.stats is not None
-        history.append(model.block.stats)
+        history.append(model.block.stats.nfe)
         return errors
 
     train(model, loss, BATCH, plan)
-    return model, history
+    return history
 
 
 @torch.no_grad()
-def _score(model: Map, x: Tensor, target: Tensor, history: list[Stats]) -> dict[str, float]:
-    output, late = model(x), history[-max(1, len(history) // 10) :]
+def _score(model: FlowRegressor, x: Tensor, target: Tensor, history: list[int]) -> dict[str, float]:
+    output = model(x)
+    late = history[-max(1, len(history) // 10) :]
     return {
         "test_mse": (output - target).square().mean().item(),
         "wrong_sign_%": 100 * (output * target <= 0).cpu().double().mean().item(),
-        "nfe": sum(stats.nfe for stats in late) / len(late),
+        "nfe": sum(late) / len(late),
     }
 
 
-def _draw_paths(panel: Axes, model: Map, x: Tensor, target: Tensor) -> None:
+def _draw_paths(panel: Axes, model: FlowRegressor, x: Tensor, target: Tensor) -> None:
     start = nn.functional.pad(x, (0, model.block.augment))
     colors = [BLUE if value > 0 else ORANGE for value in target]
-    dims = (0, -1 % start.shape[1]) if start.shape[1] > 1 else (0,)
+    dims = sorted({0, start.shape[1] - 1})
     plots.trajectories(model.field, start, [0, 1], dims=dims, colors=colors, ax=panel)
 
 
-def compare(name: str, steps: int | None, seed: int, device: torch.device) -> tuple[dict[str, Any], bytes]:
+def compare(name: str, steps: int, seed: int, device: torch.device) -> tuple[dict[str, Any], bytes]:
     """Trains a plain and an augmented block on a task. NFE is the mean over the last tenth of training."""
-    task, steps, rows = TASKS[name], steps or STEPS, {}
+    rows = {}
     with seeded(seed):
-        x, target = task.draw(torch.rand(TEST_POINTS, 3).to(device))
+        x, target = TASKS[name](torch.rand(TEST_POINTS, 3).to(device))
     with panels(1, 3, (3.4, 3.0)) as (figure, axes):
         *pictures, work = axes[0]
         for panel, (kind, augment) in zip(pictures, AUGMENTS.items(), strict=True):
+            with seeded(seed):
+                model = FlowRegressor(x.shape[1], augment).to(device)
             plan = Plan(steps, BATCH, seed, 1e-2, cosine(steps), clip=1.0, label=f"{name}, {kind}")
-            model, history = _fit(task, augment, plan, device)
+            history = _fit(model, name, plan, device)
             rows[kind] = _score(model, x, target, history)
             _draw_paths(panel, model, x[:DRAWN], target[:DRAWN])
             panel.set_title(f"{kind}: mean squared error {rows[kind]['test_mse']:.2g}")
-            work.plot([stats.nfe for stats in history], color="k" if augment else "0.6", label=kind)
+            work.plot(history, color="k" if augment else "0.6", label=kind)
         work.set(xlabel="training step", ylabel="forward NFE", ylim=(0, None))
         work.legend()
         figure.suptitle(f"{name}: y[0] should end at 1 on the blue paths, and at -1 on the orange ones")

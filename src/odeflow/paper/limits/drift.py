@@ -13,16 +13,20 @@ from odeflow.problem.errors import DriftWarning
 from odeflow.solve import solve
 from odeflow.workflows.plots import BLUE, GREY, ORANGE, panels, png
 
-RATES, SHOWN = (0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5), 1
-ELIMINATION, DOSE = 0.1, 1.0
+RATES = (0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5)
+SHOWN = 1
+ELIMINATION = 0.1
+DOSE = 1.0
 _HOURS = torch.linspace(0, 24, 241, dtype=torch.float64)
 _START = torch.tensor([DOSE, 0], dtype=torch.float64)
 
 
 def exact_gradient(absorption: float) -> float:
     """The derivative of the last amount in the blood by the rate of elimination, from Bateman's function."""
-    end, gap = _HOURS[-1].item(), absorption - ELIMINATION
-    slow, fast = math.exp(-ELIMINATION * end), math.exp(-absorption * end)
+    end = _HOURS[-1].item()
+    gap = absorption - ELIMINATION
+    slow = math.exp(-ELIMINATION * end)
+    fast = math.exp(-absorption * end)
     return DOSE * absorption * ((slow - fast) / gap**2 - end * slow / gap)
 
 
@@ -51,13 +55,11 @@ def guarded_gradient(absorption: float) -> tuple[float, bool]:
 
 def drift() -> tuple[dict[str, Any], bytes]:
     """Each gradient by the rate of absorption, per hour."""
-    guarded = {rate: guarded_gradient(rate) for rate in RATES}
-    rows: dict[str, dict[float, float]] = {
-        "exact": {rate: exact_gradient(rate) for rate in RATES},
-        "plain": {rate: plain_gradient(rate)[0] for rate in RATES},
-        "guarded": {rate: gradient for rate, (gradient, _) in guarded.items()},
-        "warned": {rate: warned for rate, (_, warned) in guarded.items()},
-    }
+    rows: dict[str, dict[float, float]] = {"exact": {}, "plain": {}, "guarded": {}, "warned": {}}
+    for rate in RATES:
+        rows["exact"][rate] = exact_gradient(rate)
+        rows["plain"][rate] = plain_gradient(rate)[0]
+        rows["guarded"][rate], rows["warned"][rate] = guarded_gradient(rate)
     return rows, _picture(rows, *plain_gradient(SHOWN)[1:])
 
 

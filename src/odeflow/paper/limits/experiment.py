@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from odeflow.paper.limits import crossing as limit_crossing
-from odeflow.paper.limits import drift as limit_drift
+from odeflow.paper.limits.crossing import TASKS, compare
+from odeflow.paper.limits.drift import drift
 from odeflow.paper.memory import peak_megabytes
 from odeflow.solve import solve
 from odeflow.workflows.atomic import write_bytes
 from odeflow.workflows.plots import GREY, panels, png
 from odeflow.workflows.training.loop import seeded
 
-EULER_STEPS, DEPTHS = (1, 4, 16, 100, 1000), (10, 30, 100, 300, 1000)
+EULER_STEPS = (1, 4, 16, 100, 1000)
+DEPTHS = (10, 30, 100, 300, 1000)
+STEPS = 1000
 GRADIENTS = ("backprop", "checkpoint", "adjoint")
 
 
@@ -25,7 +27,8 @@ def _rotation(t: Tensor, h: Tensor) -> Tensor:
 
 def euler() -> tuple[dict[str, Any], bytes]:
     """Residual blocks are Euler's steps: as they shrink, the path closes on the circle that the ODE keeps."""
-    start, paths = torch.tensor([1, 0], dtype=torch.float64), {}
+    start = torch.tensor([1, 0], dtype=torch.float64)
+    paths = {}
     for count in EULER_STEPS:
         times = torch.linspace(0, 1, count + 1, dtype=torch.float64)
         paths[count] = solve(_rotation, start, times, method="euler", step_size=1 / count).ys
@@ -68,23 +71,14 @@ def memory(seed: int, device: torch.device) -> tuple[dict[str, Any], bytes]:
         return peaks, png(figure)
 
 
-def run(
-    out: Path, *, data: Path | None, steps: int | None, seed: int, device: torch.device
-) -> dict[str, Any]:
+def run(out: Path, *, steps: int | None, seed: int, device: torch.device) -> dict[str, Any]:
     """Runs the four demonstrations. `steps` is for the networks that learn the swap and the spheres."""
-    parts = {
-        "euler": euler(),
-        "memory": memory(seed, device),
-        "drift": limit_drift.drift(),
-        **{task: limit_crossing.compare(task, steps, seed, device) for task in limit_crossing.TASKS},
-    }
+    steps = steps or STEPS
+    parts = {"euler": euler(), "memory": memory(seed, device), "drift": drift()}
+    parts |= {task: compare(task, steps, seed, device) for task in TASKS}
     for name, (rows, picture) in parts.items():
         write_bytes(out / f"{name}.png", picture)
-        _print_table(name, rows)
-    return {name: rows for name, (rows, _) in parts.items()} | {"steps": steps or limit_crossing.STEPS}
-
-
-def _print_table(title: str, rows: dict[str, dict[Any, float]]) -> None:
-    print(f"\n{title:<16}" + "".join(f"{column:>14}" for column in next(iter(rows.values()))))
-    for name, row in rows.items():
-        print(f"{name:<16}" + "".join(f"{value:14.4g}" for value in row.values()))
+        print(f"\n{name:<16}" + "".join(f"{column:>14}" for column in next(iter(rows.values()))))
+        for label, row in rows.items():
+            print(f"{label:<16}" + "".join(f"{value:14.4g}" for value in row.values()))
+    return {name: rows for name, (rows, _) in parts.items()} | {"steps": steps}

@@ -43,7 +43,7 @@ class Digits(NamedTuple):
         return self.images[rows].to(device)[:, None] / 255
 
 
-class Dataset(NamedTuple):
+class Mnist(NamedTuple):
     """`is_original` says whether all four files are MNIST's own."""
 
     training: Digits
@@ -51,7 +51,7 @@ class Dataset(NamedTuple):
     is_original: bool
 
 
-def load(folder: Path | None) -> Dataset:
+def load(folder: Path | None) -> Mnist:
     """Reads the files in `folder`. Without one, downloads them into the cache, once."""
     paths = {name: _find(folder, name) if folder else _download(name) for name in SHA256}
     contents = {name: _read(path) for name, path in paths.items()}
@@ -64,7 +64,7 @@ def load(folder: Path | None) -> Dataset:
             OdeflowWarning,
             stacklevel=2,
         )
-    return Dataset(training, test, not others)
+    return Mnist(training, test, not others)
 
 
 def _is_original(name: str, content: bytes) -> bool:
@@ -83,7 +83,8 @@ def _find(folder: Path, name: str) -> Path:
 
 
 def _download(name: str) -> Path:
-    path, url = cache_directory() / "mnist" / name, f"{MIRROR}{name}.gz"
+    path = cache_directory() / "mnist" / name
+    url = f"{MIRROR}{name}.gz"
     if path.is_file() and _is_original(name, path.read_bytes()):
         return path
     remedy = "Try again, or put MNIST's four IDX files in a folder and pass it as --data."
@@ -127,7 +128,8 @@ def _array(path: Path, content: bytes, kind: str, item: tuple[int, ...]) -> Tens
 
 
 def _digits(part: str, paths: dict[str, Path], contents: dict[str, bytes]) -> Digits:
-    first, second = f"{part}-images-idx3-ubyte", f"{part}-labels-idx1-ubyte"
+    first = f"{part}-images-idx3-ubyte"
+    second = f"{part}-labels-idx1-ubyte"
     images = _array(paths[first], contents[first], "images", (SIDE, SIDE))
     labels = _array(paths[second], contents[second], "labels", ())
     if len(images) != len(labels):

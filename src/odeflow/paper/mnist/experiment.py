@@ -7,12 +7,11 @@ import torch
 from torch import nn
 
 from odeflow.paper.memory import peak_megabytes
-from odeflow.paper.mnist import data as mnist_data
-from odeflow.paper.mnist import pictures as mnist_pictures
-from odeflow.paper.mnist import tolerance as mnist_tolerance
-from odeflow.paper.mnist.data import Digits
+from odeflow.paper.mnist import pictures
+from odeflow.paper.mnist.data import Digits, load
 from odeflow.paper.mnist.models import METHODS, NAMES, Classifier
-from odeflow.paper.mnist.training import BATCH, Schedule, fit
+from odeflow.paper.mnist.tolerance import IMAGES, sweep
+from odeflow.paper.mnist.training import BATCH, Regimen, fit
 from odeflow.problem.errors import ModelError
 from odeflow.workflows.atomic import write_bytes
 from odeflow.workflows.training.checkpoints import Progress
@@ -43,22 +42,22 @@ def run(
 ) -> dict[str, Any]:
     """Trains the four networks, then measures them in the main process."""
     paths = {name: out / f"{name}.checkpoint" for name in NAMES}
-    dataset = mnist_data.load(data)
+    training, test, is_original = load(data)
     _clear(list(paths.values()), resume, overwrite)
-    training, test, fitted = dataset.training, dataset.test, {}
+    fitted = {}
     with process_group(device):
         for name, path in paths.items():
-            schedule = Schedule.of(name, len(training.labels), steps, full)
-            fitted[name] = fit(name, training, schedule, seed, device, path, resume)
+            regimen = Regimen.of(name, len(training.labels), steps, full)
+            fitted[name] = fit(name, training, regimen, seed, device, path, resume)
         if not is_main():
             return {}
     rows = {name: _measure(*fitted[name], test, device) for name in NAMES}
     results = {key: {name: row[key] for name, row in rows.items()} for key in COLUMNS}
-    write_bytes(out / "table-1.png", mnist_pictures.table(results, PUBLISHED))
-    epoch = len(training.labels) / schedule.batch_size
+    write_bytes(out / "table-1.png", pictures.table(results, PUBLISHED))
+    epoch = len(training.labels) / regimen.batch_size
     figure = _figure_3(out, *fitted["odenet"], epoch, test, device)
     _print_table(rows)
-    notes = {"schedule": "full" if full else "short", "seed": seed, "original_data": dataset.is_original}
+    notes = {"schedule": "full" if full else "short", "seed": seed, "original_data": is_original}
     return {**results, "published_test_error_percent": PUBLISHED, **figure, **notes}
 
 
@@ -79,9 +78,9 @@ def _measure(model: nn.Module, progress: Progress, test: Digits, device: torch.d
     with torch.no_grad():
         batches = test.pixels(slice(None), device).split(BATCH)
         guesses = torch.cat([model(images).argmax(1).cpu() for images in batches])
-    images, labels = batches[0], test.labels[:BATCH].to(device)
+    labels = test.labels[:BATCH].to(device)
     model.zero_grad()
-    memory = peak_megabytes(lambda: nn.functional.cross_entropy(model(images), labels).backward(), device)
+    memory = peak_megabytes(lambda: nn.functional.cross_entropy(model(batches[0]), labels).backward(), device)
     stats = getattr(getattr(model, "body", None), "stats", None)
     return {
         "test_error_percent": 100 * int((guesses != test.labels).sum()) / len(guesses),
@@ -99,12 +98,12 @@ def _figure_3(
 ) -> dict[str, Any]:
     """`epoch` is the number of steps in one."""
     assert isinstance(model, Classifier)
-    settings = mnist_tolerance.sweep(model, test, device)
+    settings = sweep(model, test, device)
     growth = {"epoch": [step / epoch for step, _ in progress.observations]}
     growth |= {method: [nfe[method] for _, nfe in progress.observations] for method in METHODS}
-    images = min(mnist_tolerance.IMAGES, len(test.labels))
-    write_bytes(out / "figure-3.png", mnist_pictures.figure_3(settings, growth))
-    write_bytes(out / "accuracy-against-tolerance.png", mnist_pictures.accuracy(settings, images))
+    images = min(IMAGES, len(test.labels))
+    write_bytes(out / "figure-3.png", pictures.figure_3(settings, growth))
+    write_bytes(out / "accuracy-against-tolerance.png", pictures.accuracy(settings, images))
     rows = [setting._asdict() | {"few": setting.few._asdict()} for setting in settings]
     return {"tolerances": rows, "nfe_during_training": growth}
 

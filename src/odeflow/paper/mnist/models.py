@@ -6,7 +6,8 @@ from odeflow.gradients.adjoint import Adjoint
 from odeflow.nn.block import ODEBlock
 from odeflow.paper.mnist.data import SIDE
 
-WIDTH, TOLERANCE = 64, 1e-3
+WIDTH = 64
+TOLERANCE = 1e-3
 NAMES = {"mlp": "MLP", "resnet": "ResNet", "rknet": "RK-Net", "odenet": "ODE-Net"}
 METHODS = {"dopri5": "Runge-Kutta", "adams": "Adams"}
 

@@ -10,8 +10,6 @@ from odeflow.paper.mnist.models import METHODS, NAMES
 from odeflow.paper.mnist.tolerance import Setting
 from odeflow.workflows.plots import BLUE, GREY, ORANGE, panels, png
 
-_COLOURS = dict(zip(METHODS, (BLUE, ORANGE), strict=True))
-
 
 def table(results: Mapping[str, Any], published: Mapping[str, float]) -> bytes:
     titles = {
@@ -31,8 +29,8 @@ def table(results: Mapping[str, Any], published: Mapping[str, float]) -> bytes:
 
 
 def _by_method(settings: Sequence[Setting]) -> Iterator[tuple[list[Setting], dict[str, Any]]]:
-    for method, label in METHODS.items():
-        style = {"color": _COLOURS[method], "label": label, "marker": "o", "markersize": 4}
+    for (method, label), colour in zip(METHODS.items(), (BLUE, ORANGE), strict=True):
+        style = {"color": colour, "label": label, "marker": "o", "markersize": 4}
         yield [setting for setting in settings if setting.method == method], style
 
 
@@ -42,7 +40,8 @@ def _backward_against_forward(panel: Axes, settings: Sequence[Setting]) -> None:
     panel.plot([], [], color=GREY, label="Algorithm 1 as written")
     panel.plot([], [], "--", color=GREY, label="odeflow's adjoint")
     for own, style in _by_method(settings):
-        forward, style["label"] = [s.few.nfe for s in own], None
+        forward = [s.few.nfe for s in own]
+        style["label"] = None
         panel.loglog(forward, [s.few.plain_nfe for s in own], **style)
         panel.loglog(forward, [s.few.guarded_nfe or math.nan for s in own], linestyle="--", **style)
     panel.set(title="(c)", xlabel="forward NFE", ylabel="backward NFE")

@@ -2,10 +2,10 @@
 
 import copy
 import itertools
-import statistics
 import time
 import warnings
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -22,7 +22,9 @@ from odeflow.problem.errors import DriftWarning
 from odeflow.workflows.training.progress import progress_bar
 
 TOLERANCES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
-REFERENCE, IMAGES, FEW = 1e-7, 16 * BATCH, 16
+REFERENCE = 1e-7
+IMAGES = 16 * BATCH
+FEW = 16
 
 
 class Gradients(NamedTuple):
@@ -56,29 +58,26 @@ class Setting(NamedTuple):
 def _reference(model: Classifier, few: Tensor, labels: Tensor) -> list[Tensor]:
     device = float64_device(few.device)
     double = copy.deepcopy(model).to(device).double()
-    return _differentiate(
-        block(double.field, "dopri5", REFERENCE), double.head, in_float64(few), labels.to(device)
-    )
+    flow = block(double.field, "dopri5", REFERENCE)
+    return _differentiate(flow, double.head, in_float64(few), labels.to(device))
 
 
 def sweep(model: Classifier, test: Digits, device: torch.device) -> list[Setting]:
     """Every method at every tolerance, on the first `IMAGES` test images."""
     with torch.no_grad():
         batches = [model.stem(images) for images in test.pixels(slice(IMAGES), device).split(BATCH)]
-    few, labels = batches[0][:FEW], test.labels[:FEW].to(device)
+    few = batches[0][:FEW]
+    labels = test.labels[:FEW].to(device)
     exact = _reference(model, few, labels)
     settings = []
-    bar = progress_bar("tolerances", len(METHODS) * len(TOLERANCES))
-    for method, tolerance in itertools.product(METHODS, TOLERANCES):
-        flow = block(model.field, method, tolerance, Adjoint(seminorm=True))
-        guesses, nfe, seconds = zip(*(_classify(flow, model.head, batch) for batch in batches), strict=True)
-        wrong = 100 * (torch.cat(guesses) != test.labels[:IMAGES]).double().mean().item()
-        medians = statistics.median(nfe), statistics.median(seconds)
-        settings.append(
-            Setting(method, tolerance, *medians, wrong, _compare(flow, model, few, labels, exact))
-        )
-        bar.update()
-    bar.close()
+    with progress_bar("tolerances", len(METHODS) * len(TOLERANCES)) as bar:
+        for method, tolerance in itertools.product(METHODS, TOLERANCES):
+            flow = block(model.field, method, tolerance, Adjoint(seminorm=True))
+            guesses, nfe, seconds = zip(*(_classify(flow, model.head, x) for x in batches), strict=True)
+            wrong = 100 * (torch.cat(guesses) != test.labels[:IMAGES]).double().mean().item()
+            gradients = _compare(flow, model, few, labels, exact)
+            settings.append(Setting(method, tolerance, median(nfe), median(seconds), wrong, gradients))
+            bar.update()
     return settings
 
 
@@ -101,7 +100,8 @@ def _compare(
     flow: ODEBlock, model: Classifier, few: Tensor, labels: Tensor, exact: list[Tensor]
 ) -> Gradients:
     with torch.no_grad():  # As in the paper: without the checks that a solve makes for a gradient's sake.
-        end, forward = flow(few), flow.stats
+        end = flow(few)
+    forward = flow.stats
     with warnings.catch_warnings(record=True, action="always", category=DriftWarning) as caught:
         _, cotangent, *guarded = _differentiate(flow, model.head, few, labels)
     assert forward is not None and flow.stats is not None

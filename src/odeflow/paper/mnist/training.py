@@ -12,12 +12,15 @@ from odeflow.paper.mnist.models import METHODS, TOLERANCE, Classifier, block, bu
 from odeflow.workflows.training.checkpoints import Progress
 from odeflow.workflows.training.loop import Checkpoint, Minibatch, Plan, cosine, fingerprint, seeded, train
 
-BATCH, SHORT_BATCH, PROBES = 128, 64, 40
+BATCH = 128
+SHORT_BATCH = 64
+PROBES = 40
 EPOCHS = {"mlp": 15, "resnet": 1.5, "rknet": 1.5, "odenet": 1.5}
-PAPER_EPOCHS, PAPER_DROPS = 160, (60, 100, 140)
+PAPER_EPOCHS = 160
+PAPER_DROPS = (60, 100, 140)
 
 
-class Schedule(NamedTuple):
+class Regimen(NamedTuple):
     """The paper's schedule if `full`, else a short one: Adam at a cosine rate, with smaller shifts."""
 
     steps: int
@@ -25,7 +28,7 @@ class Schedule(NamedTuple):
     full: bool
 
     @classmethod
-    def of(cls, name: str, images: int, steps: int | None, full: bool) -> "Schedule":
+    def of(cls, name: str, images: int, steps: int | None, full: bool) -> "Regimen":
         epochs, batch_size = (PAPER_EPOCHS, BATCH) if full else (EPOCHS[name], SHORT_BATCH)
         return cls(steps or math.ceil(epochs * images / batch_size), batch_size, full)
 
@@ -33,16 +36,12 @@ class Schedule(NamedTuple):
     def padding(self) -> int:
         return 4 if self.full else 1
 
-    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
-        return torch.optim.SGD(model.parameters(), momentum=0.9) if self.full else None
-
     def plan(self, seed: int, label: str) -> Plan:
         def staircase(step: int) -> float:
             return 0.1 ** sum(step * PAPER_EPOCHS >= epoch * self.steps for epoch in PAPER_DROPS)
 
-        rate, schedule = (
-            (0.1, staircase) if self.full else (3e-3, cosine(self.steps, min(50, self.steps // 10 + 1)))
-        )
+        rate = 0.1 if self.full else 3e-3
+        schedule = staircase if self.full else cosine(self.steps, min(50, self.steps // 10 + 1))
         every = math.ceil(self.steps / PROBES)
         return Plan(self.steps, self.batch_size, seed, rate, schedule, check_every=every, label=label)
 
@@ -63,17 +62,16 @@ def nfe_on(model: Classifier, images: Tensor, method: str) -> int:
 
 
 def fit(
-    name: str, digits: Digits, schedule: Schedule, seed: int, device: torch.device, path: Path, resume: bool
+    name: str, digits: Digits, regimen: Regimen, seed: int, device: torch.device, path: Path, resume: bool
 ) -> tuple[nn.Module, Progress]:
     """Trains one network, with its checkpoint at `path`. The ODE-Net's NFE is noted as it goes."""
     with seeded(seed):
         model = build(name).to(device)
 
     def loss(batch: Minibatch) -> Tensor:
-        images = cropped(digits.pixels(batch.rows, device), schedule.padding, batch.rand(2))
-        return nn.functional.cross_entropy(
-            model(images), digits.labels[batch.rows].to(device), reduction="sum"
-        )
+        images = cropped(digits.pixels(batch.rows, device), regimen.padding, batch.rand(2))
+        labels = digits.labels[batch.rows].to(device)
+        return nn.functional.cross_entropy(model(images), labels, reduction="sum")
 
     def observe() -> dict[str, float]:
         assert isinstance(model, Classifier)
@@ -84,8 +82,8 @@ def fit(
         model,
         loss,
         len(digits.labels),
-        schedule.plan(seed, name),
-        optimizer=schedule.optimizer(model),
+        regimen.plan(seed, name),
+        optimizer=torch.optim.SGD(model.parameters(), momentum=0.9) if regimen.full else None,
         observe=observe if name == "odenet" else None,
-        checkpoint=Checkpoint(path, fingerprint(name, *digits, schedule, seed), resume),
+        checkpoint=Checkpoint(path, fingerprint(name, *digits, *regimen, seed), resume),
     )

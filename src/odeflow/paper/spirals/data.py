@@ -8,7 +8,9 @@ from torch import Tensor
 
 from odeflow.nn.latent.batch import SeriesBatch
 
-GRID, WINDOW, NOISE = 500, 100, 0.3
+GRID = 500
+WINDOW = 100
+NOISE = 0.3
 SCALE = 3.0  # the networks see positions divided by this, and a window as one unit of time
 
 
@@ -16,7 +18,8 @@ def position(index: Tensor, clockwise: Tensor) -> Tensor:
     """The noise-free point at a grid index, which need not be whole."""
     t = index * 6 * math.pi / (GRID - 1)
     s = 6 * math.pi + 1 - t
-    angle, radius = torch.where(clockwise, s, t), torch.where(clockwise, 15 / s, 0.3 * t)
+    angle = torch.where(clockwise, s, t)
+    radius = torch.where(clockwise, 15 / s, 0.3 * t)
     return torch.stack([radius * angle.cos() + torch.where(clockwise, -5, 5), radius * angle.sin()], -1)
 
 
@@ -39,14 +42,16 @@ class Spirals:
     @classmethod
     def draw(cls, count: int, kept: int, starts: tuple[int, int], windows: int = 1) -> "Spirals":
         """Keeps `kept` random points of each window. `starts` gives the first and last possible start."""
-        start, clockwise = torch.randint(starts[0], starts[1] + 1, (count,)), torch.arange(count) % 2 == 0
+        start = torch.randint(starts[0], starts[1] + 1, (count,))
+        clockwise = torch.arange(count) % 2 == 0
         chosen = torch.rand(windows, WINDOW, count).argsort(1)[:, :kept].sort(1).values
         offsets = (chosen + WINDOW * torch.arange(windows)[:, None, None]).flatten(0, 1)
         points = position(start + offsets, clockwise)
         return cls(start, clockwise, offsets, points + NOISE * torch.randn_like(points))
 
     def series(self, device: torch.device, rows: Tensor | slice = slice(None)) -> SeriesBatch:
-        times, values = self.offsets[:, rows] / WINDOW, self.points[:, rows] / SCALE
+        times = self.offsets[:, rows] / WINDOW
+        values = self.points[:, rows] / SCALE
         return SeriesBatch(times.to(device), values.to(device))
 
     def truth(self, offsets: Tensor) -> Tensor:

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from odeflow.nn.latent.batch import SeriesBatch
-from odeflow.nn.latent.model import LatentODE
-from odeflow.paper.spirals import pictures as spiral_pictures
+from odeflow.paper.spirals import pictures
 from odeflow.paper.spirals.data import GRID, NOISE, SCALE, WINDOW, Spirals
-from odeflow.paper.spirals.models import NextPointRNN, latent_forecast, latent_ode, plan, train_latent_ode
+from odeflow.paper.spirals.models import NextPointRNN, fit_paths, latent_ode, plan
 from odeflow.workflows.atomic import write_bytes
 from odeflow.workflows.training.loop import Minibatch, seeded, train
 
@@ -18,7 +17,10 @@ PUBLISHED = {
     "latent_ode": {"30": 0.1642, "50": 0.1502, "100": 0.1346},
     "rnn": {"30": 0.3937, "50": 0.3202, "100": 0.1813},
 }
-STEPS, RNN_STEPS, DEMO_STEPS, POISSON_STEPS = 4000, 1000, 700, 400
+STEPS = 4000
+RNN_STEPS = 1000
+DEMO_STEPS = 700
+POISSON_STEPS = 400
 COUNT = 1000
 STARTS = (WINDOW, GRID - 2 * WINDOW)  # a later start would run the forecast off the grid
 FUTURE = torch.arange(WINDOW, 2 * WINDOW)
@@ -40,13 +42,12 @@ def _draw(kept: int) -> tuple[Spirals, Spirals]:
 
 def demo(out: Path, steps: int | None = None, seed: int = 0) -> None:
     """Fits the hardest column of Table 2 briefly, and shows the result."""
-    device = torch.device("cpu")
     print(f"Fitting a latent ODE to {COUNT:,} noisy spirals. The first run compiles its solver.", flush=True)
     with seeded(seed):
-        (training, test), model = _draw(30), latent_ode()
-    train_latent_ode(model, training, plan(steps or DEMO_STEPS, seed, "fitting"), device)
-    path = latent_forecast(model, test.series(device), torch.arange(2 * WINDOW))
-    write_bytes(out, spiral_pictures.forecasts(test, {"latent ODE": path}))
+        training, test = _draw(30)
+        model = latent_ode()
+    path = fit_paths(model, training, test, plan(steps or DEMO_STEPS, seed, "fitting"), torch.device("cpu"))
+    write_bytes(out, pictures.forecasts(test, {"latent ODE": path}))
     print(
         f"Forecast RMSE on new spirals: {rmse(path[WINDOW:], test):.3f} "
         f"(the last point seen scores {rmse(test.points[-1], test):.3f} and the noise is {NOISE})"
@@ -55,17 +56,16 @@ def demo(out: Path, steps: int | None = None, seed: int = 0) -> None:
     print(f"Solved on the {model.backend} backend{reason}. Saved the picture as {out}")
 
 
-def run(
-    out: Path, *, data: Path | None, steps: int | None, seed: int, device: torch.device
-) -> dict[str, Any]:
+def run(out: Path, *, steps: int | None, seed: int, device: torch.device) -> dict[str, Any]:
     """Trains the three models on 30, 50 and 100 points a window, then the Poisson example."""
     table: dict[str, dict[str, float]] = {"latent_ode": {}, "rnn": {}, "rnn_time_gaps": {}}
     for kept in (30, 50, 100):
         with seeded(seed):
-            (training, test), model = _draw(kept), latent_ode()
+            training, test = _draw(kept)
+            model = latent_ode()
             baselines = {"rnn": NextPointRNN(time_gaps=False), "rnn_time_gaps": NextPointRNN(time_gaps=True)}
-        train_latent_ode(model, training, plan(steps or STEPS, seed, f"latent_ode, {kept} points"), device)
-        paths = {"latent_ode": latent_forecast(model, test.series(device), torch.arange(2 * WINDOW))}
+        latent_plan = plan(steps or STEPS, seed, f"latent_ode, {kept} points")
+        paths = {"latent_ode": fit_paths(model, training, test, latent_plan, device)}
         for name, rnn in baselines.items():
             rnn.fit(training, plan(steps or RNN_STEPS, seed, f"{name}, {kept} points"), device)
             paths[name] = rnn.forecast(test.series(device), FUTURE)
@@ -73,8 +73,8 @@ def run(
             table[name][str(kept)] = rmse(path[-WINDOW:], test)
         if kept == 30:
             shown = {"latent ODE": paths["latent_ode"], "RNN with time gaps": paths["rnn_time_gaps"]}
-            write_bytes(out / "spirals.png", spiral_pictures.forecasts(test, shown))
-            write_bytes(out / "latent-space.png", spiral_pictures.latent_space(model, test, device))
+            write_bytes(out / "spirals.png", pictures.forecasts(test, shown))
+            write_bytes(out / "latent-space.png", pictures.latent_space(model, test, device))
     rate_error = _poisson_example(out / "poisson.png", steps or POISSON_STEPS, seed, device)
     print(f"{'RMSE; points kept':<24}" + "".join(f"{kept:>8}" for kept in table["rnn"]))
     for name, row in (table | {f"{name} (paper)": row for name, row in PUBLISHED.items()}).items():
@@ -104,19 +104,18 @@ def _observe_waves(phase: Tensor) -> tuple[Tensor, Tensor]:
 def _poisson_example(path: Path, steps: int, seed: int, device: torch.device) -> float:
     """Learns when waves are observed. Returns the RMSE of the rate on new waves, relative to its mean."""
     with seeded(seed):
-        phase, model = torch.rand(COUNT + 100), latent_ode(1, poisson=True).to(device)
+        phase = torch.rand(COUNT + 100)
+        model = latent_ode(1, poisson=True).to(device)
         times, values = (tensor.to(device) for tensor in _observe_waves(phase))
 
     def loss(batch: Minibatch) -> Tensor:
         return model(SeriesBatch(times[:, batch.rows], values[:, batch.rows])) / len(times)
 
     train(model, loss, COUNT, plan(steps, seed, "Poisson rate"))
-    test, grid = SeriesBatch(times[:, COUNT:], values[:, COUNT:]), torch.linspace(0, 1, 101)
-    learned, true = _rates(model, test, grid), _wave(grid[:, None], phase[COUNT:])[1]
-    write_bytes(path, spiral_pictures.rates(test, grid, learned, true))
+    test = SeriesBatch(times[:, COUNT:], values[:, COUNT:])
+    grid = torch.linspace(0, 1, 101)
+    with torch.no_grad():
+        learned = model.rate(test, grid.to(device))[..., 0].cpu()
+    _, true = _wave(grid[:, None], phase[COUNT:])
+    write_bytes(path, pictures.rates(test, grid, learned, true))
     return ((learned - true).square().mean().sqrt() / true.mean()).item()
-
-
-@torch.no_grad()
-def _rates(model: LatentODE, series: SeriesBatch, grid: Tensor) -> Tensor:
-    return model.rate(series, grid.to(series.times))[..., 0].cpu()

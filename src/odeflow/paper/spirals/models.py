@@ -8,18 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from odeflow.nn.latent.batch import SeriesBatch
+from odeflow.nn.latent.dynamics import PerceptronField
 from odeflow.nn.latent.model import LatentODE
 from odeflow.nn.latent.noise import GAIN
 from odeflow.paper.spirals.data import NOISE, SCALE, WINDOW, Spirals
 from odeflow.workflows.training.loop import Minibatch, Plan, cosine, train
 
 
-class Field(nn.Module):
-    """One hidden layer of 20. The factor is about the angle through which a spiral turns in a window."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.inner, self.outer = nn.Linear(4, 20), nn.Linear(20, 4)
+class Field(PerceptronField):
+    """The factor is about the angle through which a spiral turns in a window."""
 
     def forward(self, t: Tensor, z: Tensor) -> Tensor:
         return 4 * self.outer(functional.elu(self.inner(z)))
@@ -27,7 +24,7 @@ class Field(nn.Module):
 
 def latent_ode(features: int = 2, poisson: bool = False) -> LatentODE:
     """The noise level is given, not learned, and z(0) starts with the prior's spread."""
-    model = LatentODE(features, latent=4, hidden=20, encoder_hidden=25, field=Field(), poisson=poisson)
+    model = LatentODE(features, latent=4, hidden=20, encoder_hidden=25, field=Field(4, 20), poisson=poisson)
     nn.init.constant_(model.noise.log_sigma, math.log(NOISE / SCALE) / GAIN).requires_grad_(False)
     nn.init.ones_(model.dynamics.spread)
     return model
@@ -39,19 +36,18 @@ def plan(steps: int, seed: int, label: str) -> Plan:
     return Plan(steps, 64, seed, learning_rate=rate, schedule=cosine(steps), clip=1.0, label=label)
 
 
-def train_latent_ode(model: LatentODE, spirals: Spirals, plan: Plan, device: torch.device) -> None:
-    """The encoder reads the first window, and the ELBO scores all that was observed."""
+def fit_paths(model: LatentODE, training: Spirals, test: Spirals, plan: Plan, device: torch.device) -> Tensor:
+    """Trains the model, and returns its paths over two windows for `test`."""
 
     def loss(batch: Minibatch) -> Tensor:
-        series = spirals.series(device, batch.rows)
+        """The encoder reads the first window, and the ELBO scores all that was observed."""
+        series = training.series(device, batch.rows)
         return model(series, series.times < 1, batch.randn(model.latent).to(device)) / len(series.times)
 
-    train(model.to(device), loss, len(spirals.start), plan)
-
-
-@torch.no_grad()
-def latent_forecast(model: LatentODE, series: SeriesBatch, offsets: Tensor) -> Tensor:
-    return SCALE * model.predict(series, (offsets / WINDOW).to(series.times), draws=8).mean.cpu()
+    train(model.to(device), loss, len(training.start), plan)
+    times = torch.arange(2 * WINDOW) / WINDOW
+    with torch.no_grad():
+        return SCALE * model.predict(test.series(device), times.to(device), draws=8).mean.cpu()
 
 
 class NextPointRNN(nn.Module):
@@ -60,7 +56,8 @@ class NextPointRNN(nn.Module):
     def __init__(self, time_gaps: bool):
         super().__init__()
         self.time_gaps = time_gaps
-        self.rnn, self.readout = nn.GRU(3, 25), nn.Linear(25, 2)
+        self.rnn = nn.GRU(3, 25)
+        self.readout = nn.Linear(25, 2)
 
     def forward(self, points: Tensor, gaps: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         gaps = gaps[..., None] * (WINDOW / 5 if self.time_gaps else 0)
@@ -89,6 +86,6 @@ class NextPointRNN(nn.Module):
         for _ in range(int(steps.max())):
             point, state = self(points[-1], gap, state)
             points.append(point)
-        path, before = torch.cat(points), steps.long()[..., None]
-        start, end = path.take_along_dim(before, dim=0), path.take_along_dim(before + 1, dim=0)
+        path = torch.cat(points)
+        start, end = (path.take_along_dim(steps.long()[..., None] + k, dim=0) for k in (0, 1))
         return SCALE * start.lerp(end, steps.frac()[..., None]).cpu()
