@@ -19,12 +19,12 @@ from odeflow.problem.errors import (
     OdeflowWarning,
     PrecisionWarning,
     SolveError,
+    Status,
     TableError,
     WriteError,
 )
-from odeflow.problem.hybrid import Event, Jumps
+from odeflow.problem.schedule import Event, Jumps
 from odeflow.problem.solution import Solution
-from odeflow.problem.status import Status
 from odeflow.shooting import multiple_shooting
 from odeflow.solve import solve
 

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from odeflow.control.norm import spread
 from odeflow.field.ambient import outside_compile, without_autocast
 from odeflow.linalg.jacobian import equilibrated, jacobian, recording, scattered
 from odeflow.linalg.jacobian import times as product
-from odeflow.linalg.newton import Function, damped_newton, through_root
-from odeflow.linalg.orders import EXACT_ORDERS
+from odeflow.linalg.newton import EXACT_ORDERS, Function, damped_newton, through_root
 from odeflow.methods.registry import resolve_method
 from odeflow.problem.checks import checked_tolerance
 from odeflow.problem.devices import moved, time_device
 from odeflow.problem.errors import InputError
-from odeflow.problem.hybrid import wrapped
 from odeflow.problem.layout import Layout, shared_rows
 from odeflow.problem.pose import pose
 from odeflow.problem.problem import Problem
-from odeflow.problem.schedule import Schedule
+from odeflow.problem.schedule import Schedule, wrapped
 from odeflow.problem.solution import Solution
 from odeflow.problem.tree import Tree, leaves_of
 from odeflow.solve import solve
@@ -114,32 +114,21 @@ class _Form:
 
     def tolerance(self, name: str, given: Any, of_v: float) -> Tensor:
         """The error in v is not controlled: it counts only as far as it moves y."""
-        checked = checked_tolerance(name, given, self.y0)
-        leaves = leaves_of(self.y0)
-        parts = (
-            [torch.tensor(checked, dtype=torch.float64)] * len(leaves)
-            if isinstance(checked, float)
-            else checked
+        of_y = spread(self.layout, checked_tolerance(name, given, self.y0)).expand(
+            self.layout.rows, self.layout.width
         )
-        spread = [
-            moved(part * (1 + 1j) if leaf.is_complex() else part, leaf.device, leaf.dtype).expand(leaf.shape)
-            for part, leaf in zip(parts, leaves, strict=True)
-        ]
-        of_y = self.layout.pack(spread) * 0.5**0.5  # The error norm is a mean over v too.
+        of_y = of_y * 0.5**0.5  # The error norm is a mean over v too.
         return torch.cat([of_y, torch.full_like(of_y, of_v)], -1)
 
     def options(self, options: dict[str, Any], schedule: Schedule) -> dict[str, Any]:
         """The options of `solve` that speak of the state, on the packed one."""
-        options = options | {
-            "events": [wrapped(event, self._of_y, self._action) for event in schedule.events]
-        }
+        events = [wrapped(event, self._of_y, self._action) for event in schedule.events]
+        options = options | {"events": events}
         if options.get("running_cost") is not None:
             options["running_cost"] = self._of_y(options["running_cost"])
         if schedule.jump_deltas:
             deltas = self.layout.pack(schedule.jump_deltas, (len(schedule.jump_deltas[0]),))
-            options["jumps"] = replace(
-                options["jumps"], deltas=torch.cat([deltas, torch.zeros_like(deltas)], -1)
-            )
+            options["jumps"] = replace(options["jumps"], deltas=pad(deltas, (0, self.layout.width)))
         return options
 
     def _of_y(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -147,9 +136,8 @@ class _Form:
 
     def _action(self, action: Callable[..., Tree]) -> Callable[..., Tensor]:
         def packed(t: Tensor, state: Tensor, *args: Any) -> Tensor:
-            return self.packed(
-                self._of_y(action)(t, state, *args), "An action's output", state.chunk(2, -1)[1]
-            )
+            v = state.chunk(2, -1)[1]
+            return self.packed(self._of_y(action)(t, state, *args), "An action's output", v)
 
         return packed
 
@@ -174,7 +162,7 @@ def _first_order(
         if len(unused) == layout.rows:
             break
     used = torch.eye(layout.width).to(unused) - unused
-    mass = torch.nn.functional.pad(used, (0, layout.width, 0, layout.width))
+    mass = pad(used, (0, layout.width, 0, layout.width))
     return form, mass, state if initial is None else _first_state(form, initial, unused, t0, state, args)
 
 
@@ -187,13 +175,13 @@ def _unused_derivatives(form: _Form, t0: Tensor, t1: Tensor, state: Tensor, args
     y, v = state.chunk(2, -1)
     stack: list[Tensor] = []
     connected = torch.is_grad_enabled() or is_transformed()
-    for spread in (0, 0.05, 0.3):
-        near = y + spread * (y.abs() * scattered(y, len(stack)) + 0.1 * scattered(y, 5).abs())
+    for radius in (0, 0.05, 0.3):
+        near = y + radius * (y.abs() * scattered(y, len(stack)) + 0.1 * scattered(y, 5).abs())
 
-        def of_v(v: Tensor, near: Tensor = near, t: Tensor = t0 + spread * (t1 - t0)) -> Tensor:
+        def of_v(v: Tensor, near: Tensor = near, t: Tensor = t0 + radius * (t1 - t0)) -> Tensor:
             return form.field(t, torch.cat([near, v], -1), *args).chunk(2, -1)[1]
 
-        moved = v + spread * (1 + v.abs()) * scattered(v, 9 + len(stack)).abs()
+        moved = v + radius * (1 + v.abs()) * scattered(v, 9 + len(stack)).abs()
         connected = connected and (is_transformed() or of_v(moved).requires_grad)
         with recording(of_v, [moved], connected) as call:
             stack.append(jacobian(call.pull, v, form.per_sample, connected).nan_to_num(0, 0, 0))
@@ -222,9 +210,8 @@ def _first_state(
 
     def equations(state: Tensor) -> Tensor:
         v, value = form.field(t0, state, *args).chunk(2, -1)
-        return torch.cat(
-            [value, product(unused, v), _conditions(initial(form.tree(state.clone()), *args), state)], -1
-        )
+        conditions = _conditions(initial(form.tree(state.clone()), *args), state)
+        return torch.cat([value, product(unused, v), conditions], -1)
 
     def matrix_at(state: Tensor) -> Tensor:
         with recording(equations, [state], False) as call:

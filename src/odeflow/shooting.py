@@ -62,11 +62,8 @@ def multiple_shooting(
     segment = first.searchsorted(np.arange(len(t)), "right") - 1
     place = torch.from_numpy(np.arange(len(t)) - first[segment]), torch.from_numpy(segment)
     leaves = leaves_of(solution.ys)
-    return Shots(
-        rebuild(states, [leaf[place] for leaf in leaves]),
-        rebuild(states, [leaf[0, 1:] - leaf[-1, :-1] for leaf in leaves]),
-        solution,
-    )
+    gaps = rebuild(states, [leaf[0, 1:] - leaf[-1, :-1] for leaf in leaves])
+    return Shots(rebuild(states, [leaf[place] for leaf in leaves]), gaps, solution)
 
 
 def _check(states: Tree, t: Tensor, first: np.ndarray) -> None:

@@ -14,21 +14,19 @@ from odeflow.field.ambient import outside_compile
 from odeflow.field.cost import cost_tolerance, with_cost
 from odeflow.field.mass import with_mass
 from odeflow.gradients.adjoint import Adjoint
-from odeflow.gradients.backprop import Backprop
 from odeflow.gradients.base import Gradient
-from odeflow.gradients.checkpoint import Checkpoint
+from odeflow.gradients.checkpoint import Backprop, Checkpoint
 from odeflow.integrate.options import Options
 from odeflow.methods.base import Method
 from odeflow.methods.registry import resolve_method
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.checks import checked_tolerances
 from odeflow.problem.devices import time_device
-from odeflow.problem.errors import InputError
-from odeflow.problem.hybrid import Event, Jumps
+from odeflow.problem.errors import InputError, failure
 from odeflow.problem.pose import pose
 from odeflow.problem.problem import Problem
+from odeflow.problem.schedule import Event, Jumps
 from odeflow.problem.solution import Outcome, Solution, Stats, dense_output
-from odeflow.problem.status import failure
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 
 _GRADIENTS: dict[str, Gradient] = {"checkpoint": Checkpoint(), "adjoint": Adjoint(), "backprop": Backprop()}
@@ -161,9 +159,8 @@ def _empty_outcome(problem: Problem) -> Outcome:
         return [leaf.expand(len(times), *leaf.shape).clone() for leaf in leaves]
 
     stats = Stats(0, torch.from_numpy(zeros), torch.from_numpy(zeros))
-    return Outcome(
-        path(problem.schedule.t), zeros, zeros, stats, path=path if problem.schedule.dense else None
-    )
+    ys = path(problem.schedule.t)
+    return Outcome(ys, zeros, zeros, stats, path=path if problem.schedule.dense else None)
 
 
 def _raise_failure(outcome: Outcome) -> None:

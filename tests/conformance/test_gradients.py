@@ -211,14 +211,23 @@ def test_jumps_are_undone_going_backward(solve):
 
 
 def test_an_event_threshold(solve, backend):
-    level = double(0.5, grad=True)
-    options = {"args": (rate(1.0),), "events": [odeflow.Event(lambda t, y, matrix: y[0, 0] - level)]}
     if backend == "native":
-        with pytest.raises(odeflow.BackendError, match="events"):
-            solve(linear, rows(1.0, 1.0), [0, 5], **options)
-        options["backend"] = "auto"
-    solve(linear, rows(1.0, 1.0), [0, 5], **options).event_t.backward()
-    close(level.grad, -2, 1e-5)
+        pytest.skip("it has no events; the next test takes the same derivative on it")
+    level = double(0.5, grad=True)
+    event = odeflow.Event(lambda t, y, matrix: y[0, 0] - level)
+    solution = solve(linear, rows(1.0, 1.0), [0, 5], args=(rate(1.0),), events=[event])
+    solution.event_t.backward()
+    assert solution.backend == backend
+    close(torch.stack([solution.event_t[0], level.grad]), [math.log(2), -2], 1e-5)
+
+
+def test_a_threshold_s_time_by_the_implicit_function_theorem(solve, backend):
+    """y = exp(-k·t) is ½ at t = log 2 / k. The time moves with k by -(∂y/∂k) / (∂y/∂t)."""
+    k, t = double(1.0, grad=True), double([0, math.log(2)], grad=True)
+    solution = solve(linear, rows(1.0, 1.0), t, args=(rate(k),))
+    by_k, by_t = torch.autograd.grad(solution.ys[-1, 0, 0], [k, t])
+    assert solution.backend == backend
+    close(torch.stack([solution.ys[-1, 0, 0], 1 / by_t[1], -by_k / by_t[1]]), [0.5, -2, -math.log(2)], 1e-5)
 
 
 def test_a_backward_pass_lets_go_of_the_solve(solve):

@@ -173,7 +173,7 @@ def test_the_native_compiler_keeps_constants_on_their_device():
 
     k = torch.arange(3.0, device=DEVICE)
     lowered = lower(record(field, [k, torch.ones(4, 3, device=DEVICE)], {1}), None, [1], set(), k.dtype, 4)
-    (matrix,) = lowered.prelude.run([k], False).tensors
+    (matrix,) = lowered.hoisted.run([k], False).tensors
     close(matrix, [[1, 2, 3], [1, 1, 1], [1, 1, 1]])
 
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -31,6 +32,17 @@ def test_signatures(name):
 
 def test_every_method_name_is_listed():
     assert set(THEIR_SOLVERS) < set(SOLVERS) == set(dropin._impl.odeint.SOLVERS)
+
+
+def test_it_overrides_no_private_method_of_the_core():
+    modules = [module for name, module in sys.modules.items() if name.startswith("odeflow.torchdiffeq.")]
+    classes = [x for module in modules for x in vars(module).values() if inspect.isclass(x)]
+    own = [x for x in classes if x.__module__.startswith("odeflow.torchdiffeq")]
+    assert any(x.__base__.__module__.startswith("odeflow.control") for x in own)
+    for kind in own:
+        private = {name for name, x in vars(kind).items() if re.match("_[a-z]", name) and callable(x)}
+        bases = [base for base in kind.__mro__[1:] if base.__module__.startswith("odeflow")]
+        assert not any(private & vars(base).keys() for base in bases), kind
 
 
 class Flow(nn.Module):
@@ -212,6 +224,12 @@ for name in [name for name in sys.modules if name.startswith(("torchcde", "torch
 dropin.install()
 from torchdiffeq._impl.odeint import SOLVERS
 assert "gl4" in SOLVERS
+for private in ("misc", "solvers", "rk_common"):
+    try:
+        __import__("torchdiffeq._impl." + private)
+        sys.exit(private + " was imported")
+    except ImportError as error:
+        assert "solvers, and their helpers, are not supported" in str(error), error
 print(json.dumps([theirs, run()]))
 """
 

@@ -86,3 +86,21 @@ def test_auto_falls_back_when_a_step_fails_to_compile(drop_in, monkeypatch):
     assert len(attempts) == 1
     with pytest.raises(odeflow.BackendError, match=r"graph backend cannot.*torch.compile failed"):
         solved("graph")
+
+
+def test_backprop_recomputes_nothing_and_has_second_derivatives(monkeypatch):
+    monkeypatch.setenv("ODEFLOW_GRAPH_COMPILER", "aot_eager")
+    k = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
+    options = {"backend": "graph", "gradient": "backprop", "rtol": 1e-8}
+    solution = odeflow.solve(lambda t, y: -k * y * y, torch.ones(2).double(), [0, 1], **options)
+    for _ in range(2):
+        close(torch.autograd.grad(solution.ys[-1, 0], k, retain_graph=True)[0], -1 / 4)
+    assert solution.stats.backward_nfe == 0
+    (first,) = torch.autograd.grad(solution.ys[-1, 0], k, create_graph=True)
+    close(torch.autograd.grad(first, k)[0], 1 / 4, 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["native", "graph"])
+def test_a_method_beyond_a_tableau_is_refused_as_that(backend):
+    with pytest.raises(odeflow.BackendError, match="'dopri8' takes more than the explicit Tableau"):
+        odeflow.solve(lambda t, y: -y, torch.ones(2), [0, 1], method="dopri8", backend=backend)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import odeflow
-from odeflow.backends.native.compiler import recording as tape
+from odeflow.backends.native.compiler import recording
 from odeflow.backends.native.compiler.operations import CONTRACTIONS, ELEMENTWISE, MOVES
 from odeflow.backends.native.compiler.rewrites import BORROWED, REWRITES
 from tests.native import operation_cases as cases
@@ -151,12 +151,12 @@ def test_operations_that_take_a_whole_system(entries):
 
 
 def test_every_operation_of_the_compiler_has_a_case(monkeypatch):
-    met, call = set(), tape._Recorder._call
-    monkeypatch.setattr(tape._Recorder, "_call", lambda *given: (met.add(given[2]), call(*given))[1])
+    met, call = set(), recording._Recorder._call
+    monkeypatch.setattr(recording._Recorder, "_call", lambda *given: (met.add(given[2]), call(*given))[1])
     for group, count in [
         *((group, count) for group, _, count, _ in GROUPS.values()),
         (cases.OF_ONE_SYSTEM, 1),
     ]:
         for function in group.values():
-            tape.record(lambda *xs, f=function: [f(*xs).clone()], [torch.ones(1, WIDTH)] * count, {0, 1})
+            recording.record(lambda *xs, f=function: [f(*xs).clone()], [torch.ones(1, WIDTH)] * count, {0, 1})
     assert {*ELEMENTWISE, *MOVES, *CONTRACTIONS, *REWRITES, *BORROWED} - met == {"within", "read", "write"}

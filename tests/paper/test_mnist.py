@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from odeflow.paper.mnist import training
 from odeflow.paper.mnist.models import NAMES, build
-from odeflow.paper.mnist.training import Regimen, cropped
+from odeflow.paper.mnist.training import Schedule, cropped
 from tests.paper import idx, quick_mnist
 
 
@@ -31,9 +31,9 @@ def test_the_networks_have_the_published_sizes():
 
 
 def test_the_full_schedule_is_the_papers():
-    regimen = Regimen.of("odenet", 60_000, None, full=True)
-    plan = regimen.plan(0, "")
-    assert (plan.steps, plan.batch_size, regimen.padding) == (75_000, 128, 4)
+    schedule = Schedule.of("odenet", 60_000, None, full=True)
+    plan = schedule.plan(0, "")
+    assert (plan.steps, plan.batch_size, schedule.padding) == (75_000, 128, 4)
     rates = [plan.learning_rate * plan.schedule(epoch * 60_000 / 128) for epoch in (0, 59, 60, 100, 140)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 1e-3, 1e-4])
 

@@ -6,7 +6,7 @@ import torch
 
 from odeflow.problem.errors import ModelError
 from odeflow.workflows.training import progress
-from odeflow.workflows.training.loop import Checkpoint, Minibatch, Plan, cosine, seeded, train
+from odeflow.workflows.training.loop import Minibatch, Plan, ResumeFile, cosine, seeded, train
 
 X = torch.linspace(-1, 1, 20)[:, None]
 PLAN = Plan(steps=40, batch_size=8, learning_rate=0.1, average=5, check_every=10, label=None)
@@ -60,7 +60,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, ending):
         if step == 24:
             signal.raise_signal(signal.SIGINT)
 
-    checkpoint, steps = Checkpoint(tmp_path / "state", "this run", resume=True), []
+    checkpoint, steps = ResumeFile(tmp_path / "state", "this run", resume=True), []
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=checkpoint, on_step=interrupt)
     assert run(checkpoint=checkpoint, on_step=steps.append)[0] == run()[0]
@@ -68,17 +68,17 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, ending):
 
 
 def test_a_foreign_or_damaged_checkpoint_is_refused(tmp_path):
-    run(checkpoint=Checkpoint(tmp_path / "state", "one run"))
+    run(checkpoint=ResumeFile(tmp_path / "state", "one run"))
     with pytest.raises(ModelError, match="other data or options"):
-        run(checkpoint=Checkpoint(tmp_path / "state", "another", resume=True))
+        run(checkpoint=ResumeFile(tmp_path / "state", "another", resume=True))
     (tmp_path / "state").write_bytes(b"broken")
     with pytest.raises(ModelError, match="damaged"):
-        run(checkpoint=Checkpoint(tmp_path / "state", "one run", resume=True))
+        run(checkpoint=ResumeFile(tmp_path / "state", "one run", resume=True))
 
 
 @pytest.mark.parametrize("part", ["weights", "progress"])
 def test_one_changed_byte_in_a_checkpoint_is_noticed(tmp_path, part):
-    checkpoint = Checkpoint(tmp_path / "state", "one run", resume=True)
+    checkpoint = ResumeFile(tmp_path / "state", "one run", resume=True)
     run(checkpoint=checkpoint)
     data = bytearray(checkpoint.path.read_bytes())
     data[-2 if part == "weights" else data.index(b": 40") + 2] ^= 1

@@ -12,6 +12,7 @@ from odeflow.problem.errors import BackendError, InputError
 from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
 
+_FASTEST = "it is the fastest that accepts this problem"
 _WORTH_A_GRAPH = 2**18
 """Entries of the state from which fusing a step repays the minute that it can take to compile."""
 
@@ -41,9 +42,7 @@ class FirstAccepting(Backend):
                     ) from error.__cause__
                 refusals.append(f"{backend.name} cannot run this problem: {error}")
             else:
-                reason = (
-                    "it is the fastest that accepts this problem" if self.name == "auto" else outcome.reason
-                )
+                reason = _FASTEST if self.name == "auto" else outcome.reason
                 return outcome._replace(backend=backend.name, reason="; ".join(refusals) or reason), residuals
         raise BackendError("; ".join(refusals))
 

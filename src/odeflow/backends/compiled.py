@@ -14,9 +14,7 @@ def compiled_refusal(problem: Problem, options: Options, device: torch.device) -
     if is_transformed():
         return "torch.func and forward-mode differentiation need the eager backend"
     if options.method.tableau is None:
-        return (
-            f"the method {options.method.name!r} takes more than an explicit Tableau, which is what compiles"
-        )
+        return f"the method {options.method.name!r} takes more than the explicit Tableau that compiles"
     if torch.is_autocast_enabled(device.type):
         return "autocast is on"
     eager_only = {

@@ -36,9 +36,8 @@ class DriftGuard:
         self._allowed = ErrorNorm(layout, backward.drift or forward.rtol, forward.atol, autocast)
         rtol = max(self._allowed.tightest_rtol, self._allowed.eps)
         looser = max(1.0, tightest(backward.options.rtol) / rtol)
-        tolerances = max(
-            min(max((rtol * looser) ** -0.5, 10), 300), 3 * int(residuals.outcome.stats.accepted.max())
-        )
+        steps = int(residuals.outcome.stats.accepted.max())
+        tolerances = max(np.clip((rtol * looser) ** -0.5, 10, 300), 3 * steps)
         self._limit = 1.0 if backward.drift else tolerances * looser
 
     def adjoint_tolerances(self) -> tuple[float, float]:
@@ -50,10 +49,8 @@ class DriftGuard:
     def check(self, rebuilt: Tensor, stored: Tensor, rows: Tensor) -> None:
         """Raises `Drift` if they differ on the rows marked in the column `rows`."""
         gap = (rebuilt - stored).where(rows, 0)
-        if not (
-            gap.abs().max() <= self._rounding
-            or self._allowed(gap, self._peak, self._peak).max() <= self._limit
-        ):
+        is_rounding = gap.abs().max() <= self._rounding
+        if not (is_rounding or self._allowed(gap, self._peak, self._peak).max() <= self._limit):
             raise Drift("rebuilt a path that drifted from the forward one")
 
 

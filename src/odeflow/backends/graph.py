@@ -72,9 +72,8 @@ class CompiledRungeKutta(ExplicitRungeKutta):
         summands = [start.slope]
         for stage, row in enumerate(self.centred_rows):
             y = start.y + h * _combined(row, summands)
-            slopes.append(
-                layout.pack(self.field.rates(times[stage].clone(), layout.unpack(y.clone()), inputs))
-            )
+            rates = self.field.rates(times[stage].clone(), layout.unpack(y.clone()), inputs)
+            slopes.append(layout.pack(rates))
             summands.append(slopes[-1] - start.slope)
         if not self.tableau.fsal:
             y = start.y + h * _combined(self.solution, slopes)
@@ -146,9 +145,8 @@ class GraphBackend(Backend):
 
     def refusal(self, problem: Problem, options: Options) -> str | None:
         leaves = leaves_of(problem.y0)
-        if self.least_entries and not (
-            leaves[0].is_cpu and sum(map(torch.numel, leaves)) >= self.least_entries
-        ):
+        entries = sum(map(torch.numel, leaves)) if leaves[0].is_cpu else 0
+        if entries < self.least_entries:
             return f"it is chosen only for a state on the CPU with at least {self.least_entries} entries"
         if any(leaf.is_complex() for leaf in leaves):
             return "the state is complex"

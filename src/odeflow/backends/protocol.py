@@ -35,14 +35,11 @@ class Cotangents(NamedTuple):
 
     def filled(self, ys: Sequence[Tensor]) -> list[Tensor]:
         """Those of `ys`, with zeros for None."""
-        return [
-            y.new_zeros(()).expand_as(y) if of_y is None else of_y
-            for y, of_y in zip(ys, self.ys, strict=True)
-        ]
+        pairs = zip(ys, self.ys, strict=True)
+        return [y.new_zeros(()).expand_as(y) if of_y is None else of_y for y, of_y in pairs]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class BackwardSolve:
+class BackwardSolve(NamedTuple):
     """How to solve for the state z, the adjoint a and the parameters' gradient g, backward in time.
 
     Attributes:
@@ -59,8 +56,8 @@ class BackwardSolve:
     options: Options
     seminorm: bool = False
     interpolated: bool = False
-    checks: np.ndarray | None = None
     drift: float | None = None
+    checks: np.ndarray = np.zeros((0, 1), int)
     rounding: float = 0.0
     stops: Tensor | None = None
     sums_time: bool = False

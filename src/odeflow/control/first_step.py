@@ -41,9 +41,8 @@ def first_step(
         return system.per_clock(np.nan_to_num(rows, nan=1e100, posinf=1e100))
 
     state, speed = sizes(y, slope)
-    guess = np.where(
-        np.minimum(state, speed) < NEGLIGIBLE, FALLBACK, SHARE * state / np.maximum(speed, NEGLIGIBLE)
-    )
+    is_negligible = np.minimum(state, speed) < NEGLIGIBLE
+    guess = np.where(is_negligible, FALLBACK, SHARE * state / np.maximum(speed, NEGLIGIBLE))
     guess = np.maximum(guess, LEAST_OF_SPAN * span)
     probe = np.minimum(guess, span)
     curvature = sizes(euler(probe) - slope)[0] / np.maximum(probe, 1e-100)

@@ -36,9 +36,9 @@ class ErrorNorm:
         self.eps = max(torch.finfo(dtype).eps for dtype in [*layout.dtypes, autocast or layout.dtype])
         self.is_noisy = self.eps > torch.finfo(torch.float32).eps
         floor = self.eps / 8 if self.is_noisy else 0.0
-        self.rtol = _spread(layout, rtol).clamp_min(floor)
+        self.rtol = spread(layout, rtol).clamp_min(floor)
         self.tightest_rtol = max(tightest(rtol), floor)
-        self.atol = _spread(layout, atol).clamp_min(smallest_atol(layout.dtype))
+        self.atol = spread(layout, atol).clamp_min(smallest_atol(layout.dtype))
         self._row_widths = [
             max(1, width * layout.rows // max(1, shape[0])) if shape else width
             for shape, width in zip(layout.shapes, layout.widths, strict=True)
@@ -69,7 +69,8 @@ class ErrorNorm:
         return int(ratios.argmax())
 
 
-def _spread(layout: Layout, tolerance: float | Sequence[Tensor]) -> Tensor:
+def spread(layout: Layout, tolerance: float | Sequence[Tensor]) -> Tensor:
+    """A tolerance as a tensor that broadcasts against the packed state."""
     if isinstance(tolerance, float):
         return torch.full((), tolerance, dtype=layout.dtype, device=layout.device)
     leaves = [

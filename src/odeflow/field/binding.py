@@ -280,9 +280,8 @@ class Binding:
             results = leaves_of(self._evaluate(*typical.arguments()))
         for result, value in zip(results, leaves_of(typical.result), strict=True):
             if value.is_floating_point() or value.is_complex():
-                slack = (
-                    torch.finfo(self.autocast or value.dtype).eps ** 0.6 * value.abs().nan_to_num(0, 0).sum()
-                )
+                eps = torch.finfo(self.autocast or value.dtype).eps
+                slack = eps**0.6 * value.abs().nan_to_num(0, 0).sum()
                 if result.shape != value.shape or (result - value).abs().nan_to_num(0, 0).sum() > slack:
                     return False
         return True
@@ -297,6 +296,5 @@ def _as_it_was(tensor: Tensor, inspection: Inspection) -> Tensor:
 
 def _detached(tree: Tree) -> Tree:
     """A copy of `tree` without a graph."""
-    return rebuild(
-        tree, [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves_of(tree)]
-    )
+    copies = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves_of(tree)]
+    return rebuild(tree, copies)

@@ -10,8 +10,8 @@ from torch import Tensor
 from odeflow.field.system import System
 from odeflow.problem.checks import tightest
 from odeflow.problem.errors import InputError
-from odeflow.problem.hybrid import wrapped
 from odeflow.problem.problem import Problem
+from odeflow.problem.schedule import wrapped
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 
 

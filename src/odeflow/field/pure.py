@@ -9,8 +9,8 @@ from torch import Tensor
 
 from odeflow.field.system import System
 from odeflow.problem.errors import BackendError
-from odeflow.problem.hybrid import wrapped
 from odeflow.problem.problem import Problem
+from odeflow.problem.schedule import wrapped
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 
 

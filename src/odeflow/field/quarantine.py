@@ -95,6 +95,5 @@ class Quarantine:
 
     def shelter(self, value: Tensor, original: Tensor) -> Tensor:
         """What the field gets for a tensor."""
-        return with_donors(
-            value, original, self.axes, np.where(self.failed, self._donors, range(len(self.failed)))
-        )
+        donors = np.where(self.failed, self._donors, range(len(self.failed)))
+        return with_donors(value, original, self.axes, donors)

@@ -126,9 +126,7 @@ def _stand_ins(problem: Problem, leaves: Sequence[Tensor]) -> tuple[list[torch.S
     shapes = [leaf.shape for leaf in leaves]
     time_shape = (len(first), *[1] * (first.ndim - 1)) if problem.schedule.per_sample else ()
     with torch.inference_mode(False):
-        t, *y = (
-            torch.empty(shape, dtype=first.dtype, device=first.device) for shape in (time_shape, *shapes)
-        )
+        t, *y = (torch.empty(x, dtype=first.dtype, device=first.device) for x in (time_shape, *shapes))
     return shapes, t, rebuild(problem.y0, y)
 
 
@@ -201,9 +199,8 @@ def trace(problem: Problem) -> tuple[PureField, Sequence[Any]]:
     """The problem's field as a pure one, and its current inputs. Raises `BackendError` if there is none."""
     field = problem.terms.field
     leaves = leaves_of(problem.y0)
-    kind: Any = (
-        getattr(field, "__code__", None) if isinstance(field, FunctionType | MethodType) else type(field)
-    )
+    is_function = isinstance(field, FunctionType | MethodType)
+    kind: Any = getattr(field, "__code__", None) if is_function else type(field)
     signature = kind, _structure(problem.y0), leaves[0].dtype, leaves[0].device, problem.schedule.per_sample
     pure, inputs = _tracer(signature).find(problem, leaves)
     time_dtype = problem.schedule.time_dtype

@@ -1,18 +1,27 @@
 """The continuous adjoint of Chen et al. 2018, guarded against drift."""
 
+import math
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from odeflow.backends.protocol import Backend, BackwardSolve, Keep
-from odeflow.gradients.base import Gradient
-from odeflow.gradients.checkpoint import check_budget
-from odeflow.gradients.guarded import solve_guarded
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.backends.protocol import Backend, BackwardSolve, Cotangents, Drift, Irreversible, Keep, Residuals
+from odeflow.gradients.base import Gradient, attach
+from odeflow.gradients.checkpoint import Checkpoint, check_budget
 from odeflow.integrate.options import Options
 from odeflow.methods.base import Method
 from odeflow.methods.registry import resolve_method
 from odeflow.methods.tableau import Tableau
-from odeflow.problem.errors import InputError
-from odeflow.problem.problem import Problem
+from odeflow.problem.devices import in_float64
+from odeflow.problem.errors import DriftWarning, GradientError, InputError
+from odeflow.problem.problem import Inputs, Problem
+from odeflow.problem.schedule import directions
 from odeflow.problem.solution import Outcome
+from odeflow.torch_private.transforms import is_transformed
 
 FIXED_STEP_DRIFT = 0.01
 """The share of its size by which the state may drift where the steps have no tolerance."""
@@ -56,9 +65,7 @@ class Adjoint(Gradient):
     def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
         own = self._options(options)
         drift = None if options.is_adaptive and own.is_adaptive else FIXED_STEP_DRIFT
-        backward = BackwardSolve(
-            options=own, seminorm=self.seminorm, interpolated=self.interpolated, drift=drift
-        )
+        backward = BackwardSolve(own, self.seminorm, self.interpolated, drift)
         keep = Keep(self.states, path=self.interpolated)
         checks = 0 if self.interpolated else self.states // 2
         return solve_guarded(problem, options, backend, keep, checks, lambda *_: backward)
@@ -79,3 +86,83 @@ class Adjoint(Gradient):
             step_size=step_size,
             controller=replace(forward.controller, first_step=None),
         )
+
+
+Configure = Callable[[Residuals, float], BackwardSolve]
+"""From the residuals, and the size of the loss's gradient, by which the adjoint is kept divided."""
+
+
+def solve_guarded(
+    problem: Problem, options: Options, backend: Backend, keep: Keep, checks: int, configure: Configure
+) -> Outcome:
+    """Runs the problem with so many `checks` among its outputs, and attaches the backward solve."""
+    if is_transformed():
+        raise GradientError(
+            'The adjoint cannot run under torch.func or forward mode. Use gradient="checkpoint".'
+        )
+    schedule = problem.schedule
+    # Events, stiff problems and noise cannot be run backward, and a dense solution has no list of outputs.
+    is_irreversible = schedule.events or schedule.dense or options.method.is_stiff or problem.terms.controlled
+    if is_irreversible or not torch.is_grad_enabled():
+        return Checkpoint().solve(problem, options, backend)
+    checked, places = _with_checks(problem, checks)
+    outcome, residuals = backend.forward(checked, options, keep)
+    reverse = _Reverse(residuals, configure, places[len(schedule.times) :]) if residuals else None
+    ys = attach(outcome, residuals, reverse).ys
+    return outcome._replace(ys=[_taken(leaf, places[: len(schedule.times)]) for leaf in ys], path=None)
+
+
+def _with_checks(problem: Problem, count: int) -> tuple[Problem, np.ndarray]:
+    """The problem with more output times; and `[T + count, columns]`, the places of its own and of those."""
+    given = problem.schedule.times
+    # The golden section keeps them off the round times at which a periodic path is back where it was.
+    checks = given[0] + (np.arange(count)[:, None] + 0.382) / max(count, 1) * (given[-1] - given[0])
+    times = np.concatenate([given, checks])
+    order = np.argsort(times * directions(given), 0, kind="stable")
+    t = in_float64(problem.schedule.t)
+    t = _taken(torch.cat([t, t.new_tensor(checks).view(count, *t.shape[1:])]), order)
+    return problem.with_schedule(t=t, times=np.take_along_axis(times, order, 0)), np.argsort(order, 0)
+
+
+def _taken(tensor: Tensor, places: np.ndarray) -> Tensor:
+    """Along its first dimension, the entries at `places`, which has one column, or one for each sample."""
+    index = torch.from_numpy(places).to(tensor.device)
+    if index.shape[1] == 1:
+        return tensor[index[:, 0]]
+    return tensor[index, torch.arange(index.shape[1], device=tensor.device)]
+
+
+@dataclass
+class _Reverse:
+    residuals: Residuals
+    configure: Configure
+    checks: np.ndarray
+    has_drifted: bool = False
+
+    def __call__(self, cotangents: Cotangents) -> Inputs:
+        # After a failure there is no end to start from.
+        if self.has_drifted or self.residuals.outcome.status.any():
+            return self.residuals.reverse(cotangents)
+        try:
+            return self._solve_backward(cotangents)
+        except Drift as drift:
+            self.has_drifted = True
+            # The text is the same at every step of a training loop, so Python shows it once.
+            warnings.warn(
+                f"The adjoint {drift}, so the gradient was computed from checkpoints instead. It is right, "
+                'but cost two backward passes. Use gradient="checkpoint" or Adjoint(interpolated=True).',
+                DriftWarning,
+                stacklevel=1,
+            )
+        except Irreversible:
+            pass
+        return self.residuals.reverse(cotangents)
+
+    def _solve_backward(self, cotangents: Cotangents) -> Inputs:
+        residuals = self.residuals
+        given = cotangents.filled(residuals.outcome.ys)
+        scale = float(torch.stack([leaf.abs().max() for leaf in given if leaf.numel()]).max()) or 1.0
+        if not math.isfinite(scale):
+            return residuals.problem.inputs(residuals.parameters).map(lambda x: torch.full_like(x, torch.nan))
+        backward = self.configure(residuals, scale)._replace(checks=self.checks)
+        return residuals.solve_backward([leaf / scale for leaf in given], backward).map(lambda x: x * scale)

@@ -1,11 +1,10 @@
-"""The exact reverse of the steps taken, in bounded memory."""
+"""The exact reverse of the steps taken: with every step kept, or in bounded memory."""
 
 from dataclasses import dataclass
 
 import torch
 
 from odeflow.backends.protocol import Backend, Keep
-from odeflow.gradients.backprop import Backprop
 from odeflow.gradients.base import Gradient, attach
 from odeflow.integrate.options import Options
 from odeflow.problem.errors import InputError
@@ -18,6 +17,14 @@ def check_budget(states: int) -> None:
     """Refuses a number of stored states with which no schedule exists."""
     if not isinstance(states, int) or states < 2:
         raise InputError(f"states is {states!r}. Allow a whole number of stored states, at least 2.")
+
+
+class Backprop(Gradient):
+    """The gradient of `Checkpoint`, in memory that grows with the steps. On eager it is plain autograd."""
+
+    def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
+        keep = Keep(everything=torch.is_grad_enabled() or is_transformed())
+        return attach(*backend.forward(problem, options, keep))
 
 
 @dataclass(frozen=True)

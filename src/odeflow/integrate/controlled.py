@@ -11,7 +11,7 @@ from odeflow.integrate.state import Clocks, Move, Record, State
 from odeflow.integrate.stepper import Stepper
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.methods.base import Point, Trial
-from odeflow.problem.status import Status
+from odeflow.problem.errors import Status
 from odeflow.torch_private.transforms import is_transformed, to_host
 
 

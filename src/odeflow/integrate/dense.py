@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from odeflow.field.ambient import without_autocast
-from odeflow.integrate.interpolation import LocalInterpolation
+from odeflow.integrate.outputs import LocalInterpolation
 from odeflow.integrate.state import Move, State
 from odeflow.integrate.timeline import SortedColumns, Timeline
 from odeflow.problem.devices import moved
@@ -36,27 +36,20 @@ class DensePath:
 
     def __call__(self, times: Tensor) -> list[Tensor]:
         """The leaves `[N, ...]` at times `[N, 1 or clocks]`."""
-        with without_autocast(self.system.layout.device):
-            return self.system.layout.unpack(self.packed(times))
-
-    def packed(self, times: Tensor) -> Tensor:
-        """The packed states `[N, rows, width]` at times `[N, 1 or clocks]`."""
-        system = self.system
         layout = self.system.layout
         values = self._checked(to_host(times).astype(float), torch.finfo(times.dtype).eps)
         which = self._sorted_ends.count_below(np.nextafter(values * self.timeline.direction, np.inf)).ravel()
         variations = None
         if times.requires_grad or is_transformed():
-            variations = (
-                moved(times - times.detach(), layout.device, layout.dtype).expand(values.shape).reshape(-1)
-            )
+            variations = moved(times - times.detach(), layout.device, layout.dtype)
+            variations = variations.expand(values.shape).reshape(-1)
         order = np.argsort(which, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(which[order])) + 1) if len(order) else []
-        parts = [self._evaluate(which[slots[0]], slots, values.ravel(), variations) for slots in groups]
-        empty = self._last.carry.point.y.reshape(system.clocks, -1)[:0]
-        return torch.cat([empty, *parts])[system.tensor(np.argsort(order))].reshape(
-            -1, layout.rows, layout.width
-        )
+        with without_autocast(layout.device):
+            parts = [self._evaluate(which[slots[0]], slots, values.ravel(), variations) for slots in groups]
+            empty = self._last.carry.point.y.reshape(self.system.clocks, -1)[:0]
+            states = torch.cat([empty, *parts])[self.system.tensor(np.argsort(order))]
+            return layout.unpack(states.reshape(-1, layout.rows, layout.width))
 
     def _evaluate(
         self, which: int, slots: np.ndarray, times: np.ndarray, variations: Tensor | None

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from odeflow.field.system import System
-from odeflow.integrate.interpolation import LocalInterpolation
 from odeflow.integrate.options import Options
-from odeflow.integrate.outputs import Saved, interpolate
+from odeflow.integrate.outputs import LocalInterpolation, Saved, interpolate
 from odeflow.integrate.state import Carry, Move, Record, State
 from odeflow.integrate.stepper import Stepper
 from odeflow.integrate.timeline import Interval, Timeline

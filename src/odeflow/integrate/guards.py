@@ -14,8 +14,7 @@ from odeflow.integrate.state import Clocks
 from odeflow.integrate.timeline import Timeline
 from odeflow.linalg.linearization import Blocks
 from odeflow.methods.base import Point
-from odeflow.problem.errors import InputError, warn
-from odeflow.problem.status import Status
+from odeflow.problem.errors import InputError, Status, warn
 from odeflow.torch_private.transforms import to_host
 
 _LENIENT_STEPS = 10_000
@@ -35,9 +34,7 @@ class Guards:
         self.options = options
         self.norm = norm
         self.system = timeline.system
-        self.stiff_steps = (
-            stiffness.PATIENCE * options.max_steps if options.patience is None else _LENIENT_STEPS
-        )
+        self.stiff_steps = _LENIENT_STEPS if options.patience else stiffness.PATIENCE * options.max_steps
         self.chatter_steps = options.patience or self.stiff_steps
 
     def check_repeatable(self) -> None:

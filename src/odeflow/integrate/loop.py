@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,9 +46,8 @@ def integrate(stepper: Stepper, keep: Callable[[Record], None] | None = None) ->
 def _outcome(stepper: Stepper, state: State, ys: Tensor, path: DensePath | None) -> Outcome:
     system = stepper.system
     clocks = state.clocks
-    stats = Stats(
-        system.nfe, torch.from_numpy(clocks.accepted.copy()), torch.from_numpy(clocks.rejected.copy())
-    )
+    accepted, rejected = torch.from_numpy(np.stack([clocks.accepted, clocks.rejected]))
+    stats = Stats(system.nfe, accepted, rejected)
     reached_t = clocks.position * stepper.timeline.direction
     culprit = clocks.culprit if system.layout.rows > 1 else None
     event_t = None

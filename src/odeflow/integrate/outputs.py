@@ -1,6 +1,8 @@
-"""The outputs that a step writes, and their assembly into `ys`."""
+"""The path over one step, the outputs that are read from it, and their assembly into `ys`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +10,78 @@ import torch
 from torch import Tensor
 
 from odeflow.field.system import System
-from odeflow.integrate.interpolation import LocalInterpolation
 from odeflow.integrate.timeline import Timeline
+from odeflow.methods.base import Interpolant
+from odeflow.problem.devices import float64_device, moved
+
+
+class Variation(NamedTuple):
+    """Zeros `[clocks]` that carry the gradients of a step's first time and of its size."""
+
+    t: Tensor
+    h: Tensor
+
+
+@dataclass(eq=False)
+class LocalInterpolation:
+    """Evaluates a step's interpolant. States are `[clocks, -1]` here: one row of values per clock.
+
+    Attributes:
+        start: Each clock's time at the beginning of the step, and `h` its signed size, on the host.
+    """
+
+    system: System
+    y0: Tensor
+    interpolant: Callable[[], Interpolant]
+    start: np.ndarray
+    h: np.ndarray
+    variation: Variation | None = None
+
+    @property
+    def y(self) -> Tensor:
+        return self.y0.reshape(self.system.clocks, -1)
+
+    @cached_property
+    def polynomial(self) -> tuple[Tensor, np.ndarray]:
+        """The interpolant's slopes `[J, clocks, -1]` and weights `[J, degree]`."""
+        slopes, weights = self.interpolant()
+        del self.interpolant  # A dense solution must not keep the whole trial.
+        return torch.stack(list(slopes)).reshape(len(slopes), self.system.clocks, -1), weights
+
+    def at(self, clock: np.ndarray, elapsed: np.ndarray, variation: Tensor | None = None) -> Tensor:
+        """The states `[n, -1]` of the clocks `[n]`, each a signed time `elapsed` after its start.
+
+        Args:
+            variation: Zeros that carry the gradient of those times themselves, not of `elapsed`.
+        """
+        slopes, weights = self.polynomial
+        index = self.system.tensor(clock)
+        # Weights are summed in float64: the polynomial's coefficients are large and cancel.
+        h = np.where(self.h == 0, 1.0, self.h)[clock]
+        if variation is None and self.variation is None:
+            powers = (elapsed / h)[:, None] ** np.arange(weights.shape[1])
+            mix = self.system.tensor(elapsed[:, None] * (powers @ weights.T))
+        else:
+            mix = self._differentiable_mix(index, elapsed, h, variation)
+        if self.system.clocks == 1:
+            return torch.addmm(self.y, mix, slopes[:, 0])
+        return self.y[index] + (mix.T[..., None] * slopes[:, index]).sum(0)
+
+    def _differentiable_mix(
+        self, index: Tensor, elapsed: np.ndarray, h: np.ndarray, variation: Tensor | None
+    ) -> Tensor:
+        device = float64_device(self.y.device)
+        since, size, weights = (torch.from_numpy(x).to(device) for x in (elapsed, h, self.polynomial[1]))
+        if variation is not None:
+            since = since + variation.to(device)
+        if self.variation:
+            since = since - self.variation.t[index].to(device)
+            size = size + self.variation.h[index].to(device)
+        theta = (since / size)[:, None]
+        mix = weights[:, -1]
+        for coefficient in weights.T.flip(0)[1:]:
+            mix = mix * theta + coefficient
+        return moved(since[:, None] * mix, self.y.device, self.y.dtype)
 
 
 class Saved(NamedTuple):

@@ -12,8 +12,7 @@ from torch import Tensor
 from odeflow.field.state import Snapshot
 from odeflow.integrate.events.locator import Hits
 from odeflow.integrate.events.sides import Sides
-from odeflow.integrate.interpolation import LocalInterpolation
-from odeflow.integrate.outputs import Saved
+from odeflow.integrate.outputs import LocalInterpolation, Saved
 from odeflow.integrate.timeline import Interval
 from odeflow.methods.base import Point
 
@@ -61,11 +60,8 @@ class Clocks(NamedTuple):
     def retry(self, sizes: np.ndarray) -> "Clocks":
         """Rejects the step of each clock that has a positive entry in `sizes`, which it tries next."""
         again = sizes > 0
-        return self._replace(
-            size=np.where(again, sizes, self.size),
-            retrying=self.retrying | again,
-            rejected=self.rejected + again,
-        )
+        size = np.where(again, sizes, self.size)
+        return self._replace(size=size, retrying=self.retrying | again, rejected=self.rejected + again)
 
     def fail(self, failed: np.ndarray, status: int | np.ndarray) -> "Clocks":
         """Stops those clocks, if there are any. They count as fresh, so a harmless state replaces theirs."""

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from odeflow.field.system import System
 from odeflow.integrate import outputs
+from odeflow.integrate.events.conditions import Conditions
 from odeflow.integrate.events.locator import EventLocator, Hits
-from odeflow.integrate.interpolation import LocalInterpolation, Variation
 from odeflow.integrate.options import Attempt, Options
+from odeflow.integrate.outputs import LocalInterpolation, Variation
 from odeflow.integrate.state import Carry, Clocks, Move, Record, State
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.integrate.triage import quarantine_failed
 from odeflow.methods.base import Point, Step, Trial
-from odeflow.problem.status import Status
+from odeflow.problem.errors import Status
 from odeflow.problem.tree import leaves_of
 from odeflow.torch_private.transforms import is_transformed
 
@@ -136,9 +137,9 @@ class Stepper(ABC):
             return record
         clocks, carry, resting, sides = record.state
         _ = path.polynomial  # Built here, with its graph, before the search turns autograd off.
-        interval = record.interval.only(record.accepted)
-        sides = self.events.restart(sides, clocks.fresh, interval, path)
-        sides, hits, shorter = self.events.locate(sides, interval, path, record.accepted, may_shorten)
+        conditions = Conditions(self.timeline, record.interval.only(record.accepted), path)
+        sides = self.events.restart(sides, clocks.fresh, conditions)
+        sides, hits, shorter = self.events.locate(sides, conditions, record.accepted, may_shorten)
         state = State(clocks.retry(shorter), carry, resting, sides)
         return record._replace(state=state, accepted=record.accepted & (shorter == 0), hits=hits)
 
@@ -184,7 +185,7 @@ class Stepper(ABC):
         if hits and self.events:
             end = np.where(hits.fired, hits.position, interval.end)
             interval = interval._replace(end=end, lands=interval.lands & ~hits.fired)
-            point, of_t = self.events.apply(hits, interval, path, point, of_t)
+            point, of_t = self.events.apply(hits, Conditions(self.timeline, interval, path), point, of_t)
         return interval, Carry(point, of_t)
 
     def _after_events(self, clocks: Clocks, hits: Hits, point: Point, saved: list[outputs.Saved]) -> Clocks:

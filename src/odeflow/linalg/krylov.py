@@ -48,9 +48,8 @@ def gmres(product: Product, target: Tensor, tolerance: float) -> tuple[Tensor, f
             break
         basis = torch.cat([basis, vector[None] / column[count]])
     weights = np.linalg.lstsq(hessenberg[: count + 1, :count], size * np.eye(count + 1)[0], rcond=0)[0]
-    return (moved(torch.from_numpy(weights), target.device, target.dtype) @ basis[:count]).view_as(
-        target
-    ), residual
+    solution = moved(torch.from_numpy(weights), target.device, target.dtype) @ basis[:count]
+    return solution.view_as(target), residual
 
 
 def _solved(product: Product, target: Tensor) -> Tensor:

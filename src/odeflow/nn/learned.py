@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from odeflow.problem.hybrid import Event, Jumps
+from odeflow.problem.schedule import Event, Jumps
 
 
 def map_learned(value: Any, name: str, change: Callable[[str, nn.Parameter | nn.Module], Any]) -> Any:

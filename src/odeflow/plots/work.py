@@ -15,10 +15,9 @@ from odeflow.field.system import System
 from odeflow.gradients.base import Gradient
 from odeflow.integrate.options import Attempt, Options
 from odeflow.methods.base import Point
-from odeflow.problem.errors import InputError
+from odeflow.problem.errors import InputError, Status
 from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome, Stats
-from odeflow.problem.status import Status
 from odeflow.problem.tree import Tree
 from odeflow.solve import solve
 

@@ -79,10 +79,8 @@ def checked_tolerance(name: str, tolerance: Any, y0: Tree) -> float | list[Tenso
     leaves = leaves_of(y0)
     is_tree = isinstance(tolerance, tuple | list | Mapping) and not isinstance(y0, Tensor)
     parts = leaves_like(y0, tolerance, name) if is_tree else [tolerance] * len(leaves)
-    tensors = [
-        broadcastable(name, part, leaf, leaf.shape).detach().real
-        for part, leaf in zip(parts, leaves, strict=True)
-    ]
+    pairs = zip(parts, leaves, strict=True)
+    tensors = [broadcastable(name, part, leaf, leaf.shape).detach().real for part, leaf in pairs]
     if not all(bool((tensor >= 0).all()) for tensor in tensors):
         raise InputError(f"{name} has negative or NaN entries. Give tolerances that are not negative.")
     return tensors
@@ -130,10 +128,8 @@ def _within_reach(rtol: float | list[Tensor], atol: Any, leaves: Sequence[Tensor
     eps = torch.finfo(dtype).eps
     if tightest(rtol) >= eps / 16:
         return rtol
-    size = max(
-        (float(np.nan_to_num(to_host(leaf.abs().max().to(dtype)))) for leaf in leaves if leaf.numel()),
-        default=0,
-    )
+    peaks = [to_host(leaf.abs().max().to(dtype)) for leaf in leaves if leaf.numel()]
+    size = float(np.nan_to_num(peaks).max(initial=0))
     if tightest(atol) >= eps / 16 * (size or 1):
         return rtol
     warnings.warn(

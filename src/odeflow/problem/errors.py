@@ -1,6 +1,7 @@
-"""Every error and warning that odeflow raises. Each message names the cause and the remedy."""
+"""Every error and warning of odeflow, and why a clock can fail. Each message names cause and remedy."""
 
 import warnings
+from enum import IntEnum
 
 
 class OdeflowError(Exception):
@@ -62,3 +63,62 @@ class PrecisionWarning(OdeflowWarning):
 def warn(message: str) -> None:
     """Issues an `OdeflowWarning`. Python shows each text once, so none should vary between solves."""
     warnings.warn(message, OdeflowWarning, stacklevel=2)
+
+
+class Status(IntEnum):
+    """The values of `Solution.status`."""
+
+    SUCCESS = 0
+    MAX_STEPS = 1
+    STEP_UNDERFLOW = 2
+    NOT_FINITE = 3
+    STIFF = 4
+    EVENT_PILEUP = 5
+    BAD_START = 6
+    INCONSISTENT = 7
+    CHATTER = 8
+
+
+ADVICE = {
+    Status.MAX_STEPS: (
+        "it used up max_steps. Raise max_steps or loosen the tolerances; if the problem is stiff, use "
+        'method="rodas5" or "kvaerno5"'
+    ),
+    Status.STEP_UNDERFLOW: (
+        "the step size fell below the smallest allowed, so the solution probably blows up or is singular "
+        "there. End the solve earlier, bound the field, or loosen the tolerances (atol above zero)"
+    ),
+    Status.NOT_FINITE: (
+        "the field returned NaN or infinity, or the state overflowed, and no shorter step avoided it. Check"
+        " the field's weights and its domain (log, sqrt, division); with fixed steps, lower step_size"
+    ),
+    Status.STIFF: (
+        "the problem is stiff, and an explicit method would need over a tenth of max_steps. Use "
+        'method="rodas5" or "kvaerno5", or raise max_steps to go on regardless'
+    ),
+    Status.EVENT_PILEUP: (
+        "events pile up without end, as under a ball that has come to rest. Add an event without an action "
+        "that stops the clock first, or end the solve earlier"
+    ),
+    Status.BAD_START: "y0 holds NaN or infinity. Check what produced it",
+    Status.INCONSISTENT: (
+        "no state near this one satisfies the algebraic equations, with index 1 and a finite field. Give a "
+        "nearer guess for the algebraic variables, and check that the equations have a solution"
+    ),
+    Status.CHATTER: (
+        "the state chatters. It slides along a discontinuity of the field, as under dry friction or a relay, "
+        "and every step crosses it, whatever the method. Smooth the switch, as in tanh(v / 1e-3) for "
+        "sign(v); or handle the sticking with an event; or raise max_steps to go on regardless"
+    ),
+}
+
+
+def failure(status: int, time: float, sample: int | None, failed: int = 1) -> SolveError:
+    """The error for `failed` clocks, the first of which stopped at `time`."""
+    where = "" if sample is None else f" in sample {sample}"
+    others = f" (and {failed - 1} more)" if failed > 1 else ""
+    message = (
+        f"The solve failed at t = {time:.9g}{where}{others}: {ADVICE[Status(status)]}. "
+        'With on_failure="status" and per_sample=True, the other samples go on.'
+    )
+    return SolveError(message, Status(status), time, sample)

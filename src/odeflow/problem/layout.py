@@ -38,21 +38,16 @@ class Layout:
         self.device = leaves[0].device
         rows = None if one_row else shared_rows(leaves)
         self.rows = 1 if rows is None else rows
-        self.widths = [
-            math.prod(leaf.shape if rows is None else leaf.shape[1:]) * (1 + leaf.is_complex())
-            for leaf in leaves
-        ]
+        sizes = [math.prod(shape if rows is None else shape[1:]) for shape in self.shapes]
+        self.widths = [size * (1 + leaf.is_complex()) for size, leaf in zip(sizes, leaves, strict=True)]
         self.width = sum(self.widths)
-        self.is_flat = (
-            self.like is None and self.shapes[0] == (self.rows, self.width) and self.dtypes[0] == self.dtype
-        )
+        is_matrix = self.like is None and self.shapes[0] == (self.rows, self.width)
+        self.is_flat = is_matrix and self.dtypes[0] == self.dtype
 
     def pack(self, leaves: Sequence[Tensor], lead: tuple[int, ...] = ()) -> Tensor:
         """`[*lead, rows, width]` from leaves that have the dimensions `lead` before their own."""
-        blocks = [
-            _as_real(leaf, dtype).to(self.dtype).reshape(*lead, self.rows, width)
-            for leaf, dtype, width in zip(leaves, self.dtypes, self.widths, strict=True)
-        ]
+        members = zip(map(_as_real, leaves, self.dtypes), self.widths, strict=True)
+        blocks = [leaf.to(self.dtype).reshape(*lead, self.rows, width) for leaf, width in members]
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks, -1)
 
     def unpack(self, flat: Tensor) -> list[Tensor]:
@@ -61,10 +56,7 @@ class Layout:
             return [flat]
         blocks = flat.split(self.widths, -1) if len(self.widths) > 1 else [flat]
         lead = flat.shape[:-2]
-        return [
-            _from_real(block, (*lead, *shape), dtype)
-            for block, shape, dtype in zip(blocks, self.shapes, self.dtypes, strict=True)
-        ]
+        return list(map(_from_real, blocks, [(*lead, *shape) for shape in self.shapes], self.dtypes))
 
     def tree(self, flat: Tensor) -> Tree:
         """The state as the user's functions take it."""
@@ -72,12 +64,7 @@ class Layout:
 
     def flat(self, tree: Tree, what: str) -> Tensor:
         """Packs what a user's function returned, after checking that it is shaped like `y0`."""
-        if (
-            self.is_flat
-            and type(tree) is Tensor
-            and tree.shape == self.shapes[0]
-            and tree.dtype == self.dtype
-        ):
+        if self.is_flat and type(tree) is Tensor and (tree.shape, tree.dtype) == (self.shapes[0], self.dtype):
             return tree
         leaves = leaves_like(self.like, tree, what)
         for index, leaf in enumerate(leaves):

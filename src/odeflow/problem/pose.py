@@ -5,10 +5,9 @@ from typing import Any
 
 from odeflow.problem.checks import checked_clocks, checked_state
 from odeflow.problem.errors import InputError
-from odeflow.problem.hybrid import Event, Jumps
 from odeflow.problem.layout import working_dtype
 from odeflow.problem.problem import Problem, Terms
-from odeflow.problem.schedule import Schedule
+from odeflow.problem.schedule import Event, Jumps, Schedule
 from odeflow.problem.times import as_times, field_time_dtype, jump_deltas, output_times, stop_times
 from odeflow.problem.tree import Tree, leaves_of
 

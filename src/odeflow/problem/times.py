@@ -11,7 +11,7 @@ from torch import Tensor
 from odeflow.problem.checks import as_tensor, broadcastable
 from odeflow.problem.devices import in_float64, moved
 from odeflow.problem.errors import InputError, PrecisionWarning
-from odeflow.problem.hybrid import Jumps
+from odeflow.problem.schedule import Jumps
 from odeflow.problem.tree import Tree, leaves_like, leaves_of
 from odeflow.torch_private.transforms import is_batched, to_host
 

@@ -1,17 +1,47 @@
 """PyTorch's process-wide switches: its compiler, and the precision of float32 products."""
 
 import sys
+import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-
-from odeflow.torch_private.overrides import Override, Undo
 
 _FRAMES = "torch._dynamo.eval_frame"
 
 _PRODUCTS = [(library, kind) for library in ("cuda", "mkldnn") for kind in ("matmul", "conv", "rnn")]
+
+
+Undo: TypeAlias = Callable[[], None]
+
+
+class Override:
+    """A context that holds a change for as long as any thread is inside it.
+
+    Saving and restoring per thread would leave the change in force whenever two threads overlap.
+
+    Args:
+        change: Makes the change, and returns a function that undoes it.
+    """
+
+    def __init__(self, change: Callable[[], Undo]) -> None:
+        self._change = change
+        self._lock = threading.Lock()
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._depth:
+                self._undo = self._change()
+            self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            if not self._depth:
+                self._undo()
 
 
 def _turn_compiler_off() -> Undo:

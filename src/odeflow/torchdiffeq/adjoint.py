@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.protocol import Backend, BackwardSolve, Keep, Residuals
-from odeflow.gradients.adjoint import FIXED_STEP_DRIFT, Adjoint
+from odeflow.gradients.adjoint import FIXED_STEP_DRIFT, Adjoint, solve_guarded
 from odeflow.gradients.base import Gradient
-from odeflow.gradients.guarded import solve_guarded
 from odeflow.integrate.options import Options
 from odeflow.problem.layout import Layout, working_dtype
 from odeflow.problem.problem import Problem
@@ -20,7 +19,7 @@ from odeflow.problem.solution import Outcome
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.torchdiffeq.callbacks import Reporter
 from odeflow.torchdiffeq.norms import Norm, rms
-from odeflow.torchdiffeq.recipe import Recipe
+from odeflow.torchdiffeq.solvers import Recipe
 from odeflow.torchdiffeq.states import flatten, unflatten
 
 
@@ -71,21 +70,18 @@ class RecipeAdjoint(Gradient):
         recipe = self.recipe
         places = {tensor: place for place, tensor in enumerate(residuals.parameters)}
         shown = partial(self._shown, Layout(residuals.problem.y0), places)
-        unlisted = sorted(
-            places[tensor] for tensor in places.keys() - set(self.parameters) if self.controls_all
-        )
+        listed = set(self.parameters)
+        unlisted = [place for tensor, place in places.items() if self.controls_all and tensor not in listed]
 
         def norm(state: list[Tensor]) -> Any:
             return self.options["norm"]((*shown(state), *(state[2 + place] for place in unlisted)))
 
-        def to_callback(state: list[Tensor]) -> Tree:
+        def scaled(state: list[Tensor]) -> Tree:
             return shown([state[0], *(member * scale for member in state[1:])])
 
-        reporter = Reporter(recipe.callbacks, recipe.dtype, recipe.max_num_steps, self.outputs, to_callback)
+        reporter = Reporter(recipe.callbacks, recipe.dtype, recipe.max_num_steps, self.outputs, False, scaled)
         return BackwardSolve(
-            options=replace(recipe, norm=norm).options(
-                self.tolerances[0], self.tolerances[1], reporter.if_needed()
-            ),
+            options=replace(recipe, norm=norm).options(self.tolerances, reporter.if_needed()),
             drift=_own_error(residuals, recipe.method.order) if self.is_fixed else None,
             # The default tolerances are at the limit of float32.
             rounding=3 * torch.finfo(working_dtype(residuals.outcome.ys)).eps ** 0.5,
@@ -98,10 +94,8 @@ class RecipeAdjoint(Gradient):
         z, a, *g = state
         zero = z.new_zeros(())
         y, of_y = (layout.tree(x) if layout.like is None else flatten(layout.unpack(x)) for x in (z, a))
-        listed = [
-            g[places[x]].view(x.shape) if x in places else zero.expand(x.shape) for x in self.parameters
-        ]
-        return zero, y, of_y, *listed
+        of_listed = [g[places[x]].view_as(x) if x in places else zero.expand_as(x) for x in self.parameters]
+        return zero, y, of_y, *of_listed
 
 
 def _own_error(residuals: Residuals, backward_order: int) -> float:
@@ -114,13 +108,11 @@ def _own_error(residuals: Residuals, backward_order: int) -> float:
     return min(max((2 / steps) ** order, FIXED_STEP_DRIFT), 0.25)
 
 
-def declared(adjoint: RecipeAdjoint, y0: Tree, ys: Sequence[Tensor], read: Sequence[Tensor]) -> Tree:
-    """The outputs of an adjoint, with a gradient of zero for each parameter that the field never read."""
-    known = set(read)
-    unread = [parameter for parameter in adjoint.parameters if parameter not in known]
+def declared(adjoint: RecipeAdjoint, y0: Tree, ys: Sequence[Tensor]) -> Tree:
+    """The outputs of an adjoint. Each of its parameters gets a gradient, zero if the field never read it."""
     if isinstance(y0, Tensor):
-        return _Declare.apply(ys[0], adjoint.options, *unread)
-    flat = _Declare.apply(flatten(ys, (len(ys[0]),)), adjoint.options, *unread)
+        return _Declare.apply(ys[0], adjoint.options, *adjoint.parameters)
+    flat = _Declare.apply(flatten(ys, (len(ys[0]),)), adjoint.options, *adjoint.parameters)
     return rebuild(y0, unflatten(flat, [leaf.shape for leaf in leaves_of(y0)]))
 
 
@@ -128,11 +120,11 @@ class _Declare(torch.autograd.Function):
     """The identity. As in torchdiffeq, its node shows `adjoint_options`, whose norm may still be replaced."""
 
     @staticmethod
-    def forward(ctx: Any, ys: Tensor, adjoint_options: dict[str, Any], *unread: Tensor) -> Tensor:
+    def forward(ctx: Any, ys: Tensor, adjoint_options: dict[str, Any], *parameters: Tensor) -> Tensor:
         ctx.adjoint_options = adjoint_options
-        ctx.unread = unread
+        ctx.parameters = parameters
         return ys.detach()
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        return cotangent, None, *map(torch.zeros_like, ctx.unread)
+        return cotangent, None, *map(torch.zeros_like, ctx.parameters)

@@ -21,7 +21,7 @@ from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.solve import solve
 from odeflow.torch_private.transforms import is_transformed
 from odeflow.torchdiffeq.adjoint import RecipeAdjoint, adjoint_norm, declared
-from odeflow.torchdiffeq.call import Call
+from odeflow.torchdiffeq.call import Request
 from odeflow.torchdiffeq.errors import InputAssertion
 from odeflow.torchdiffeq.events import event_time, until_event
 from odeflow.torchdiffeq.solvers import read_recipe
@@ -116,9 +116,8 @@ def odeint_adjoint(
     parameters = [parameter for parameter in listed if parameter.requires_grad]
     tolerances = adjoint_rtol, adjoint_atol
     adjoint = _adjoint(call, tolerances, adjoint_method or method, adjoint_options, parameters)
-    return _result(
-        replace(call, adjoint=adjoint, listed=None if adjoint_params is None else parameters), event_fn
-    )
+    call = replace(call, adjoint=adjoint, listed=None if adjoint_params is None else parameters)
+    return _result(call, event_fn)
 
 
 def odeint_event(
@@ -159,7 +158,7 @@ def odeint_dense(
     call = _call(func, y0, as_tensor("t0 and t1", [t0, t1]).reshape(2), rtol, atol, method, options)
     if call.recipe.is_scipy:
         raise InputError('"scipy_solver" has no dense output. Use a method such as "dopri5".')
-    path = replace(call, problem=call.problem.with_schedule(dense=True)).solve()[0].path
+    path = replace(call, problem=call.problem.with_schedule(dense=True)).solve().path
     assert path is not None
     states = dense_output(path, call.problem.y0)
 
@@ -170,7 +169,7 @@ def odeint_dense(
     return solution
 
 
-def _call(func: Any, y0: Tree, t: Any, rtol: Any, atol: Any, method: str | None, options: Given) -> Call:
+def _call(func: Any, y0: Tree, t: Any, rtol: Any, atol: Any, method: str | None, options: Given) -> Request:
     try:
         t = as_times("t", t)
         if t.ndim != 1:
@@ -184,11 +183,15 @@ def _call(func: Any, y0: Tree, t: Any, rtol: Any, atol: Any, method: str | None,
     times = problem.schedule.times[:, 0]
     if recipe.stops is not None:
         problem = problem.with_schedule(stops=strictly_within(recipe.stops, times))
-    return Call(problem, recipe, tolerances, (options or {}).get("backend", _default_backend), times)
+    return Request(problem, recipe, tolerances, (options or {}).get("backend", _default_backend), times)
 
 
 def _adjoint(
-    call: Call, given: Iterable[Any], method: str | None, options: Mapping[str, Any], parameters: list[Tensor]
+    call: Request,
+    given: Iterable[Any],
+    method: str | None,
+    options: Mapping[str, Any],
+    parameters: list[Tensor],
 ) -> RecipeAdjoint:
     chosen = options.get("norm")
     if not (chosen is None or callable(chosen) or chosen == "seminorm"):
@@ -218,7 +221,7 @@ def _without_span(problem: Problem) -> Tree:
     return solve(field, problem.y0, problem.schedule.t, step_size=1.0, gradient="backprop").ys
 
 
-def _result(call: Call, event_fn: Callable[..., Tensor] | None) -> Any:
+def _result(call: Request, event_fn: Callable[..., Tensor] | None) -> Any:
     y0 = call.problem.y0
     t = call.problem.schedule.t
     has_span = call.outputs[0] != call.outputs[-1]
@@ -228,10 +231,6 @@ def _result(call: Call, event_fn: Callable[..., Tensor] | None) -> Any:
     if posed is None or not has_span or not any(leaf.numel() for leaf in leaves_of(y0)):
         ys = rebuild(y0, [torch.stack([leaf] * len(t)) for leaf in leaves_of(y0)])
         return ys if event_fn is None else (t[0].clone(), ys)
-    outcome, read = posed.solve()
-    ys = (
-        declared(call.adjoint, y0, outcome.ys, read)
-        if call.adjoint and call.adjoint.options
-        else contiguous(rebuild(y0, outcome.ys))
-    )
+    outcome = posed.solve()
+    ys = declared(call.adjoint, y0, outcome.ys) if call.adjoint else contiguous(rebuild(y0, outcome.ys))
     return ys if event_fn is None else (moved(event_time(outcome), t.device, t.dtype), ys)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,19 +12,17 @@ from odeflow.backends.choice import COMPILED, resolve_backend
 from odeflow.backends.eager.forward import EAGER
 from odeflow.backends.protocol import Backend, Keep, Residuals
 from odeflow.control.norm import ErrorNorm
-from odeflow.gradients.backprop import Backprop
-from odeflow.gradients.checkpoint import Checkpoint
+from odeflow.gradients.checkpoint import Backprop, Checkpoint
 from odeflow.integrate.options import Options
-from odeflow.problem.errors import BackendError, InputError
+from odeflow.problem.errors import BackendError, InputError, Status
 from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
-from odeflow.problem.status import Status
 from odeflow.problem.tree import leaves_of
 from odeflow.torchdiffeq.adjoint import RecipeAdjoint
 from odeflow.torchdiffeq.callbacks import UNLIMITED, Reporter
 from odeflow.torchdiffeq.errors import solve_assertion
 from odeflow.torchdiffeq.norms import state_norm
-from odeflow.torchdiffeq.recipe import Recipe
+from odeflow.torchdiffeq.solvers import Recipe
 from odeflow.torchdiffeq.states import LenientField
 
 _COMPILED_STEPS = 100_000
@@ -31,7 +30,7 @@ _COMPILED_STEPS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class Request:
     """A posed problem, and how to solve it.
 
     Attributes:
@@ -41,53 +40,49 @@ class Call:
 
     problem: Problem
     recipe: Recipe
-    tolerances: tuple[float | Sequence[Tensor], float | Sequence[Tensor]]
+    tolerances: Sequence[Any]
     backend: str
     outputs: np.ndarray
     adjoint: RecipeAdjoint | None = None
     listed: Sequence[Tensor] | None = None
 
-    def solve(self) -> tuple[Outcome, Sequence[Tensor]]:
-        """The outcome, if the solve succeeds; and the parameters that an adjoint differentiates by."""
+    def solve(self) -> Outcome:
+        """The outcome, if the solve succeeds."""
         return (self.backend != "eager" and self._compiled()) or self._eager()
 
     def _reporter(self) -> Reporter:
         recipe = self.recipe
         checks_grid = recipe.is_fixed and recipe.grid is not None and recipe.grid.is_on_outputs
-        return Reporter(
-            recipe.callbacks, recipe.dtype, recipe.max_num_steps, self.outputs, checks_grid=checks_grid
-        )
+        return Reporter(recipe.callbacks, recipe.dtype, recipe.max_num_steps, self.outputs, checks_grid)
 
-    def _eager(self) -> tuple[Outcome, Sequence[Tensor]]:
+    def _eager(self) -> Outcome:
         y0 = self.problem.y0
         dtype = leaves_of(y0)[0].dtype
         lowered = dtype if self.recipe.is_fixed and dtype in (torch.float16, torch.bfloat16) else None
         problem = self.problem.with_terms(field=LenientField(self.problem.terms.field, y0, lowered))
-        options = self.recipe.options(*self.tolerances, self._reporter().if_needed())
-        backend = _Listing(EAGER, self.listed)
-        outcome = (self.adjoint or Backprop()).solve(problem, options, backend)
+        options = self.recipe.options(self.tolerances, self._reporter().if_needed())
+        outcome = (self.adjoint or Backprop()).solve(problem, options, _Listing(EAGER, self.listed))
         if outcome.status[0]:
             raise solve_assertion(Status(outcome.status[0]), float(outcome.reached_t[0]), outcome.culprit)
-        return outcome, backend.parameters
+        return outcome
 
-    def _compiled(self) -> tuple[Outcome, Sequence[Tensor]] | None:
+    def _compiled(self) -> Outcome | None:
         backend = _Listing(COMPILED if self.backend == "auto" else resolve_backend(self.backend), self.listed)
+        problem = self.problem.with_schedule(per_sample=None)
         try:
-            outcome = Checkpoint().solve(
-                self.problem.with_schedule(per_sample=None), self._plain_options(), backend
-            )
+            outcome = Checkpoint().solve(problem, self._plain_options(), backend)
         except (BackendError, InputError):  # The eager path takes outputs of more shapes.
             if self.backend != "auto":
                 raise
             return None
-        return None if outcome.status.any() or backend.left_some_out else (outcome, backend.parameters)
+        return None if outcome.status.any() or backend.left_some_out else outcome
 
     def _plain_options(self) -> Options:
         """`solve`'s own parts, but for what the caller has asked for, which a compiled backend may refuse."""
         recipe = self.recipe
         has_callbacks = any(recipe.callbacks) or (self.adjoint and any(self.adjoint.recipe.callbacks))
         has_norm = recipe.norm is not state_norm or (self.adjoint and not self.adjoint.controls_all)
-        options = recipe.options(*self.tolerances, self._reporter() if has_callbacks else None)
+        options = recipe.options(self.tolerances, self._reporter() if has_callbacks else None)
         step_size = recipe.grid.even_size(self.problem.schedule) if recipe.grid else None
         return replace(
             options,
@@ -106,7 +101,6 @@ class _Listing(Backend):
 
     backend: Backend
     listed: Sequence[Tensor] | None
-    parameters: Sequence[Tensor] = ()
     left_some_out: bool = False
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
@@ -117,5 +111,4 @@ class _Listing(Backend):
             read = residuals.parameters or (self.listed if self.backend is EAGER else [])
             residuals.parameters = [x for x in read if x in listed or not isinstance(x, nn.Parameter)]
             self.left_some_out = len(residuals.parameters) < len(read)
-        self.parameters = residuals.parameters if residuals else ()
         return outcome, residuals

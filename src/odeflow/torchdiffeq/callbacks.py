@@ -10,8 +10,7 @@ import torch
 from odeflow.integrate.options import Attempt
 from odeflow.methods.base import Point
 from odeflow.problem.devices import moved, widest_float
-from odeflow.problem.errors import warn
-from odeflow.problem.status import Status
+from odeflow.problem.errors import Status, warn
 from odeflow.problem.tree import Tree
 from odeflow.torch_private.transforms import to_host
 from odeflow.torchdiffeq.errors import solve_assertion
@@ -42,8 +41,8 @@ class Reporter:
     dtype: torch.dtype | None
     max_num_steps: int
     outputs: np.ndarray
+    checks_grid: bool
     shown: Callable[[Tree], Tree] = contiguous
-    checks_grid: bool = False
     _passed = -1
     _attempts = 0
 

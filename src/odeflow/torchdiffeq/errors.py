@@ -1,7 +1,6 @@
 """odeflow's errors as torchdiffeq's callers catch them: `AssertionError`s, known by their first words."""
 
-from odeflow.problem.errors import InputError, OdeflowError, SolveError
-from odeflow.problem.status import ADVICE, Status
+from odeflow.problem.errors import ADVICE, InputError, OdeflowError, SolveError, Status
 
 
 class InputAssertion(InputError, AssertionError):
@@ -20,7 +19,6 @@ def solve_assertion(status: Status, time: float, sample: int | None = None) -> S
     """The error for a failure at `time`, with `solve`'s advice in torchdiffeq's names."""
     start = "max_num_steps exceeded" if status is Status.MAX_STEPS else "underflow in dt"
     where = "" if sample is None else f" in sample {sample}"
-    advice = (
-        ADVICE[status].replace("max_steps", "max_num_steps").replace("method=", "odeflow.solve with method=")
-    )
+    advice = ADVICE[status].replace("max_steps", "max_num_steps")
+    advice = advice.replace("method=", "odeflow.solve with method=")
     return SolveAssertion(f"{start} at t = {time:.9g}{where}: {advice}.", status, time, sample)

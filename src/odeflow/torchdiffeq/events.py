@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from odeflow.problem.devices import in_float64
-from odeflow.problem.errors import InputError, warn
-from odeflow.problem.hybrid import Event
-from odeflow.problem.schedule import strictly_within
+from odeflow.problem.errors import InputError, Status, warn
+from odeflow.problem.schedule import Event, strictly_within
 from odeflow.problem.solution import Outcome
-from odeflow.problem.status import Status
-from odeflow.torchdiffeq.call import Call
+from odeflow.torchdiffeq.call import Request
 from odeflow.torchdiffeq.errors import InputAssertion, SolveAssertion
 from odeflow.torchdiffeq.states import contiguous
 
@@ -21,7 +19,7 @@ _HORIZON = 1e30
 _MOST_FIXED_STEPS = 20_000
 
 
-def until_event(call: Call, event_fn: Callable[..., Tensor]) -> Call | None:
+def until_event(call: Request, event_fn: Callable[..., Tensor]) -> Request | None:
     """The call with its end moved out of reach, or None if the event is met at the start."""
     schedule = call.problem.schedule
     grid = call.recipe.grid
@@ -57,9 +55,8 @@ def until_event(call: Call, event_fn: Callable[..., Tensor]) -> Call | None:
         events=[event],
         time_scale=abs(given_end - start),
     )
-    return replace(
-        call, problem=problem, recipe=replace(call.recipe, grid=grid and replace(grid, dtype=torch.float64))
-    )
+    recipe = replace(call.recipe, grid=grid and replace(grid, dtype=torch.float64))
+    return replace(call, problem=problem, recipe=recipe)
 
 
 def event_time(outcome: Outcome) -> Tensor:

@@ -34,9 +34,8 @@ class Grid:
         t = system.problem.schedule.t.to(self.dtype)
         first, last = system.problem.schedule.times[[0, -1], 0]
         if self.step_size is not None:
-            multiples = torch.arange(
-                math.ceil(abs(last - first) / self.step_size), dtype=t.dtype, device=t.device
-            )
+            count = math.ceil(abs(last - first) / self.step_size)
+            multiples = torch.arange(count, dtype=t.dtype, device=t.device)
             return torch.cat([t[0] + multiples * math.copysign(self.step_size, last - first), t[-1:]])
         grid = t if self.constructor is None else _constructed(self.constructor, system, t)
         lengths = np.diff(np.unique(to_host(grid))) if self.must_be_even else np.zeros(0)
@@ -63,17 +62,10 @@ def _constructed(constructor: Callable[..., Tensor], system: System, t: Tensor) 
     def flat_field(t: Tensor, y: Tensor) -> Tensor:
         return flatten(leaves_of(field(t, rebuild(y0, unflatten(y, system.layout.shapes)))))
 
-    grid = (
-        constructor(field, y0, t)
-        if isinstance(y0, Tensor)
-        else constructor(flat_field, flatten(leaves_of(y0)), t)
-    )
-    if (
-        grid.ndim != 1
-        or grid[0] != t[0]
-        or grid[-1] != t[-1]
-        or not (grid.diff() * (t[-1] - t[0]) >= 0).all()
-    ):
+    arguments = (field, y0) if isinstance(y0, Tensor) else (flat_field, flatten(leaves_of(y0)))
+    grid = constructor(*arguments, t)
+    has_the_ends = grid.ndim == 1 and grid[0] == t[0] and grid[-1] == t[-1]
+    if not (has_the_ends and (grid.diff() * (t[-1] - t[0]) >= 0).all()):
         raise InputAssertion(
             f"grid_constructor must return 1-D times that lead from {t[0]:g} to {t[-1]:g}. It gave {grid}. "
             "In odeint_adjoint it is also called for each interval of the backward pass."

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from odeflow.methods.base import Interpolant, Method, Point, Step, Trial
-from odeflow.problem.errors import GradientError
-from odeflow.problem.status import Status
+from odeflow.problem.errors import GradientError, Status
 from odeflow.torch_private.transforms import to_host
 from odeflow.torchdiffeq.errors import SolveAssertion, solve_assertion
 
@@ -48,9 +47,8 @@ class ScipyMethod(Method):
         if not np.isfinite(y).all():
             raise solve_assertion(Status.BAD_START, times[0])
         rtol = float(step.norm.rtol.min())  # Some of SciPy's solvers take only one number.
-        result = solve_ivp(
-            field, (times[0], times[-1]), y, t_eval=times, rtol=rtol, atol=atol, **self.options
-        )
+        options = {"t_eval": times, "rtol": rtol, "atol": atol, **self.options}
+        result = solve_ivp(field, (times[0], times[-1]), y, **options)
         if not result.success:
             raise SolveAssertion(
                 f"underflow in dt, or another failure of SciPy's solver: {result.message} "

@@ -1,8 +1,8 @@
-"""The methods by torchdiffeq's names, and the options that each takes."""
+"""The methods by torchdiffeq's names, and their options, read into the parts of a solve."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, TypeAlias
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from odeflow.control.controller import Controller
+from odeflow.integrate.options import Observer, Options
 from odeflow.methods.base import Method
 from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta
 from odeflow.methods.explicit.tableaus import DOPRI5, EULER, HEUN, MIDPOINT
@@ -23,8 +24,7 @@ from odeflow.problem.times import as_times
 from odeflow.torchdiffeq.callbacks import UNLIMITED, Callbacks
 from odeflow.torchdiffeq.errors import InputAssertion
 from odeflow.torchdiffeq.grid import Grid
-from odeflow.torchdiffeq.norms import state_norm
-from odeflow.torchdiffeq.recipe import Recipe
+from odeflow.torchdiffeq.norms import Norm, WholeNorm, state_norm
 from odeflow.torchdiffeq.scipy_solver import ScipyMethod
 
 Given: TypeAlias = dict[str, Any]
@@ -37,6 +37,55 @@ _FEHLBERG2 = Tableau(
 )
 _HEUN3 = Tableau([[1 / 3], [0, 2 / 3]], [1 / 4, 0, 3 / 4], name="heun3")
 _THREE_EIGHTHS = Tableau([[1 / 3], [-1 / 3, 1], [1, -1, 1]], [1 / 8, 3 / 8, 3 / 8, 1 / 8], name="rk4")
+
+
+_PATIENCE = 100_000
+"""The steps that chatter may take, unless `max_num_steps` is given."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How to solve, whatever the problem and the tolerances.
+
+    Attributes:
+        dtype: That of the times which callbacks get, if it is given. The solver's own are on the host.
+        stops: `[K]` float64, the times of `step_t` and `jump_t`.
+    """
+
+    method: Method
+    grid: Grid | None = None
+    dtype: torch.dtype | None = None
+    controller: Controller = field(default_factory=Controller)
+    norm: Norm = state_norm
+    min_step: float = 0.0
+    max_num_steps: int = UNLIMITED
+    stops: Tensor | None = None
+    perturb: bool = False
+    callbacks: Callbacks = field(default_factory=Callbacks)
+
+    @property
+    def is_scipy(self) -> bool:
+        return isinstance(self.method, ScipyMethod)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether there is no error control."""
+        return self.grid is not None and not self.is_scipy
+
+    def options(self, tolerances: Sequence[Any], observer: Observer | None) -> Options:
+        return Options(
+            method=self.method,
+            rtol=tolerances[0],
+            atol=tolerances[1],
+            max_steps=UNLIMITED,
+            controller=self.controller,
+            grid=self.grid,
+            norm=partial(WholeNorm, self.norm),
+            observer=observer,
+            forced_step=self.min_step,
+            perturb=self.perturb or self.stops is not None,
+            patience=_PATIENCE if self.max_num_steps == UNLIMITED else self.max_num_steps,
+        )
 
 
 @cache
@@ -73,9 +122,7 @@ def _adaptive(method: Callable[[], Method], options: Given, t_dtype: torch.dtype
 
 def _stops(step_t: Any, jump_t: Any) -> Tensor | None:
     given = {"step_t": step_t, "jump_t": jump_t}
-    parts = [
-        as_times(name, times).flatten().cpu().double() for name, times in given.items() if times is not None
-    ]
+    parts = [as_times(name, t).flatten().cpu().double() for name, t in given.items() if t is not None]
     if not parts:
         return None
     stops = torch.cat(parts)
@@ -96,10 +143,9 @@ def _fixed(method: Callable[[Given], Method], options: Given, t_dtype: torch.dty
     if interp not in ("linear", "cubic"):
         raise InputError(f'Unknown interpolation {interp!r}. Choose "linear" or "cubic".')
     chosen = method(options)
-    grid = Grid(
-        t_dtype, size and float(size), constructor, isinstance(chosen, FixedAdams) and chosen.order > 3
-    )
-    chosen = Reinterpolated(chosen, True) if interp == "cubic" else chosen
+    must_be_even = isinstance(chosen, FixedAdams) and chosen.order > 3
+    grid = Grid(t_dtype, size and float(size), constructor, must_be_even)
+    chosen = Reinterpolated(chosen, is_cubic=True) if interp == "cubic" else chosen
     return Recipe(chosen, grid, t_dtype, perturb=bool(options.pop("perturb", False)))
 
 
@@ -114,9 +160,8 @@ def _adams(name: str, is_implicit: bool, options: Given) -> Method:
 
 
 def _implicit(name: str, options: Given) -> Method:
-    return Reinterpolated(
-        ImplicitRungeKutta(name, int(options.pop("max_iters", 100)), is_lenient=True), False
-    )
+    method = ImplicitRungeKutta(name, int(options.pop("max_iters", 100)), is_lenient=True)
+    return Reinterpolated(method, is_cubic=False)
 
 
 def _scipy(options: Given, t_dtype: torch.dtype) -> Recipe:

@@ -14,7 +14,7 @@ from torch import Tensor
 from odeflow.problem.errors import ModelError
 from odeflow.workflows.atomic import abandoned_beside, flush, remove_abandoned, scratch_beside, writing
 from odeflow.workflows.training.checkpoints import DAMAGE, digest, is_checkpoint, serialized
-from odeflow.workflows.training.loop import Checkpoint, fingerprint
+from odeflow.workflows.training.loop import ResumeFile, fingerprint
 
 FORMAT_VERSION = 2
 _HEADER = "model.json"
@@ -53,9 +53,9 @@ def checkpoint_path(path: str | os.PathLike[str]) -> Path:
     return path.with_name(f"{path.name}.checkpoint")
 
 
-def checkpoint_for(path: str | os.PathLike[str] | None, resume: bool, *identity: object) -> Checkpoint | None:
+def checkpoint_for(path: str | os.PathLike[str] | None, resume: bool, *identity: object) -> ResumeFile | None:
     """Only training towards a folder is checkpointed. `identity` is the data and options of the run."""
-    return None if path is None else Checkpoint(checkpoint_path(path), fingerprint(*identity), resume)
+    return None if path is None else ResumeFile(checkpoint_path(path), fingerprint(*identity), resume)
 
 
 def check_run(path: str | os.PathLike[str], resume: bool, overwrite: bool) -> None:

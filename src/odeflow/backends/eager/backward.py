@@ -31,7 +31,7 @@ class Sweep:
     """One backward pass. `[z, a, *g]` is kept in a single row, which spares taking g apart at every call.
 
     Args:
-        system: The forward one, on the stand-ins of `partials`.
+        system: The forward one, on the stand-ins of `partials`. Positions and segments are its timeline's.
     """
 
     def __init__(
@@ -46,9 +46,7 @@ class Sweep:
         self.guard = DriftGuard(residuals, backward, system.binding.autocast)
         self.path = self._dense_output() if backward.interpolated else None
         # One clock passes its checks between steps. Each of many meets its own at another moment, and lands.
-        self.checks = (
-            [] if backward.checks is None or self.schedule.per_sample else backward.checks[:, 0].tolist()
-        )
+        self.checks = [] if self.schedule.per_sample else backward.checks[:, 0].tolist()
         z = self.guard.stored[-1]
         self._g = [
             z.new_zeros(1, x.numel(), dtype=torch.promote_types(x.dtype, z.dtype))
@@ -57,6 +55,8 @@ class Sweep:
         self._g += [z.new_zeros(1, 1)] * (backward.sums_time and self.schedule.needs_gradient)
         self.layout = Layout([z, z, *self._g], one_row=True)
         self.row = self.layout.pack([z, torch.zeros_like(z), *self._g])
+        self.position = self.timeline.end
+        self.segment = self.timeline.last
         self.options = self._options()
         self.steps = torch.zeros(2, 1, dtype=torch.int64)
 
@@ -85,22 +85,17 @@ class Sweep:
         outputs[self.checks] = np.nan
         stops = Stops.backward(self.schedule, outputs)
         of_times = of_outputs.new_zeros(len(stops.source), system.clocks)
-        of_deltas = of_outputs.new_zeros(sum(map(len, self.schedule.jump_deltas[:1])), *of_outputs.shape[1:])
-        position = self.timeline.end
-        segment = self.timeline.last
+        jumps = 0 if self.schedule.jump_times is None else len(self.schedule.jump_times)
+        of_deltas = of_outputs.new_zeros(jumps, *of_outputs.shape[1:])
         for stop in range(stops.last.max()):
-            self._solve(position, -stops.positions[stop], segment)
-            position = -stops.positions[stop]
+            self._solve(-stops.positions[stop])
             change = np.where(stop < stops.last, stops.changes[stop], -1)
             is_output = (change >= 0) & (change < count)
             is_stop = (stop < stops.last) & ~is_output
             if is_output.any():
-                of_times[stop] += self._at_output(
-                    np.where(is_output, change, -1), of_outputs, position, segment
-                )
+                of_times[stop] += self._at_output(np.where(is_output, change, -1), of_outputs)
             if is_stop.any():
-                of_times[stop] += self._at_stop(is_stop, change - count, of_deltas, position, segment)
-            segment = segment - is_stop
+                of_times[stop] += self._at_stop(is_stop, change - count, of_deltas)
         self.residuals.note_work(system.nfe, list(self.steps.expand(2, len(self.residuals.outcome.status))))
         return self._named(stops.by_group(of_times), of_deltas)
 
@@ -112,7 +107,7 @@ class Sweep:
         if len(g) > len(parameters):
             of_t[0] += g.pop()[0] - of_t.sum(0)
         elif schedule.needs_gradient:  # Moving y0 in time, with the outputs held still.
-            of_t[0] -= self._power(a, z, self.timeline.start, 0 * self.timeline.last)
+            of_t[0] -= self._power(a, z)
         return Inputs(
             y0=self.system.layout.unpack(a),
             jump_deltas=self.system.layout.unpack(of_deltas) if schedule.jump_deltas else (),
@@ -139,28 +134,24 @@ class Sweep:
         by_slot = outputs.reshape(len(outputs) * self.system.clocks, -1)
         return by_slot[self._slots(index)].reshape(outputs.shape[1:])
 
-    def _power(self, a: Tensor, z: Tensor, position: np.ndarray, segment: np.ndarray) -> Tensor:
+    def _power(self, a: Tensor, z: Tensor) -> Tensor:
         """aᵀf per clock: the loss's rate of change as the state moves on."""
-        (t,) = self.timeline.field_times(position[None], segment)
+        (t,) = self.timeline.field_times(self.position[None], self.segment)
         return (a * self.system(t, z)).reshape(self.system.clocks, -1).sum(1)
 
-    def _at_output(
-        self, index: np.ndarray, of_outputs: Tensor, position: np.ndarray, segment: np.ndarray
-    ) -> Tensor | float:
+    def _at_output(self, index: np.ndarray, of_outputs: Tensor) -> Tensor | float:
         """a jumps by the loss's gradient, and z is checked and set right. Returns the time's gradient."""
         z, a = self._split(self.row)
         here = self.system.column(index >= 0)
         stored = self._pick(self.guard.stored, np.maximum(index, 0))
         cotangent = self._pick(of_outputs, np.maximum(index, 0)).where(here, 0)
         if self.path is None:
-            self.guard.check(z, stored, here & self.system.column(position < self.timeline.end))
+            self.guard.check(z, stored, here & self.system.column(self.position < self.timeline.end))
         z = stored.where(here, z)
         self._put(z, a + cotangent)
-        return self._power(cotangent, z, position, segment) if self.schedule.needs_gradient else 0.0
+        return self._power(cotangent, z) if self.schedule.needs_gradient else 0.0
 
-    def _at_stop(
-        self, here: np.ndarray, jump: np.ndarray, of_deltas: Tensor, position: np.ndarray, segment: np.ndarray
-    ) -> Tensor | float:
+    def _at_stop(self, here: np.ndarray, jump: np.ndarray, of_deltas: Tensor) -> Tensor | float:
         """Undoes the jumps. Returns the gradient of the stop's time: the difference of aᵀf across it."""
         system = self.system
         z, a = self._split(self.row)
@@ -171,22 +162,22 @@ class Sweep:
             by_slot = of_deltas.view(len(of_deltas) * system.clocks, -1)
             by_slot[self._slots(np.maximum(jump, 0))] += share.reshape(system.clocks, -1)
             self._put(before, a)
-        if not self.schedule.needs_gradient:
-            return 0.0
-        change = self._power(a, before, position, segment - here) - self._power(a, z, position, segment)
-        return change.where(system.tensor(here), 0)
+        later = self._power(a, z) if self.schedule.needs_gradient else None
+        self.segment = self.segment - here
+        return 0.0 if later is None else (self._power(a, before) - later).where(system.tensor(here), 0)
 
-    def _solve(self, start: np.ndarray, end: np.ndarray, segment: np.ndarray) -> None:
-        """Takes the row from one position back to another, within a segment."""
+    def _solve(self, end: np.ndarray) -> None:
+        """Takes the row back to that position, within its segment."""
+        start = self.position
+        self.position = end
         if (start == end).all():
             return
         outputs = self.timeline.outputs[:, 0]
         checks = [index for index in self.checks[::-1] if end[0] < outputs[index] <= start[0]]
-        problem = (
-            self._per_sample(start, end, segment)
-            if self.schedule.per_sample
-            else self._one_clock([*start, *outputs[checks], *end])
-        )
+        if self.schedule.per_sample:
+            problem = self._per_sample(start, end)
+        else:
+            problem = self._one_clock([*start, *outputs[checks], *end])
         system = _AugmentedSystem(problem, Binding((), self.row.device, inspect=False))
         outcome, state = integrate(stepper_for(system, self.options))
         check_solved(outcome.status)
@@ -197,7 +188,7 @@ class Sweep:
             self.guard.check(self._split(row)[0], self.guard.stored[index], moved)
         if self.path is not None:
             z, a = self._split(self.row)
-            self._put(self._read(*self.timeline.field_times(end[None], segment)).where(moved, z), a)
+            self._put(self._read(*self.timeline.field_times(end[None], self.segment)).where(moved, z), a)
         if 0 < state.clocks.size[0] < np.inf:  # The next solve goes on with this one's size of step.
             controller = replace(self.options.controller, first_step=float(state.clocks.size[0]))
             self.options = replace(self.options, controller=controller)
@@ -206,27 +197,21 @@ class Sweep:
         """The backward problem in the forward solve's own time."""
         times = np.array(positions)[:, None] * self.timeline.direction
         stops = strictly_within(self.backward.stops, times)
-        schedule = Schedule(
-            t=torch.from_numpy(times[:, 0]), times=times, time_dtype=self.schedule.time_dtype, stops=stops
-        )
+        schedule = Schedule(torch.from_numpy(times[:, 0]), times, self.schedule.time_dtype, stops=stops)
         return Problem(Terms(lambda t, row: self._rates(t, row, 1.0)), self.row, schedule)
 
-    def _per_sample(self, start: np.ndarray, end: np.ndarray, segment: np.ndarray) -> Problem:
+    def _per_sample(self, start: np.ndarray, end: np.ndarray) -> Problem:
         """g is a sum over the clocks, so they share one time τ, in which each runs at its own speed."""
         length = (start - end).max()
         speed = (end - start) / length
         dt = self.system.column(speed * self.timeline.direction)
 
         def rates(tau: Tensor, row: Tensor) -> Tensor:
-            (t,) = self.timeline.field_times((start + float(tau) * speed)[None], segment)
+            (t,) = self.timeline.field_times((start + float(tau) * speed)[None], self.segment)
             return self._rates(t, row, dt)
 
         times = np.array([[0], [length]])
-        return Problem(
-            Terms(rates),
-            self.row,
-            Schedule(t=torch.from_numpy(times[:, 0]), times=times, time_dtype=torch.float64),
-        )
+        return Problem(Terms(rates), self.row, Schedule(torch.from_numpy(times[:, 0]), times, torch.float64))
 
     def _read(self, t: Tensor) -> Tensor:
         assert self.path is not None

@@ -11,7 +11,7 @@ from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options
 from odeflow.integrate.state import Record
 from odeflow.integrate.tape import Tape
-from odeflow.linalg.orders import EXACT_ORDERS
+from odeflow.linalg.newton import EXACT_ORDERS
 from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
 
@@ -32,9 +32,8 @@ class EagerBackend(Backend):
             with system.binding.watching(problem.y0):
                 outcome, end = integrate(stepper_for(system, options, 0, True), tape.append)
         unobserved = replace(options, observer=None)
-        return outcome, TapedResiduals(
-            problem, unobserved, outcome, system.binding.parameters(), system, tape, end
-        )
+        parameters = system.binding.parameters()
+        return outcome, TapedResiduals(problem, unobserved, outcome, parameters, system, tape, end)
 
 
 EAGER = EagerBackend()

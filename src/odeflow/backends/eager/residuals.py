@@ -14,7 +14,7 @@ from odeflow.field.binding import changed_in_place
 from odeflow.field.partials import Pairs, Partials
 from odeflow.field.system import System
 from odeflow.integrate.loop import integrate, stepper_for
-from odeflow.linalg.orders import EXACT_ORDERS
+from odeflow.linalg.newton import EXACT_ORDERS
 from odeflow.problem.problem import Inputs
 from odeflow.problem.solution import Outcome
 from odeflow.torch_private.transforms import checksum

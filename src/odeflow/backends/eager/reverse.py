@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,10 +54,9 @@ class TapedResiduals(EagerResiduals):
                 move = stepper.repeat(record, carry)
             _check_same(move.state.carry.point.y.detach(), end, record, stepper.norm.eps)
             end = record.state.carry.point.y
-            pairs = [(part.values, of_slots[system.tensor(part.slots)]) for part in move.saved]
-            of_carry = partials.pull(
-                [*zip(move.state.carry.tensors(), of_carry, strict=False), *pairs], carry.tensors()
-            )
+            pairs: list[Any] = [(part.values, of_slots[system.tensor(part.slots)]) for part in move.saved]
+            pairs += zip(move.state.carry.tensors(), of_carry, strict=False)
+            of_carry = partials.pull(pairs, carry.tensors())
             del move, pairs
         partials.pull(zip(first.tensors(), of_carry, strict=False))
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from odeflow.backends.compiled import compiled_refusal
 from odeflow.backends.native.compiler.frontend import lowered
 from odeflow.backends.native.compiler.integers import inexact
+from odeflow.backends.native.compiler.lower import Lowered
 from odeflow.backends.native.compiler.source import Passes
 from odeflow.backends.native.residuals import KernelResiduals
 from odeflow.backends.native.runtime.job import EPSILON, Job, copied, dense
@@ -40,9 +42,8 @@ class NativeBackend(Backend):
         first = leaves[0]
         if problem.schedule.events:
             return "it has no events"
-        if first.dtype not in EPSILON or any(
-            leaf.dtype != first.dtype or not leaf.numel() for leaf in leaves
-        ):
+        is_uniform = all(leaf.dtype == first.dtype and leaf.numel() for leaf in leaves)
+        if first.dtype not in EPSILON or not is_uniform:
             return "the state must be all float32 or all float64, with no empty member"
         if not first.is_cpu and not (first.is_cuda and torch.version.cuda):
             return f"the state is on {first.device}"
@@ -53,48 +54,48 @@ class NativeBackend(Backend):
         return compiled_refusal(problem, options, first.device)
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
-        schedule = problem.schedule
         leaves = leaves_of(problem.y0)
-        like = leaves[0]
         pure, inputs = trace(problem)
-        field = lowered(pure, inputs, leaves, schedule.per_sample)
-        parameters = field.prelude.reached(inputs) if any(keep) else None
-        is_reversible = parameters is not None and problem.inputs(parameters).need_gradients()
-        kernel = kernel_for(
-            field, options.method, Passes.REVERSIBLE if is_reversible else Passes.FORWARD, like
-        )
-        prepared = field.prelude.run(inputs, is_reversible)
-        arrays: dict[str, Any] = {
-            "y0": [dense(leaf, like) for leaf in leaves],
-            "ys": [like.new_empty((len(schedule.times), *leaf.shape)) for leaf in leaves],
-            "deltas": [copied(leaf, like) for leaf in schedule.jump_deltas],
-            "tensors": [dense(tensor, like) for tensor in prepared.tensors],
-        }
+        field = lowered(pure, inputs, leaves, problem.schedule.per_sample)
+        parameters = field.hoisted.parameters(inputs) if any(keep) else []
+        is_reversible = any(keep) and problem.inputs(parameters).need_gradients()
+        passes = Passes.REVERSIBLE if is_reversible else Passes.FORWARD
+        kernel = kernel_for(field, options.method, passes, leaves[0])
+        prepared = field.hoisted.run(inputs, is_reversible)
+        arrays = _arrays(problem.schedule, leaves, prepared.tensors)
         if field.has_integers:  # The kernel's flag for one that it cannot hold.
-            arrays["tensors"].append(like.new_zeros(()))
-        numbers: dict[str, Any] = {"time_rounding": 2 * EPSILON[schedule.t.dtype]}
-        if is_reversible:
-            numbers["budget"] = _budget(schedule, options, keep, kernel, field.rows)
-            numbers["rest_visibility"] = rest.visibility(tightest(options.rtol))
-            numbers["rest_reach"] = rest.reach(tightest(options.rtol), options.method.order)
-            arrays["tape"] = like.new_empty(
-                kernel.tape_bytes(field.rows, numbers["budget"]), dtype=torch.uint8
-            )
-        stops = (
-            Stops.forward(schedule.times, schedule.stops, schedule.jump_times) if schedule.has_stops else None
-        )
-        job = Job(field, options, schedule.times, stops, arrays, **numbers)
+            arrays["tensors"].append(leaves[0].new_zeros(()))
+        budget = _budget(problem.schedule, options, keep, kernel, field.rows) if is_reversible else 0
+        if budget:
+            arrays["tape"] = leaves[0].new_empty(kernel.tape_bytes(field.rows, budget), dtype=torch.uint8)
+        job = _job(field, problem.schedule, options, arrays, budget)
         nfe = kernel.forward(job.packed, job.report)
         if field.has_integers and arrays["tensors"][-1]:
-            raise inexact(like.dtype)
-        report = (job.report if like.is_cpu else job.report.cpu()).numpy()
+            raise inexact(field.dtype)
+        report = job.report.numpy(force=True)
         stats = Stats(nfe, torch.from_numpy(report[1]), torch.from_numpy(report[2]))
         outcome = Outcome(arrays["ys"], report[0], report[4].view(np.float64), stats)
-        if parameters is None or not is_reversible:
-            return outcome, None
-        return outcome, KernelResiduals(
-            problem, options, outcome, parameters, pure, inputs, field, prepared, job
-        )
+        held = pure, inputs, field, prepared, job
+        return outcome, KernelResiduals(problem, options, outcome, parameters, *held) if budget else None
+
+
+def _arrays(schedule: Schedule, leaves: list[Tensor], tensors: list[Tensor]) -> dict[str, Any]:
+    like = leaves[0]
+    return {
+        "y0": [dense(leaf, like) for leaf in leaves],
+        "ys": [like.new_empty((len(schedule.times), *leaf.shape)) for leaf in leaves],
+        "deltas": [copied(leaf, like) for leaf in schedule.jump_deltas],
+        "tensors": [dense(tensor, like) for tensor in tensors],
+    }
+
+
+def _job(field: Lowered, schedule: Schedule, options: Options, arrays: dict[str, Any], budget: int) -> Job:
+    numbers = {"budget": budget, "time_rounding": 2 * EPSILON[schedule.t.dtype]}
+    if budget:
+        numbers["rest_visibility"] = rest.visibility(tightest(options.rtol))
+        numbers["rest_reach"] = rest.reach(tightest(options.rtol), options.method.order)
+    stops = Stops.forward(schedule.times, schedule.stops, schedule.jump_times) if schedule.has_stops else None
+    return Job(field, options, schedule.times, stops, arrays, **numbers)
 
 
 def _budget(schedule: Schedule, options: Options, keep: Keep, kernel: Kernel, rows: int) -> int:

@@ -76,9 +76,8 @@ class KernelResiduals(Replayable):
         times = self.problem.schedule.times
         guard = DriftGuard(self, backward, None)
         job = self._backward_job(backward, *guard.adjoint_tolerances())
-        arrays = self._pullback(cotangents) | {
-            "rebuilt": [torch.zeros_like(leaf) for leaf in self.outcome.ys]
-        }
+        arrays = self._pullback(cotangents)
+        arrays["rebuilt"] = [torch.zeros_like(leaf) for leaf in self.outcome.ys]
         nfe = self._launch(kernel, job, arrays)
         status, *steps = job.report[:3].cpu()
         check_solved(status.numpy())
@@ -136,7 +135,7 @@ class KernelResiduals(Replayable):
         return kernel.reverse(job.packed, pullback, arrays["evaluations"])
 
     def _gradients(self, arrays: dict[str, Any]) -> Inputs:
-        prelude = self.field.prelude
+        hoisted = self.field.hoisted
         unstarted = (self.outcome.status > 0) & (self.outcome.stats.accepted.numpy() == 0)
-        parameters = prelude.pull_back(self.prepared, arrays["tensors"][: prelude.size], unstarted)
+        parameters = hoisted.pull_back(self.prepared, arrays["tensors"][: hoisted.size], unstarted)
         return Inputs(arrays["y0"], arrays["deltas"], parameters=parameters)

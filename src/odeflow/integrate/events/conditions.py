@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.integrate.interpolation import LocalInterpolation
+from odeflow.integrate.outputs import LocalInterpolation
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.linalg.jacobian import recording
 from odeflow.problem.devices import moved
@@ -31,14 +31,12 @@ class Tangents(NamedTuple):
     noise: np.ndarray
 
 
-class Conditions:
+class Conditions(NamedTuple):
     """Evaluates the conditions on the path along one interval."""
 
-    def __init__(self, timeline: Timeline, interval: Interval, path: LocalInterpolation) -> None:
-        self.timeline = timeline
-        self.system = timeline.system
-        self.interval = interval
-        self.path = path
+    timeline: Timeline
+    interval: Interval
+    path: LocalInterpolation
 
     def positions(self, theta: np.ndarray) -> np.ndarray:
         """Unlike the field, a condition is called on a stop itself, so that a root there is seen."""
@@ -46,23 +44,21 @@ class Conditions:
 
     def points(self, theta: np.ndarray, variation: Tensor | None = None) -> list[tuple[Tensor, Tensor]]:
         """The time and state at each row of fractions `[n, clocks]`."""
-        layout = self.system.layout
+        layout = self.path.system.layout
         clock = np.tile(self.timeline.clocks, len(theta))
-        times = self.system.times(self.positions(theta) * self.timeline.direction, variation)
+        times = self.path.system.times(self.positions(theta) * self.timeline.direction, variation)
         ys = self.path.at(clock, (theta * self.path.h).ravel(), variation)
         return list(zip(times, ys.reshape(len(theta), layout.rows, layout.width), strict=True))
 
     def at(self, t: Tensor, y: Tensor) -> Tensor:
         """The values `[events, clocks]` at a packed state."""
-        system = self.system
-        values = [
-            self._checked(system.call(event.condition, t, y)) for event in system.problem.schedule.events
-        ]
+        system = self.path.system
+        values = [self._checked(system.call(x.condition, t, y)) for x in self.timeline.schedule.events]
         return torch.stack([moved(value, y.device, y.dtype).expand(system.clocks) for value in values])
 
     def _checked(self, result: Tensor | float) -> Tensor:
         value = torch.as_tensor(result).reshape(-1)
-        clocks = self.system.clocks
+        clocks = self.path.system.clocks
         if len(value) not in (1, clocks) or not value.is_floating_point():
             raise InputError(
                 f"An event's condition gave {len(value)} values of {value.dtype} for {clocks} clock(s). "
@@ -83,7 +79,7 @@ class Conditions:
         """The rates and the noise at fractions `[clocks]`."""
         path = self.path
         # A state inside a step is a sum, and is as uncertain as its terms are large.
-        travel = path.polynomial[0].detach().abs().amax(0) * self.system.column(np.abs(theta * path.h))
+        travel = path.polynomial[0].detach().abs().amax(0) * self.path.system.column(np.abs(theta * path.h))
 
         def nudged(nudges: Tensor) -> Tensor:
             """Per clock: a shift along the path, then the roundings of t and of each entry."""

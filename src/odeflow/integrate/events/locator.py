@@ -13,10 +13,9 @@ from torch import Tensor
 from odeflow.integrate.events.conditions import Conditions
 from odeflow.integrate.events.crossings import Bracket, Sampler, bisect, scan
 from odeflow.integrate.events.sides import Sides
-from odeflow.integrate.interpolation import LocalInterpolation
 from odeflow.integrate.options import Options
-from odeflow.integrate.timeline import Interval, Timeline
-from odeflow.linalg.orders import exact_to_order
+from odeflow.integrate.timeline import Timeline
+from odeflow.linalg.newton import exact_to_order
 from odeflow.methods.base import Point
 from odeflow.problem.checks import tightest
 
@@ -75,14 +74,11 @@ class EventLocator:
         self._changes_state = bool(timeline.schedule.jump_deltas) or not self._terminal.all()
         self._shortens = options.is_adaptive and _AMPLIFIED * self._eps > tightest(options.rtol)
 
-    def restart(
-        self, sides: Sides | None, fresh: np.ndarray, interval: Interval, path: LocalInterpolation
-    ) -> Sides:
+    def restart(self, sides: Sides | None, fresh: np.ndarray, conditions: Conditions) -> Sides:
         """The sides at the start of a step, where the `fresh` clocks have just passed a discontinuity."""
         if sides is not None and not fresh.any():
             return sides
         sides = sides or Sides.unknown(len(self.events), len(fresh))
-        conditions = Conditions(self.timeline, interval, path)
         start = np.zeros(len(fresh))
         (value,) = conditions.sample(start[None])
         heading = np.zeros_like(value)
@@ -91,22 +87,16 @@ class EventLocator:
         return sides.restarted(fresh, value, heading)
 
     def locate(
-        self,
-        sides: Sides,
-        interval: Interval,
-        path: LocalInterpolation,
-        accepted: np.ndarray,
-        may_shorten: np.ndarray,
+        self, sides: Sides, conditions: Conditions, accepted: np.ndarray, may_shorten: np.ndarray
     ) -> Search:
         """The next event of each clock that has `accepted` its step."""
-        conditions = Conditions(self.timeline, interval, path)
         searching = accepted & ~sides.due.any(0)
         bracket, found, shorter = self._first_root(conditions, sides, searching, may_shorten & self._shortens)
         sides = sides.moved_to(bracket)
         crossed = found & bracket.fires(bracket.after, self._directions)
         # A condition that steps through zero has a wide bracket, but that is no rounding.
         rounding = np.where(crossed, np.fmin(np.abs(bracket.after - bracket.before), 1e-4 * sides.reach), 0)
-        at_a_break = found | (searching & interval.lands & (shorter == 0))
+        at_a_break = found | (searching & conditions.interval.lands & (shorter == 0))
         imminent, noise = self._imminent(conditions, sides, bracket.low, rounding, at_a_break)
         position = conditions.positions(bracket.low)
         sides, stalled = sides.falling_due(crossed | imminent, position, rounding, noise)
@@ -118,9 +108,8 @@ class EventLocator:
         firing = fired & (np.arange(len(self.events))[:, None] == event)
         rooted = searching | (firing & sides.at_zero(sides.value + sides.offset)).any(0)
         piled_up = stalled.any(0) & ~(sides.due & self._terminal[:, None]).any(0)
-        hits = Hits(
-            fired, event, bracket.low * fired, position, rooted, fired & self._terminal[event], piled_up
-        )
+        terminal = fired & self._terminal[event]
+        hits = Hits(fired, event, bracket.low * fired, position, rooted, terminal, piled_up)
         return Search(sides._replace(due=sides.due & ~firing), hits, shorter)
 
     def _first_root(
@@ -135,9 +124,8 @@ class EventLocator:
         size = conditions.interval.end - conditions.interval.start
         whole = sides.bracket()
         sample = _offset(conditions.sample, sides.offset)
-        narrowest = (
-            0.1 * self._eps**0.5 * self.timeline.span(conditions.interval.start) / np.maximum(size, 1e-100)
-        )
+        span = self.timeline.span(conditions.interval.start)
+        narrowest = 0.1 * self._eps**0.5 * span / np.maximum(size, 1e-100)
         bracket, found = scan(sample, whole, searching & (size > 0), self._directions, narrowest, self._eps)
         bracket = bisect(sample, bracket, found, self._directions, _ROUGHLY)
         acts = (bracket.fires(bracket.after, self._directions) & ~self._terminal[:, None]).any(0)
@@ -178,22 +166,19 @@ class EventLocator:
         return near & imminent & (sides.side * self._directions <= 0), noise
 
     def apply(
-        self, hits: Hits, interval: Interval, path: LocalInterpolation, end: Point, variation: Tensor | None
+        self, hits: Hits, conditions: Conditions, end: Point, variation: Tensor | None
     ) -> tuple[Point, Tensor | None]:
         """The point and the variation after the step, with the clocks that fired taken to their events."""
         system = self.system
-        conditions = Conditions(self.timeline, interval, path)
-        moved = path.variation and self._time_variation(hits, conditions, path.variation.t)
+        of_step = conditions.path.variation
+        moved = of_step and self._time_variation(hits, conditions, of_step.t)
         ((t, y),) = conditions.points(hits.theta[None], moved)
         after = end.y
         for index, event in enumerate(self.events):
             fired = hits.fired & (hits.event == index)
             if fired.any():
-                new = (
-                    system.layout.flat(system.call(event.action, t, y), "An action's output")
-                    if event.action
-                    else y
-                )
+                new = event.action and system.call(event.action, t, y)
+                new = system.layout.flat(new, "An action's output") if event.action else y
                 after = new.where(system.column(fired), after)
         if moved is not None and variation is not None:
             variation = moved.where(system.tensor(hits.fired), variation)

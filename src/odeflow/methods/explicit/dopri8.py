@@ -31,10 +31,8 @@ class Dopri8(Method):
         self.stability_limit = main.stability_limit
         self._extra = [nonzero(np.array(row)) for row in coefficients.EXTRA_STAGES]
         self._extra_nodes = np.array([sum(row) for row in coefficients.EXTRA_STAGES])
-        self._errors = [
-            nonzero(np.array(weights))
-            for weights in (coefficients.FIFTH_ORDER_ERROR, coefficients.THIRD_ORDER_ERROR)
-        ]
+        self._fifth = nonzero(np.array(coefficients.FIFTH_ORDER_ERROR))
+        self._third = nonzero(np.array(coefficients.THIRD_ORDER_ERROR))
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -50,9 +48,8 @@ class Dopri8(Method):
         slopes, end = self._main.stages(step, start)
 
         def error() -> ErrorEstimate:
-            fifth, third = (
-                step.norm(step.h * weighted_sum(terms, slopes), start.y, end.y) for terms in self._errors
-            )
+            fifth = step.norm(step.h * weighted_sum(self._fifth, slopes), start.y, end.y)
+            third = step.norm(step.h * weighted_sum(self._third, slopes), start.y, end.y)
             both = torch.hypot(fifth, third / 10).clamp_min(torch.finfo(fifth.dtype).tiny)
             return ErrorEstimate(fifth * (fifth / both))
 

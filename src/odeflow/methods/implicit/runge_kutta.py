@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from odeflow.linalg.krylov import Inverse, Product, gmres
-from odeflow.linalg.orders import exact_to_order
+from odeflow.linalg.newton import through_root
 from odeflow.methods.base import Interpolant, Method, Point, Step, Trial
 from odeflow.methods.order import natural_interpolant, order_of
 from odeflow.problem.errors import GradientError, warn
@@ -88,7 +88,7 @@ class ImplicitRungeKutta(Method):
         with torch.no_grad():
             scale = float(start.y.abs().max()) / (float(step.h.abs().max()) or np.inf)
             slopes = self._newton(residual, start.y.new_zeros(len(times), *start.y.shape), scale)
-        if step.derivatives:
+        if step.derivatives and residual(slopes).requires_grad:
             slopes = _with_derivatives(residual, slopes, step.derivatives)
         end = Point(torch.addcmul(start.y, step.h, means(slopes)[-1]))
         return Trial(end, lambda: Interpolant([*known, *slopes], self._interpolant))
@@ -126,10 +126,7 @@ def _differences(function: Product, point: Tensor, value: Tensor, nudge: float) 
 
 
 def _with_derivatives(residual: Product, root: Tensor, orders: int) -> Tensor:
-    """The root with its graph. Each Newton correction leaves it in place, and makes one more order exact."""
-    value = residual(root)
-    if not value.requires_grad:
-        return root
+    """The root with its graph, by the implicit function theorem and GMRES."""
     probe = root.clone().requires_grad_()
     probed = residual(probe)
 
@@ -141,7 +138,4 @@ def _with_derivatives(residual: Product, root: Tensor, orders: int) -> Tensor:
             cotangent = torch.zeros_like(tangent, requires_grad=True)
             return torch.autograd.grad(transposed(cotangent), cotangent, tangent)[0]
 
-    for order in range(orders):
-        value = residual(root) if order else value
-        root = root - Inverse.apply(value - value.detach(), product, transposed)
-    return exact_to_order(root, orders, "An implicit step")
+    return through_root(root, residual, lambda value: Inverse.apply(value, product, transposed), orders)

@@ -7,8 +7,7 @@ from torch import Tensor
 from odeflow.field.system import System
 from odeflow.linalg.jacobian import equilibrated
 from odeflow.linalg.linearization import Blocks, Linearization, linearize
-from odeflow.linalg.newton import Function, damped_newton, through_root
-from odeflow.linalg.orders import EXACT_ORDERS
+from odeflow.linalg.newton import EXACT_ORDERS, Function, damped_newton, through_root
 from odeflow.methods.base import ErrorEstimate, Interpolant, Method, Point, Step, Trial
 from odeflow.methods.explicit.runge_kutta import nonzero, weighted_sum
 from odeflow.problem.errors import InputError
@@ -60,18 +59,14 @@ class StiffMethod(Method):
 
         def estimate() -> ErrorEstimate:
             orders = np.arange(path.weights.shape[1])
-            mean, speed = (
-                weighted_sum(nonzero(path.weights @ (factor * _CHECKED_AT**orders)), path.slopes)
-                for factor in (_CHECKED_AT, orders + 1)
-            )
+            mean = weighted_sum(nonzero(path.weights @ _CHECKED_AT ** (orders + 1)), path.slopes)
+            speed = weighted_sum(nonzero(path.weights @ ((orders + 1) * _CHECKED_AT**orders)), path.slopes)
             (t,) = step.times(_CHECKED_AT)
             defect = step.system(t, torch.addcmul(start.y, step.h, mean)) - blocks.times_mass(speed)
             between = step.norm(self.gamma / _SLACK * step.h * solve(defect), start.y, end.y)
             expected = error * _trend(start.memory[0], now, _ERROR_ORDER)
             order = torch.full_like(between, _ERROR_ORDER)
-            return ErrorEstimate(
-                torch.maximum(error[:, 0], between), torch.maximum(expected[:, 0], between), order
-            )
+            return ErrorEstimate(error[:, 0].maximum(between), expected[:, 0].maximum(between), order)
 
         return Trial(end._replace(memory=(now,)), lambda: path, estimate)
 
@@ -88,9 +83,8 @@ def _trend(before: Tensor, now: Tensor, order: int) -> Tensor:
 def needs_graph(step: Step, start: Point) -> bool:
     """Whether derivatives can be taken through this step. The slope has read all that the field reads."""
     tensors = [start.y, start.slope, step.h, step.system.problem.terms.mass]
-    return step.derivatives > 0 and (
-        is_transformed() or any(x is not None and x.requires_grad for x in tensors)
-    )
+    is_recorded = is_transformed() or any(x is not None and x.requires_grad for x in tensors)
+    return step.derivatives > 0 and is_recorded
 
 
 def _consistent(system: System, t: Tensor, given: Tensor) -> Point:

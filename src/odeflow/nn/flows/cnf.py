@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution, constraints
 
-from odeflow.nn.flows.distribution import FlowDistribution
 from odeflow.nn.flows.dynamics import FlowDynamics
 from odeflow.nn.flows.traces import draw_probe, has_closed_form
 from odeflow.problem.errors import InputError, SolveError
@@ -260,3 +260,34 @@ def _fold(x: Tensor, group: int) -> Tensor:
 def _tightened(tolerance: float, group: int, like: Tensor) -> float:
     """`tolerance` / √group, but no closer to the rounding error than it was."""
     return min(tolerance, max(tolerance / math.sqrt(group), 16 * torch.finfo(like.dtype).eps))
+
+
+class FlowDistribution(Distribution):
+    """A flow as a `Distribution`. Its batch shape is that of the context."""
+
+    has_rsample = True
+
+    def __init__(self, flow: CNF, context: Tensor | None, batch_shape: Sequence[int] = ()) -> None:
+        if context is not None:
+            batch_shape = torch.broadcast_shapes(batch_shape, context.shape[:-1])
+        self.flow = flow
+        self.context = context
+        super().__init__(torch.Size(batch_shape), flow.event_shape, validate_args=False)
+
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        return {}
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, len(self.event_shape))
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "FlowDistribution":
+        return FlowDistribution(self.flow, self.context, batch_shape)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self.flow.to_data(self.flow.sample_noise((*sample_shape, *self.batch_shape)), self.context)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        log_prob = self.flow.log_prob(value, self.context)
+        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))

@@ -39,16 +39,14 @@ class SeriesBatch:
             raise InputError("times falls or is not finite. Sort each column, and pad it with its last time.")
         if self.values.isinf().any():
             raise InputError("values holds an infinity. Mark what was not observed with NaN.")
-        if self.censored is not None and not (
-            self.censored.shape == self.values.shape and (self.censored == self.censored.sign()).all()
-        ):
+        marks = self.censored
+        if marks is not None and not (marks.shape == self.values.shape and (marks == marks.sign()).all()):
             raise InputError(
                 f"censored must hold -1, 0 or 1, in the shape {tuple(self.values.shape)} of values."
             )
         size = self.times.shape[1]
-        if self.covariates is not None and not (
-            self.covariates.shape[:-1] == (size,) and self.covariates.isfinite().all()
-        ):
+        covariates = self.covariates
+        if covariates is not None and not (covariates.shape[:-1] == (size,) and covariates.isfinite().all()):
             raise InputError(f"covariates must be finite and of shape ({size}, C). Fill in missing ones.")
         _check_doses(self.dose_times, self.doses, size)
 

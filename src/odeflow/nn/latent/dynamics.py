@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from odeflow.nn.latent.batch import SeriesBatch
-from odeflow.problem.hybrid import Jumps
+from odeflow.problem.schedule import Jumps
 from odeflow.solve import solve
 
 # One weight carries a covariate's whole effect on doses, where dozens share its effect on the field.

@@ -11,7 +11,7 @@ from odeflow.paper.mnist import pictures
 from odeflow.paper.mnist.data import Digits, load
 from odeflow.paper.mnist.models import METHODS, NAMES, Classifier
 from odeflow.paper.mnist.tolerance import IMAGES, sweep
-from odeflow.paper.mnist.training import BATCH, Regimen, fit
+from odeflow.paper.mnist.training import BATCH, Schedule, fit
 from odeflow.problem.errors import ModelError
 from odeflow.workflows.atomic import write_bytes
 from odeflow.workflows.training.checkpoints import Progress
@@ -47,14 +47,14 @@ def run(
     fitted = {}
     with process_group(device):
         for name, path in paths.items():
-            regimen = Regimen.of(name, len(training.labels), steps, full)
-            fitted[name] = fit(name, training, regimen, seed, device, path, resume)
+            schedule = Schedule.of(name, len(training.labels), steps, full)
+            fitted[name] = fit(name, training, schedule, seed, device, path, resume)
         if not is_main():
             return {}
     rows = {name: _measure(*fitted[name], test, device) for name in NAMES}
     results = {key: {name: row[key] for name, row in rows.items()} for key in COLUMNS}
     write_bytes(out / "table-1.png", pictures.table(results, PUBLISHED))
-    epoch = len(training.labels) / regimen.batch_size
+    epoch = len(training.labels) / schedule.batch_size
     figure = _figure_3(out, *fitted["odenet"], epoch, test, device)
     _print_table(rows)
     notes = {"schedule": "full" if full else "short", "seed": seed, "original_data": is_original}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from odeflow.paper.mnist.data import SIDE, Digits
 from odeflow.paper.mnist.models import METHODS, TOLERANCE, Classifier, block, build
 from odeflow.workflows.training.checkpoints import Progress
-from odeflow.workflows.training.loop import Checkpoint, Minibatch, Plan, cosine, fingerprint, seeded, train
+from odeflow.workflows.training.loop import Minibatch, Plan, ResumeFile, cosine, fingerprint, seeded, train
 
 BATCH = 128
 SHORT_BATCH = 64
@@ -20,7 +20,7 @@ PAPER_EPOCHS = 160
 PAPER_DROPS = (60, 100, 140)
 
 
-class Regimen(NamedTuple):
+class Schedule(NamedTuple):
     """The paper's schedule if `full`, else a short one: Adam at a cosine rate, with smaller shifts."""
 
     steps: int
@@ -28,7 +28,7 @@ class Regimen(NamedTuple):
     full: bool
 
     @classmethod
-    def of(cls, name: str, images: int, steps: int | None, full: bool) -> "Regimen":
+    def of(cls, name: str, images: int, steps: int | None, full: bool) -> "Schedule":
         epochs, batch_size = (PAPER_EPOCHS, BATCH) if full else (EPOCHS[name], SHORT_BATCH)
         return cls(steps or math.ceil(epochs * images / batch_size), batch_size, full)
 
@@ -62,14 +62,14 @@ def nfe_on(model: Classifier, images: Tensor, method: str) -> int:
 
 
 def fit(
-    name: str, digits: Digits, regimen: Regimen, seed: int, device: torch.device, path: Path, resume: bool
+    name: str, digits: Digits, schedule: Schedule, seed: int, device: torch.device, path: Path, resume: bool
 ) -> tuple[nn.Module, Progress]:
     """Trains one network, with its checkpoint at `path`. The ODE-Net's NFE is noted as it goes."""
     with seeded(seed):
         model = build(name).to(device)
 
     def loss(batch: Minibatch) -> Tensor:
-        images = cropped(digits.pixels(batch.rows, device), regimen.padding, batch.rand(2))
+        images = cropped(digits.pixels(batch.rows, device), schedule.padding, batch.rand(2))
         labels = digits.labels[batch.rows].to(device)
         return nn.functional.cross_entropy(model(images), labels, reduction="sum")
 
@@ -82,8 +82,8 @@ def fit(
         model,
         loss,
         len(digits.labels),
-        regimen.plan(seed, name),
-        optimizer=torch.optim.SGD(model.parameters(), momentum=0.9) if regimen.full else None,
+        schedule.plan(seed, name),
+        optimizer=torch.optim.SGD(model.parameters(), momentum=0.9) if schedule.full else None,
         observe=observe if name == "odenet" else None,
-        checkpoint=Checkpoint(path, fingerprint(name, *digits, *regimen, seed), resume),
+        checkpoint=ResumeFile(path, fingerprint(name, *digits, schedule, seed), resume),
     )

@@ -18,7 +18,7 @@ from odeflow.workflows.density.pictures import data_against_samples
 from odeflow.workflows.density.rounding import dequantize, find_grid
 from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.training.checkpoints import copy_weights
-from odeflow.workflows.training.loop import Checkpoint, Minibatch, Plan, cosine, seeded, train
+from odeflow.workflows.training.loop import Minibatch, Plan, ResumeFile, cosine, seeded, train
 from odeflow.workflows.training.processes import choose_device, is_main, process_group
 
 _HELD_OUT = 0.1
@@ -116,7 +116,7 @@ def _fit(
     base: str,
     plan: Plan,
     device: torch.device,
-    checkpoint: Checkpoint | None,
+    checkpoint: ResumeFile | None,
 ) -> Density:
     rng = np.random.default_rng(plan.seed)
     grids = [find_grid(column) for column in values.T]

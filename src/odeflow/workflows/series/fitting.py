@@ -21,7 +21,7 @@ from odeflow.workflows.series.reading import read_training_table
 from odeflow.workflows.series.report import evaluate
 from odeflow.workflows.series.scaling import Scaling
 from odeflow.workflows.tables import TableFormat, TableSource
-from odeflow.workflows.training.loop import Checkpoint, Plan, seeded, train
+from odeflow.workflows.training.loop import Plan, ResumeFile, seeded, train
 from odeflow.workflows.training.processes import choose_device, is_main, process_group
 
 _BATCH_CELLS = 4_000_000
@@ -146,7 +146,7 @@ def _plan(data: Dataset, steps: int | None, batch_size: int | None, seed: int, p
 
 
 def _train(
-    data: Dataset, settings: dict[str, Any], plan: Plan, device: torch.device, checkpoint: Checkpoint | None
+    data: Dataset, settings: dict[str, Any], plan: Plan, device: torch.device, checkpoint: ResumeFile | None
 ) -> Forecaster:
     folds = assign_folds(data, plan.seed)
     with seeded(plan.seed):

@@ -104,9 +104,8 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def serialized(tensors: Mapping[str, Tensor], notes: dict[str, str] | None = None) -> bytes:
-    return safetensors.torch.save(
-        {k: t.detach().cpu().contiguous().clone() for k, t in tensors.items()}, notes
-    )
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies, notes)
 
 
 def digest(notes: Mapping[str, object], tensors: bytes) -> str:

@@ -65,7 +65,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ResumeFile:
     """Where unfinished training is kept. The caller deletes the file once the model is saved.
 
     Attributes:
@@ -146,7 +146,7 @@ def train(
     validate: Callable[[], float] | None = None,
     observe: Callable[[], dict[str, float]] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
-    checkpoint: Checkpoint | None = None,
+    checkpoint: ResumeFile | None = None,
 ) -> Progress:
     """Minimises the mean loss over rows, and leaves `model` in eval mode with its best weights.
 

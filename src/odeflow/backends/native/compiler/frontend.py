@@ -20,7 +20,7 @@ _SIZES = 512
 
 
 def lowered(
-    field: PureField, inputs: Sequence[Any], leaves: Sequence[Tensor], per_sample: bool | None
+    field: PureField, inputs: Sequence[Any], leaves: list[Tensor], per_sample: bool | None
 ) -> Lowered:
     """The field's program. Raises `BackendError` if it has none."""
     programs = field.compiled.setdefault(Lowered, {})
@@ -41,9 +41,7 @@ def lowered(
     return programs[key]
 
 
-def _check(
-    field: PureField, inputs: Sequence[Any], leaves: Sequence[Tensor], per_sample: bool | None
-) -> None:
+def _check(field: PureField, inputs: Sequence[Any], leaves: list[Tensor], per_sample: bool | None) -> None:
     if calls_subgraphs(field.graph):
         raise BackendError("the field uses a custom autograd function, a hook or cond. Use plain operations")
     tensors = [x for x in inputs if isinstance(x, Tensor)]
@@ -61,19 +59,16 @@ def _check(
         raise too_large()
 
 
-def _lower(
-    field: PureField, inputs: Sequence[Any], leaves: Sequence[Tensor], per_sample: bool | None
-) -> Lowered:
+def _lower(field: PureField, inputs: Sequence[Any], leaves: list[Tensor], per_sample: bool | None) -> Lowered:
     """With a clock per row if the rows are independent; else as one system, if the state is one."""
     _check(field, inputs, leaves, per_sample)
-    tape = record(field.graph, inputs, {at for at in field.varying if at is not None})
-    tape.outputs = [tape.outputs[at] for at in field.order]
-    if [tape.values[use.value].shape for use in tape.outputs] != [leaf.shape for leaf in leaves]:
+    aten = record(field.graph, inputs, {at for at in field.varying if at is not None})
+    aten.outputs = [aten.outputs[at] for at in field.order]
+    if [aten.values[use.value].shape for use in aten.outputs] != [leaf.shape for leaf in leaves]:
         raise BackendError("the field's output is not shaped like y0")
-    active = {
-        at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False) and torch.is_grad_enabled()
-    }
-    for_rows = partial(lower, tape, field.varying[0], field.varying[1:], active, leaves[0].dtype)
+    needed = {at for at, x in enumerate(inputs) if getattr(x, "requires_grad", False)}
+    active = needed if torch.is_grad_enabled() else set()
+    for_rows = partial(lower, aten, field.varying[0], field.varying[1:], active, leaves[0].dtype)
     rows = shared_rows(leaves) or 1
     try:
         return for_rows(1 if per_sample is False else rows)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.backends.native.compiler.recording import Call, Tape, Use
+from odeflow.backends.native.compiler.recording import AtenGraph, Call, Use
 from odeflow.field.quarantine import Axis, are_finite, axes_of_size, check_unspoiled, find_cure, with_donors
 
 
@@ -18,11 +18,11 @@ class Prepared(NamedTuple):
     inputs: dict[int, Tensor]
 
 
-class Prelude:
+class Invariants:
     """Turns the traced graph's inputs into the kernel's tensors."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._values = tape.values
+    def __init__(self, aten: AtenGraph) -> None:
+        self._values = aten.values
         self._constants: dict[int, Tensor] = {}
         self._calls: list[Call] = []
         self._inputs: list[int] = []
@@ -65,7 +65,7 @@ class Prelude:
         needed = {*self._results, *(use.value for call in self._calls for use in call.uses())}
         self._constants = {value: tensor for value, tensor in self._constants.items() if value in needed}
 
-    def reached(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def parameters(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The inputs that are used and require a gradient."""
         return [inputs[value] for value in self._inputs if inputs[value].requires_grad]
 
@@ -89,7 +89,7 @@ class Prelude:
     def pull_back(
         self, prepared: Prepared, gradients: Sequence[Tensor | None], unstarted: np.ndarray
     ) -> Sequence[Tensor | None]:
-        """The gradients of `reached`, from those of the kernel's tensors.
+        """The gradients of `parameters`, from those of the kernel's tensors.
 
         Args:
             unstarted: Per row, whether it failed before its first step, as one does whose tensors hold NaN.

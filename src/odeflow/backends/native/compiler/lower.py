@@ -1,4 +1,4 @@
-"""From a tape for the whole batch to a program for one row, with the proof that rows do not mix.
+"""From a graph for the whole batch to a program for one row, with the proof that rows do not mix.
 
 The lowering works back from the outputs. It asks for one row of a value by giving a stride: the distance, in
 row-major order, from an entry to the same entry of the next row. None asks for the whole value, the same for
@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 from odeflow.backends.native.compiler.integers import Integers
-from odeflow.backends.native.compiler.invariants import Prelude
+from odeflow.backends.native.compiler.invariants import Invariants
 from odeflow.backends.native.compiler.operations import ELEMENTWISE, IDENTITIES, MOVES, VIEWS, is_primitive
 from odeflow.backends.native.compiler.program import MAX_ENTRIES, Buffer, Kind, Map, Operand, Program
-from odeflow.backends.native.compiler.recording import Call, Tape, Use, replace
+from odeflow.backends.native.compiler.recording import AtenGraph, Call, Use, replace
 from odeflow.problem.errors import BackendError
 
 _BLAMELESS = IDENTITIES | {"t", "transpose", "permute", "expand", "read"}
@@ -44,7 +44,7 @@ class Lowered:
     """
 
     program: Program
-    prelude: Prelude
+    hoisted: Invariants
     time: Buffer
     state: Buffer
     outputs: list[tuple[np.ndarray, Operand]]
@@ -66,7 +66,7 @@ class Lowered:
 
 
 def lower(
-    tape: Tape,
+    aten: AtenGraph,
     time: int | None,
     leaves: Sequence[int | None],
     active: set[int],
@@ -74,23 +74,23 @@ def lower(
     rows: int,
 ) -> Lowered:
     """`time` and `leaves` are the inputs that are t and y, if they are used; `active` ones need gradients."""
-    widths = [math.prod(tape.values[use.value].shape) // rows for use in tape.outputs]
-    lowering = _Lowering(tape, rows, active, dtype)
+    widths = [math.prod(aten.values[use.value].shape) // rows for use in aten.outputs]
+    lowering = _Lowering(aten, rows, active, dtype)
     program = lowering.program
     t = program.allocate(Kind.CELL, 1, True)
     y = program.allocate(Kind.CELL, sum(widths), True)
     strides = [width if rows > 1 else None for width in widths]
     if time is not None:
-        lowering.known[time, 1 if math.prod(tape.values[time].shape) > 1 else None] = t.ids
+        lowering.known[time, 1 if math.prod(aten.values[time].shape) > 1 else None] = t.ids
     for leaf, stride, ids in zip(leaves, strides, np.split(y.ids, np.cumsum(widths)), strict=False):
         if leaf is not None:
             lowering.known[leaf, stride] = ids
-    ids = np.concatenate(list(map(lowering.row, tape.outputs, strides)))
-    lowering.prelude.trim()
-    norm_widths = [math.prod(tape.values[use.value].shape[1:]) for use in tape.outputs]
+    ids = np.concatenate(list(map(lowering.row, aten.outputs, strides)))
+    lowering.hoisted.trim()
+    norm_widths = [math.prod(aten.values[use.value].shape[1:]) for use in aten.outputs]
     outputs = program.pieces(ids)
     program.prune_gradients(operand for _, operand in outputs)
-    return Lowered(program, lowering.prelude, t, y, outputs, dtype, rows, widths, norm_widths)
+    return Lowered(program, lowering.hoisted, t, y, outputs, dtype, rows, widths, norm_widths)
 
 
 def _check_size(entries: int) -> None:
@@ -99,12 +99,12 @@ def _check_size(entries: int) -> None:
 
 
 class _Lowering:
-    def __init__(self, tape: Tape, rows: int, active: set[int], dtype: torch.dtype) -> None:
-        self.values = tape.values
+    def __init__(self, aten: AtenGraph, rows: int, active: set[int], dtype: torch.dtype) -> None:
+        self.values = aten.values
         self.rows = rows
         self.dtype = dtype
         self.program = Program()
-        self.prelude = Prelude(tape)
+        self.hoisted = Invariants(aten)
         self.integers = Integers(self.program, dtype)
         self.known: dict[tuple[int, int | None], np.ndarray] = {}
         self.active = set(active)
@@ -166,14 +166,14 @@ class _Lowering:
         if self.values[index].dtype.is_complex:
             raise BackendError("the field computes with complex numbers")
         if self.values[index].pure:
-            entries = self.prelude.constant(index).flatten()
+            entries = self.hoisted.constant(index).flatten()
             if (entries == entries[0]).all():
                 return self.program.number(entries[0].item(), self.size(index, stride))
         if stride and any(value == index and other not in (None, stride) for value, other in self.known):
             raise RowsMix
         kind = Kind.ROW if stride else Kind.SHARED
         buffer = self.program.allocate(kind, self.size(index, stride), index in self.active)
-        buffer.source = self.prelude.place(index)
+        buffer.source = self.hoisted.place(index)
         buffer.stride = stride or 0
         return buffer.ids
 
@@ -277,7 +277,7 @@ class _Lowering:
                 raise BackendError(
                     f"the field indexes with a tensor ({call.origin}). Use slices, lists or where"
                 )
-            return self.prelude.constant(use.value).cpu()
+            return self.hoisted.constant(use.value).cpu()
 
         moved = MOVES[call.name]
         args = [replace(arg, Use, numbered if at in moved else fixed) for at, arg in enumerate(call.args)]

@@ -52,7 +52,7 @@ class Call:
 
 @dataclass(eq=False)
 class Value:
-    """A tensor on the tape. It `varies` with t or y, is `pure` if it depends on no input, or is neither."""
+    """A tensor of the graph. It `varies` with t or y, is `pure` if it depends on no input, or is neither."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -62,7 +62,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Tape:
+class AtenGraph:
     """The first values are the graph's inputs."""
 
     values: list[Value]
@@ -84,7 +84,7 @@ def _find(nest: Any, kind: type) -> Iterator[Any]:
         yield nest
 
 
-def record(graph: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], varying: set[int]) -> Tape:
+def record(graph: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], varying: set[int]) -> AtenGraph:
     """Runs `graph` on copies of `inputs`, of which those at the positions `varying` are t and y."""
     differentiable = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
@@ -92,7 +92,7 @@ def record(graph: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], varyin
         recorder = _Recorder(copies, varying)
         with recorder:
             outputs = graph(*copies)
-        return Tape(recorder.values, [recorder.use(output) for output in outputs])
+        return AtenGraph(recorder.values, [recorder.use(output) for output in outputs])
 
 
 def _copy(given: Any, varies: bool) -> Any:
@@ -199,7 +199,7 @@ class _Recorder(TorchDispatchMode):
         uses = replace(args, Tensor, self.use)
         keywords = {key: replace(value, Tensor, self.use) for key, value in kwargs.items()}
         varies = any(self.values[use.value].varies for use in _find([uses, [*keywords.values()]], Use))
-        # PyTorch's `copy` has no derivative, so the prelude cannot run it either.
+        # PyTorch's `copy` has no derivative, so it cannot be hoisted out of the kernel either.
         if (varies or name == "copy") and not (name in FILLS or is_primitive(func) or func in self.open):
             result = self._decompose(func, name, args, kwargs)
             if result is not NotImplemented:

@@ -17,8 +17,7 @@ from odeflow.backends.native.compiler.program import Dense
 from odeflow.control import chatter, controller, first_step, rest, steps, stiffness
 from odeflow.control.norm import smallest_atol
 from odeflow.methods.tableau import Tableau
-from odeflow.problem.errors import BackendError
-from odeflow.problem.status import Status
+from odeflow.problem.errors import BackendError, Status
 
 THREAD_CELLS = 512
 """The most values that a CUDA thread may compute. It keeps them, for each stage, in its local memory."""
@@ -91,9 +90,7 @@ class Source(NamedTuple):
 @cache
 def headers() -> dict[str, str]:
     paths = files("odeflow.backends.native").joinpath("kernels").iterdir()
-    return dict(
-        sorted((path.name, path.read_text(encoding="utf-8")) for path in paths if path.name.endswith(".h"))
-    )
+    return {path.name: path.read_text("utf-8") for path in sorted(paths, key=str) if path.name[-2:] == ".h"}
 
 
 def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, holder: Holder = Holder.LANE) -> Source:
@@ -150,7 +147,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
 
 def array_sizes(field: Lowered) -> dict[str, int]:
     """The lengths of the arrays in job.h."""
-    tensors = field.prelude.size + field.has_integers
+    tensors = field.hoisted.size + field.has_integers
     return {"LEAVES": len(field.widths), "TENSORS": tensors or 1, "NUMBERS": len(field.program.numbers) or 1}
 
 

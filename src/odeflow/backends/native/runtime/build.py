@@ -23,9 +23,8 @@ _FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fno-
 
 def cache_directory() -> Path:
     """ODEFLOW_CACHE, or odeflow's folder in the user's cache."""
-    usual = os.environ.get("XDG_CACHE_HOME") or (
-        "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    )
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    usual = os.environ.get("XDG_CACHE_HOME") or default
     return Path(os.path.expanduser(os.environ.get("ODEFLOW_CACHE") or Path(usual, "odeflow")))
 
 

@@ -66,9 +66,8 @@ def compile_cubin(source: Source, capability: tuple[int, int]) -> bytes:
     def make(path: Path) -> None:
         program = c_void_p()
         names, texts = ((c_char_p * len(files))(*map(str.encode, part)) for part in (files, files.values()))
-        nvrtc.nvrtcCreateProgram(
-            byref(program), files[source.entry].encode(), b"odeflow.cu", len(files), texts, names
-        )
+        entry = files[source.entry].encode()
+        nvrtc.nvrtcCreateProgram(byref(program), entry, b"odeflow.cu", len(files), texts, names)
         try:
             if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
                 first = _fetch(program, "ProgramLog").decode(errors="replace").partition("\n")[0]
@@ -94,7 +93,7 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 class CudaKernel:
-    """The entry points of cuda.h; see `Kernel`."""
+    """The entry points of cuda.h, as `CpuKernel` has those of cpu.h."""
 
     def __init__(self, source: Source, holder: Holder, device: torch.device) -> None:
         self._holder = holder

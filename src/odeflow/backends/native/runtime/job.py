@@ -34,10 +34,10 @@ def _structure(name: str, **sizes: int) -> type[Structure]:
 def packed(name: str, field: Lowered, arrays: dict[str, Any], **numbers: Any) -> bytes:
     """The structure of that name, valid while `arrays` live: contiguous tensors, lists of them, or None."""
     for member, array in arrays.items():
-        is_list = isinstance(array, list)
-        numbers[member] = (
-            tuple([x if x is None else x.data_ptr() for x in array]) if is_list else array.data_ptr()
-        )
+        if isinstance(array, list):
+            numbers[member] = tuple([x if x is None else x.data_ptr() for x in array])
+        else:
+            numbers[member] = array.data_ptr()
     return bytes(_structure(name, **array_sizes(field))(**numbers))
 
 

@@ -1,8 +1,7 @@
-"""A compiled kernel on the CPU, and the contract that one on CUDA follows too."""
+"""A compiled kernel on the CPU, and the choice between that and one on CUDA."""
 
 from ctypes import PyDLL, c_char_p, c_int, c_longlong
 from functools import lru_cache
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,23 +9,13 @@ from torch import Tensor
 from odeflow.backends.native.compiler.lower import Lowered
 from odeflow.backends.native.compiler.source import Passes, Source, asked_layout, cuda_holder, kernel_source
 from odeflow.backends.native.runtime.build import compiler_name, load_library
-from odeflow.backends.native.runtime.cuda import cuda_kernel
+from odeflow.backends.native.runtime.cuda import CudaKernel, cuda_kernel
 from odeflow.methods.base import Method
 from odeflow.problem.errors import BackendError
 
 
-class Kernel(Protocol):
-    """Runs packed `Job` and `Pullback` structures. Each pass returns the evaluations of its busiest row."""
-
-    def tape_bytes(self, rows: int, budget: int) -> int: ...
-
-    def forward(self, job: bytes, report: Tensor) -> int: ...
-
-    def reverse(self, job: bytes, pullback: bytes, evaluations: Tensor) -> int: ...
-
-
 class CpuKernel:
-    """The entry points of cpu.h."""
+    """The entry points of cpu.h. Each pass returns the evaluations of its busiest row."""
 
     def __init__(self, library: PyDLL) -> None:
         self._library = library
@@ -48,6 +37,9 @@ class CpuKernel:
 
     def reverse(self, job: bytes, pullback: bytes, evaluations: Tensor) -> int:
         return _checked(self._library.reverse(job, pullback, torch.get_num_threads()))
+
+
+Kernel = CpuKernel | CudaKernel
 
 
 def _checked(evaluations: int) -> int:

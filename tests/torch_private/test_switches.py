@@ -9,7 +9,7 @@ import torch
 
 import odeflow
 import odeflow.torchdiffeq as dropin
-from odeflow.torch_private.overrides import Override
+from odeflow.torch_private.switches import Override
 
 SCRIPT = """
 import torch, odeflow
