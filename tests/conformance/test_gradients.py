@@ -210,6 +210,13 @@ def test_jumps_are_undone_going_backward(solve):
     close(torch.autograd.grad(back[-1, 0, 0], size)[0], -torch.exp(0.5 * double([2, 1, 0.2])))
 
 
+def test_a_backward_solve_that_ends_on_a_jump(solve):
+    """The last output still includes the jump, so it moves with its own time and not with the jump's."""
+    t, time = double([1, 0.25], grad=True), double([0.25], grad=True)
+    end = solve(linear, rows(1.0, 1.0), t, args=(rate(1.0),), jumps=odeflow.Jumps(time, [3.0])).ys[-1, 0, 0]
+    close(torch.cat(torch.autograd.grad(end, [t, time])), [math.exp(0.75), -math.exp(0.75), 0], 1e-5)
+
+
 def test_an_event_threshold(solve, backend):
     if backend == "native":
         pytest.skip("it has no events; the next test takes the same derivative on it")

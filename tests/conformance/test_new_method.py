@@ -45,7 +45,7 @@ def test_values_and_gradients(solve, backend):
 def test_it_is_this_method_that_runs(backend):
     y0, rate, t = double([[0.1], [0.7]], grad=True), double(1.5, grad=True), double([0, 2])
     errors = []
-    for steps in (10, 20):
+    for steps in (40, 80):
         options = {"args": (rate,), "method": CASH_KARP, "step_size": 2 / steps, "backend": backend}
         solution = odeflow.solve(logistic, y0, t, **options)
         assert solution.stats.nfe == 6 * steps  # The built-in methods of its order take one more.

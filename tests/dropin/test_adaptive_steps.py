@@ -104,6 +104,14 @@ def test_a_declared_pulse_has_its_value_and_gradient(function, order):
     assert (end.item(), torch.autograd.grad(end, field.rate)[0].item()) == pytest.approx((order, order))
 
 
+def test_a_forced_step_that_rounding_lengthens_is_still_accepted():
+    field, log = watched()
+    dropin.odeint(
+        field, start(), tensor([0, 1 + 1e-7]), rtol=1e-12, options={"min_step": 1.0, "max_num_steps": 3}
+    )
+    assert len(log["callback_accept_step"]) == 1
+
+
 def test_max_num_steps_counts_from_each_output():
     options = {"max_step": 0.05, "max_num_steps": 9}
     for library in (dropin, torchdiffeq):

@@ -91,7 +91,7 @@ def test_auto_falls_back_when_a_step_fails_to_compile(drop_in, monkeypatch):
 def test_backprop_recomputes_nothing_and_has_second_derivatives(monkeypatch):
     monkeypatch.setenv("ODEFLOW_GRAPH_COMPILER", "aot_eager")
     k = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
-    options = {"backend": "graph", "gradient": "backprop", "rtol": 1e-8}
+    options = {"backend": "graph", "gradient": "backprop", "rtol": 1e-8, "atol": 1e-10}
     solution = odeflow.solve(lambda t, y: -k * y * y, torch.ones(2).double(), [0, 1], **options)
     for _ in range(2):
         close(torch.autograd.grad(solution.ys[-1, 0], k, retain_graph=True)[0], -1 / 4)

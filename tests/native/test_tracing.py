@@ -98,7 +98,7 @@ def test_tracing_has_no_side_effects():
     [
         ("events", {"events": odeflow.Event(lambda t, y: y.sum())}),
         ("dense", {"dense": True}),
-        ("explicit Runge-Kutta", {"method": "adams"}),
+        ("explicit Tableau", {"method": "adams"}),
         ("one clock", {"per_sample": False}),
         ("tolerances", {"atol": double([1e-6, 1e-7, 1e-8])}),
         ("float32 or all float64", {"y0": Y0.cdouble()}),

@@ -46,7 +46,7 @@ class BackwardSolve(NamedTuple):
         options: Its tolerances are those of z. Its norm and its observer see the state `[z, a, *g]`.
         seminorm: Whether to leave g out of the error control.
         interpolated: Whether to read z from the forward solve's dense output.
-        checks: `[n, clocks]`, the indices of the outputs that serve only to check z.
+        checks: `[n, clocks]`, the outputs that serve only to check z, in the order in which they are met.
         drift: The share of its size by which z may drift. None leaves that to the tolerances.
         rounding: The share of the largest state below which no drift counts.
         stops: `[K]`, more times for one clock to land on.

@@ -19,7 +19,7 @@ from odeflow.methods.tableau import Tableau
 from odeflow.problem.devices import in_float64
 from odeflow.problem.errors import DriftWarning, GradientError, InputError
 from odeflow.problem.problem import Inputs, Problem
-from odeflow.problem.schedule import directions
+from odeflow.problem.schedule import Schedule, Stops, directions
 from odeflow.problem.solution import Outcome
 from odeflow.torch_private.transforms import is_transformed
 
@@ -114,14 +114,23 @@ def solve_guarded(
 
 def _with_checks(problem: Problem, count: int) -> tuple[Problem, np.ndarray]:
     """The problem with more output times; and `[T + count, columns]`, the places of its own and of those."""
-    given = problem.schedule.times
-    # The golden section keeps them off the round times at which a periodic path is back where it was.
-    checks = given[0] + (np.arange(count)[:, None] + 0.382) / max(count, 1) * (given[-1] - given[0])
-    times = np.concatenate([given, checks])
-    order = np.argsort(times * directions(given), 0, kind="stable")
-    t = in_float64(problem.schedule.t)
-    t = _taken(torch.cat([t, t.new_tensor(checks).view(count, *t.shape[1:])]), order)
+    checks = _check_times(problem.schedule, count)
+    times = np.concatenate([problem.schedule.times * np.ones(checks.shape[1]), checks])
+    order = np.argsort(times * directions(problem.schedule.times), 0, kind="stable")
+    t = in_float64(problem.schedule.t).reshape(len(times) - count, -1).expand(-1, checks.shape[1])
+    t = _taken(torch.cat([t, t.new_tensor(checks)]), order)
+    t = t if problem.schedule.per_sample else t[:, 0]
     return problem.with_schedule(t=t, times=np.take_along_axis(times, order, 0)), np.argsort(order, 0)
+
+
+def _check_times(schedule: Schedule, count: int) -> np.ndarray:
+    """Each lies as far along the same segment of the backward solve for all clocks, which meet it at once."""
+    bounds = Stops.backward(schedule, schedule.times).positions * -directions(schedule.times)
+    ends = np.abs(np.diff(bounds, axis=0, prepend=bounds[:1])).max(1).cumsum()
+    # The golden section keeps them off the round times at which a periodic path is back where it was.
+    along = np.interp((np.arange(count) + 0.618) / max(count, 1) * ends[-1], ends, np.arange(len(ends)))
+    low = bounds[along.astype(int)]
+    return low + (along % 1)[:, None] * (bounds[np.ceil(along).astype(int)] - low)
 
 
 def _taken(tensor: Tensor, places: np.ndarray) -> Tensor:

@@ -137,7 +137,7 @@ class ControlledStepper(Stepper):
         self, clocks: Clocks, interval: Interval, error: np.ndarray, judged: np.ndarray
     ) -> tuple[Clocks, np.ndarray]:
         used = interval.end - interval.start
-        is_forced = interval.end <= interval.start + self.options.forced_step
+        is_forced = interval.end <= interval.start + self.options.forced_step * (1 + 2 * steps.LANDING_SLACK)
         if self.options.forced_step:
             error = np.where(is_forced & np.isfinite(error[0]), np.minimum(error, 1), error)
         accepted = judged & (error[0] <= 1)

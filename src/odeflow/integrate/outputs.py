@@ -113,8 +113,8 @@ def interpolate(
         return Saved(slots, torch.cat([y_end.reshape(1, -1) if time else path.y for time in elapsed]))
     else:
         values = path.at(clock, elapsed)
-    if len(first) == 1 and index[-1] == len(timeline.outputs) - 1 and at_end[-1]:
-        # The last output is the step's own end, which has the same bits however it is asked for.
+    if timeline.is_smooth and index[-1] == len(timeline.outputs) - 1:
+        # A grid's last output is the step's own end, which has the same bits however it is asked for.
         values = torch.cat([values[:-1], y_end.reshape(1, -1)])
     return Saved(slots, values)
 

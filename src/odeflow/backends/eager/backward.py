@@ -45,8 +45,7 @@ class Sweep:
         self.timeline = Timeline(system)
         self.guard = DriftGuard(residuals, backward, system.binding.autocast)
         self.path = self._dense_output() if backward.interpolated else None
-        # One clock passes its checks between steps. Each of many meets its own at another moment, and lands.
-        self.checks = [] if self.schedule.per_sample else backward.checks[:, 0].tolist()
+        self.checks = backward.checks * np.ones(system.clocks, int)
         z = self.guard.stored[-1]
         self._g = [
             z.new_zeros(1, x.numel(), dtype=torch.promote_types(x.dtype, z.dtype))
@@ -82,7 +81,7 @@ class Sweep:
         count = len(self.schedule.times)
         of_outputs = system.layout.pack(cotangents, (count,))
         outputs = self.schedule.times * np.ones(system.clocks)
-        outputs[self.checks] = np.nan
+        outputs[self.checks, self.timeline.clocks] = np.nan  # They are passed between steps.
         stops = Stops.backward(self.schedule, outputs)
         of_times = of_outputs.new_zeros(len(stops.source), system.clocks)
         jumps = 0 if self.schedule.jump_times is None else len(self.schedule.jump_times)
@@ -172,20 +171,23 @@ class Sweep:
         self.position = end
         if (start == end).all():
             return
-        outputs = self.timeline.outputs[:, 0]
-        checks = [index for index in self.checks[::-1] if end[0] < outputs[index] <= start[0]]
-        if self.schedule.per_sample:
-            problem = self._per_sample(start, end)
-        else:
-            problem = self._one_clock([*start, *outputs[checks], *end])
+        lead = np.argmax(start - end)
+        positions = self.timeline.outputs[self.checks[:, lead], lead]
+        passed = (end[lead] < positions) & (positions < start[lead])
+        positions = np.array([start[lead], *positions[passed], end[lead]])[:, None]
+        problem = (
+            self._per_sample(positions, start, end)
+            if self.schedule.per_sample
+            else self._one_clock(positions)
+        )
         system = _AugmentedSystem(problem, Binding((), self.row.device, inspect=False))
         outcome, state = integrate(stepper_for(system, self.options))
         check_solved(outcome.status)
         self.row = state.carry.point.y
         self.steps += torch.stack([outcome.stats.accepted, outcome.stats.rejected])
         moved = self.system.column(start > end)
-        for index, row in zip(checks, outcome.ys[0][1:], strict=False):
-            self.guard.check(self._split(row)[0], self.guard.stored[index], moved)
+        for index, row in zip(self.checks[passed], outcome.ys[0][1:], strict=False):
+            self.guard.check(self._split(row)[0], self._pick(self.guard.stored, index), moved)
         if self.path is not None:
             z, a = self._split(self.row)
             self._put(self._read(*self.timeline.field_times(end[None], self.segment)).where(moved, z), a)
@@ -193,24 +195,23 @@ class Sweep:
             controller = replace(self.options.controller, first_step=float(state.clocks.size[0]))
             self.options = replace(self.options, controller=controller)
 
-    def _one_clock(self, positions: Sequence[float]) -> Problem:
+    def _one_clock(self, positions: np.ndarray) -> Problem:
         """The backward problem in the forward solve's own time."""
-        times = np.array(positions)[:, None] * self.timeline.direction
+        times = positions * self.timeline.direction
         stops = strictly_within(self.backward.stops, times)
         schedule = Schedule(torch.from_numpy(times[:, 0]), times, self.schedule.time_dtype, stops=stops)
         return Problem(Terms(lambda t, row: self._rates(t, row, 1.0)), self.row, schedule)
 
-    def _per_sample(self, start: np.ndarray, end: np.ndarray) -> Problem:
-        """g is a sum over the clocks, so they share one time τ, in which each runs at its own speed."""
-        length = (start - end).max()
-        speed = (end - start) / length
+    def _per_sample(self, lead: np.ndarray, start: np.ndarray, end: np.ndarray) -> Problem:
+        """g sums over the clocks, so they share the time τ of the `lead` positions, each at its own speed."""
+        times = lead[0] - lead
+        speed = (end - start) / times[-1]
         dt = self.system.column(speed * self.timeline.direction)
 
         def rates(tau: Tensor, row: Tensor) -> Tensor:
             (t,) = self.timeline.field_times((start + float(tau) * speed)[None], self.segment)
             return self._rates(t, row, dt)
 
-        times = np.array([[0], [length]])
         return Problem(Terms(rates), self.row, Schedule(torch.from_numpy(times[:, 0]), times, torch.float64))
 
     def _read(self, t: Tensor) -> Tensor:
