@@ -49,9 +49,9 @@ def test_each_header_compiles_by_itself(field, tmp_path):
 
 
 def test_a_member_that_the_schema_lacks_is_an_error(field):
-    assert packed("Job", field, {}, rows=3)[:8] == (3).to_bytes(8, "little")
-    with pytest.raises(AttributeError, match="columns"):
-        packed("Job", field, {}, columns=3)
+    assert packed("Job", field, {}, {"outputs": 3})[:16] == bytes(8) + (3).to_bytes(8, "little")
+    with pytest.raises(KeyError, match="columns"):
+        packed("Job", field, {}, {"columns": 3})
 
 
 def test_the_kernel_follows_a_change_of_python_s_constants(monkeypatch):

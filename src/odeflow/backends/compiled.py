@@ -17,13 +17,10 @@ def compiled_refusal(problem: Problem, options: Options, device: torch.device) -
         return f"the method {options.method.name!r} takes more than the explicit Tableau that compiles"
     if torch.is_autocast_enabled(device.type):
         return "autocast is on"
-    eager_only = {
-        "dense output": problem.schedule.dense,
-        "a controlled term": problem.terms.controlled,
-        "an observer, such as a callback,": options.observer,
-        "a custom norm": options.norm is not ErrorNorm,
-        "a subclass of Controller": type(options.controller) is not Controller,
-        "a grid that is uneven, perturbed or has a gradient": options.grid or options.perturb,
-        "a forced min_step": options.forced_step,
-    }
-    return next((f"{what} needs the eager backend" for what, is_used in eager_only.items() if is_used), None)
+    if problem.schedule.dense or problem.terms.controlled:
+        return "dense output and controlled terms need the eager backend"
+    if options.observer or options.norm is not ErrorNorm or type(options.controller) is not Controller:
+        return "callbacks, a custom norm and a subclass of Controller need the eager backend"
+    if options.grid or options.perturb or options.forced_step:
+        return "a forced min_step, and a grid that is uneven, perturbed or learned, need the eager backend"
+    return None

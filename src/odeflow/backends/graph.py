@@ -9,7 +9,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -83,8 +83,8 @@ class CompiledRungeKutta(ExplicitRungeKutta):
     def attempt(self, step: Step, start: Point) -> Trial:
         assert start.slope is not None
         system = step.system
-        # Euler's step has nothing to fuse. Compiled code has no second derivative, and takes only the field.
-        if self.tableau.stages == 1 or step.derivatives > 1 or system.problem.terms.field is not self.field:
+        # Euler's step has nothing to fuse, and compiled code has no second derivative.
+        if self.tableau.stages == 1 or step.derivatives > 1:
             return super().attempt(step, start)
         inputs = system.binding.arguments()
         times = torch.stack(list(step.times(self.tableau.c[1:])))
@@ -159,7 +159,7 @@ class GraphBackend(Backend):
         field, inputs = trace(problem)
         problem = field.posed(problem, inputs)
         field.check_pure(problem)
-        options = replace(options, method=CompiledRungeKutta(options.method.tableau, field))
+        options = options._replace(method=CompiledRungeKutta(options.method.tableau, field))
         if keep.everything and not problem.schedule.events:
             return _recorded(problem, options)
         # Events are not traced, so their tensors are found by watching.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from odeflow.integrate.options import Options
@@ -100,7 +101,8 @@ class Residuals(ABC):
         """Fills in the backward stats. A backward solve gives its own accepted and rejected `steps`."""
         stats = self.outcome.stats
         stats.backward_nfe = nfe
-        stats.backward_accepted, stats.backward_rejected = steps or (stats.accepted, 0 * stats.rejected)
+        stats.backward_accepted = steps[0] if steps else stats.accepted
+        stats.backward_rejected = steps[1] if steps else torch.zeros_like(stats.rejected)
 
 
 class Backend(ABC):

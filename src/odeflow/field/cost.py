@@ -1,7 +1,6 @@
 """An integral loss as one more member of the state: c′ = cost(t, y), c(t0) = 0."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -38,7 +37,7 @@ def with_cost(problem: Problem, cost: Callable[..., Tensor]) -> Problem:
         events=[wrapped(event, _of_y, _keeping_cost) for event in problem.schedule.events],
     )
     problem = problem.with_terms(field=FieldWithCost(problem.terms.field, cost), has_cost=True)
-    return replace(problem, y0=(problem.y0, total))
+    return problem._replace(y0=(problem.y0, total))
 
 
 def cost_tolerance(tolerance: float | Sequence[Tensor]) -> float | Sequence[Tensor]:

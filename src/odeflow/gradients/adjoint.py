@@ -78,8 +78,7 @@ class Adjoint(Gradient):
             raise InputError(
                 f"The adjoint's method {method.name!r} takes fixed steps. Give Adjoint a step_size."
             )
-        return replace(
-            forward,
+        return forward._replace(
             method=method,
             rtol=forward.rtol if self.rtol is None else float(self.rtol),
             atol=forward.atol if self.atol is None else float(self.atol),

@@ -32,7 +32,7 @@ def attach(
     if residuals is None:
         return outcome
     inputs = residuals.problem.inputs(residuals.parameters)
-    if not inputs.need_gradients():
+    if not (residuals.parameters or inputs.need_gradients()):
         return outcome
     *ys, event_t = _Solve.apply(residuals, reverse or residuals.reverse, *inputs.flat())
     return outcome._replace(ys=ys, event_t=event_t)

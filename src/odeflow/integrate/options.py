@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -35,8 +34,7 @@ class Observer(Protocol):
         """`outcome` is 1 for each clock that accepted, -1 for each that rejected, and otherwise 0."""
 
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Options:
+class Options(NamedTuple):
     """The method and the control of its steps. Those from `grid` on need the eager backend.
 
     Attributes:

@@ -1,7 +1,6 @@
 """The solver's work: along one solve, and over the course of training."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ class _Log(Gradient):
                 f"sample is {self.clock}, but the solve has {clocks} clock(s), counted from 0. "
                 "Pass per_sample=True to give each row its own."
             )
-        return EAGER.forward(problem, replace(options, observer=self), Keep())[0]
+        return EAGER.forward(problem, options._replace(observer=self), Keep())[0]
 
     def before(self, attempt: Attempt) -> None:
         pass

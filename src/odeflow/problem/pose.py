@@ -25,7 +25,7 @@ def pose(
     dense: bool = False,
 ) -> Problem:
     """The problem of those arguments of `solve`, checked."""
-    events = leaves_of(events)
+    events = leaves_of(events) if events else ()
     _check_kinds(field, args, jumps, events)
     y0, leaves = checked_state(y0, t)
     t = as_times("t", t)

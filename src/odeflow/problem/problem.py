@@ -1,7 +1,6 @@
 """What is to be solved: terms, an initial state and a schedule. How is a matter of `Options`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +21,7 @@ class ControlTerm(NamedTuple):
     increment: Callable[[np.ndarray, np.ndarray], Tensor]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Terms:
+class Terms(NamedTuple):
     """The equation M dy = field(t, y, *args) dt, plus its `controlled` terms.
 
     Attributes:
@@ -66,8 +64,7 @@ class Inputs(NamedTuple):
         return any(tensor is not None and tensor.requires_grad for tensor in self.flat())
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Problem:
+class Problem(NamedTuple):
     """A checked initial value problem. `y0` is a tree of floating or complex tensors."""
 
     terms: Terms
@@ -75,10 +72,10 @@ class Problem:
     schedule: Schedule
 
     def with_terms(self, **changes: Any) -> "Problem":
-        return Problem(replace(self.terms, **changes), self.y0, self.schedule)
+        return Problem(self.terms._replace(**changes), self.y0, self.schedule)
 
     def with_schedule(self, **changes: Any) -> "Problem":
-        return Problem(self.terms, self.y0, replace(self.schedule, **changes))
+        return Problem(self.terms, self.y0, self.schedule._replace(**changes))
 
     def inputs(self, parameters: Sequence[Any]) -> Inputs:
         """Its own tensors, beside the parameters that a backend has found."""
@@ -88,7 +85,7 @@ class Problem:
 
     def with_inputs(self, inputs: Inputs) -> "Problem":
         """The same problem on other tensors of the same values."""
-        problem = replace(self, y0=rebuild(self.y0, inputs.y0)).with_terms(mass=inputs.mass)
+        problem = self._replace(y0=rebuild(self.y0, inputs.y0)).with_terms(mass=inputs.mass)
         return problem.with_schedule(
             t=inputs.t, stops=inputs.stops, jump_times=inputs.jump_times, jump_deltas=inputs.jump_deltas
         )

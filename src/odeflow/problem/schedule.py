@@ -5,7 +5,7 @@ A *position* is a time multiplied by its clock's direction, so that positions al
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -60,8 +60,7 @@ def wrapped(event: Event, condition: Callable[..., Any], action: Callable[..., A
     return Event(condition(event.condition), event.action and action(event.action), event.direction)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Schedule:
+class Schedule(NamedTuple):
     """The times of a problem.
 
     Attributes:

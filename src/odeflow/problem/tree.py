@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from torch import Tensor
+
 from odeflow.problem.errors import InputError
 
 Tree: TypeAlias = Any
@@ -11,6 +13,8 @@ Tree: TypeAlias = Any
 
 def leaves_of(tree: Tree) -> list[Any]:
     """Everything in `tree` that is no container, depth first."""
+    if isinstance(tree, Tensor):  # The usual case, which a warm solve meets several times.
+        return [tree]
     if isinstance(tree, tuple | list):
         return [leaf for branch in tree for leaf in leaves_of(branch)]
     if isinstance(tree, Mapping):
@@ -20,7 +24,7 @@ def leaves_of(tree: Tree) -> list[Any]:
 
 def rebuild(like: Tree, leaves: Iterable[Any]) -> Tree:
     """The containers of `like` around new leaves."""
-    return _rebuild(like, iter(leaves))
+    return next(iter(leaves)) if isinstance(like, Tensor) else _rebuild(like, iter(leaves))
 
 
 def _rebuild(like: Tree, leaves: Iterator[Any]) -> Tree:

@@ -1,7 +1,7 @@
 """Puts a call on a backend, under a gradient strategy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -84,8 +84,7 @@ class Request:
         has_norm = recipe.norm is not state_norm or (self.adjoint and not self.adjoint.controls_all)
         options = recipe.options(self.tolerances, self._reporter() if has_callbacks else None)
         step_size = recipe.grid.even_size(self.problem.schedule) if recipe.grid else None
-        return replace(
-            options,
+        return options._replace(
             max_steps=UNLIMITED if recipe.is_fixed else min(recipe.max_num_steps, _COMPILED_STEPS),
             step_size=step_size,
             grid=None if step_size else recipe.grid,

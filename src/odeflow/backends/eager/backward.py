@@ -73,7 +73,7 @@ class Sweep:
         rtols = [self.guard.norm.rtol, *[rtol] * (1 + len(self._g))]
         norm = options.norm(self.layout, rtols, [self.guard.norm.atol, atol, *[of_g] * len(self._g)], None)
         perturb = options.perturb or (self.schedule.has_stops and not self.schedule.per_sample)
-        return replace(options, norm=lambda *_: norm, perturb=perturb)
+        return options._replace(norm=lambda *_: norm, perturb=perturb)
 
     def gradients(self, cotangents: Sequence[Tensor]) -> Inputs:
         """Goes from the last time to the first."""
@@ -193,7 +193,7 @@ class Sweep:
             self._put(self._read(*self.timeline.field_times(end[None], self.segment)).where(moved, z), a)
         if 0 < state.clocks.size[0] < np.inf:  # The next solve goes on with this one's size of step.
             controller = replace(self.options.controller, first_step=float(state.clocks.size[0]))
-            self.options = replace(self.options, controller=controller)
+            self.options = self.options._replace(controller=controller)
 
     def _one_clock(self, positions: np.ndarray) -> Problem:
         """The backward problem in the forward solve's own time."""

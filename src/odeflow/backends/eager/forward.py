@@ -1,7 +1,5 @@
 """The eager backend's forward pass."""
 
-from dataclasses import replace
-
 import torch
 
 from odeflow.backends.eager.reverse import TapedResiduals
@@ -31,9 +29,9 @@ class EagerBackend(Backend):
             tape: Tape[Record] = Tape(keep.states)
             with system.binding.watching(problem.y0):
                 outcome, end = integrate(stepper_for(system, options, 0, True), tape.append)
-        unobserved = replace(options, observer=None)
         parameters = system.binding.parameters()
-        return outcome, TapedResiduals(problem, unobserved, outcome, parameters, system, tape, end)
+        options = options._replace(observer=None)
+        return outcome, TapedResiduals(problem, options, outcome, parameters, system, tape, end)
 
 
 EAGER = EagerBackend()

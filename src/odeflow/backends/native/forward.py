@@ -58,7 +58,7 @@ class NativeBackend(Backend):
         pure, inputs = trace(problem)
         field = lowered(pure, inputs, leaves, problem.schedule.per_sample)
         parameters = field.hoisted.parameters(inputs) if any(keep) else []
-        is_reversible = any(keep) and problem.inputs(parameters).need_gradients()
+        is_reversible = bool(parameters) or (any(keep) and problem.inputs(()).need_gradients())
         passes = Passes.REVERSIBLE if is_reversible else Passes.FORWARD
         kernel = kernel_for(field, options.method, passes, leaves[0])
         prepared = field.hoisted.run(inputs, is_reversible)
@@ -72,10 +72,10 @@ class NativeBackend(Backend):
         nfe = kernel.forward(job.packed, job.report)
         if field.has_integers and arrays["tensors"][-1]:
             raise inexact(field.dtype)
-        report = job.report.numpy(force=True)
+        report = (job.report if job.report.is_cpu else job.report.cpu()).numpy()
         stats = Stats(nfe, torch.from_numpy(report[1]), torch.from_numpy(report[2]))
         outcome = Outcome(arrays["ys"], report[0], report[4].view(np.float64), stats)
-        held = pure, inputs, field, prepared, job
+        held = pure, inputs, field, prepared, kernel, job
         return outcome, KernelResiduals(problem, options, outcome, parameters, *held) if budget else None
 
 
@@ -95,7 +95,7 @@ def _job(field: Lowered, schedule: Schedule, options: Options, arrays: dict[str,
         numbers["rest_visibility"] = rest.visibility(tightest(options.rtol))
         numbers["rest_reach"] = rest.reach(tightest(options.rtol), options.method.order)
     stops = Stops.forward(schedule.times, schedule.stops, schedule.jump_times) if schedule.has_stops else None
-    return Job(field, options, schedule.times, stops, arrays, **numbers)
+    return Job(field, options, schedule.times, stops, arrays, numbers)
 
 
 def _budget(schedule: Schedule, options: Options, keep: Keep, kernel: Kernel, rows: int) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class KernelResiduals(Replayable):
     inputs: Sequence[Any]
     field: Lowered
     prepared: Prepared
+    kernel: Kernel
     job: Job
 
     def as_solved(self) -> System:
@@ -55,8 +56,7 @@ class KernelResiduals(Replayable):
         if schedule.needs_gradient:
             arrays["times"] = like.new_zeros((len(schedule.times), self.field.rows), dtype=torch.float64)
             arrays["stops"] = arrays["times"].new_zeros((len(stops.source) if stops else 1, self.field.rows))
-        kernel = kernel_for(self.field, self.options.method, Passes.REVERSIBLE, like)
-        self.note_work(self._launch(kernel, self.job, arrays))
+        self.note_work(self._launch(self.kernel, self.job, arrays))
         gradients = self._gradients(arrays)
         if not schedule.needs_gradient:
             return gradients
@@ -100,19 +100,12 @@ class KernelResiduals(Replayable):
     def _backward_job(self, backward: BackwardSolve, rtol: float, atol: float) -> Job:
         schedule = self.problem.schedule
         stops = Stops.backward(schedule, schedule.times)
-        options = replace(backward.options, max_steps=backward.options.max_steps + len(stops.source))
+        options = backward.options._replace(max_steps=backward.options.max_steps + len(stops.source))
         arrays = {name: self.job.arrays[name] for name in ("ys", "deltas", "tensors")}
-        return Job(
-            self.field,
-            options,
-            schedule.times[[-1, 0]],
-            stops,
-            arrays | {"y0": [leaf[-1] for leaf in self.outcome.ys]},
-            time_rounding=2 * np.finfo(float).eps,
-            adjoint_rtol=rtol,
-            adjoint_atol=atol,
-            sketch_atol=math.inf if backward.seminorm else atol,
-        )
+        arrays["y0"] = [leaf[-1] for leaf in self.outcome.ys]
+        numbers = {"adjoint_rtol": rtol, "adjoint_atol": atol, "time_rounding": 2 * np.finfo(float).eps}
+        numbers["sketch_atol"] = math.inf if backward.seminorm else atol
+        return Job(self.field, options, schedule.times[[-1, 0]], stops, arrays, numbers)
 
     def _pullback(self, cotangents: Sequence[Tensor | None]) -> dict[str, Any]:
         """The arrays of a `Pullback`, with zeros for each gradient that is needed."""
@@ -131,7 +124,7 @@ class KernelResiduals(Replayable):
         }
 
     def _launch(self, kernel: Kernel, job: Job, arrays: dict[str, Any]) -> int:
-        pullback = packed("Pullback", self.field, arrays, outputs=len(self.problem.schedule.times))
+        pullback = packed("Pullback", self.field, arrays, {"outputs": len(self.problem.schedule.times)})
         return kernel.reverse(job.packed, pullback, arrays["evaluations"])
 
     def _gradients(self, arrays: dict[str, Any]) -> Inputs:

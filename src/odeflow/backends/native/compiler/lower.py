@@ -52,7 +52,7 @@ class Lowered:
     rows: int
     widths: list[int]
     norm_widths: list[int]
-    kernels: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    kernels: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
     def has_integers(self) -> bool:

@@ -1,8 +1,7 @@
 """Fills the structures of kernels/job.h, whose declarations are their only schema."""
 
 import re
-from ctypes import Structure, c_double, c_longlong, c_void_p
-from functools import lru_cache
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -17,28 +16,38 @@ from odeflow.problem.schedule import Stops
 EPSILON = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 
 _MEMBER = re.compile(r"^  (?:const )?(\w+\*?) (\w+)(?:\[(\w+)\])?;", re.MULTILINE)
-_NUMBERS: dict[str, Any] = {"Long": c_longlong, "double": c_double}
+_FORMATS = {"Long": "q", "double": "d"}
 
 
-@lru_cache(maxsize=256)
-def _structure(name: str, **sizes: int) -> type[Structure]:
-    """A member that is not given is zero or null, and one that does not exist is an error."""
+def _schema(name: str, field: Lowered) -> tuple[Struct, dict[str, int]]:
+    """A structure's format, and each member's place in it. Every entry takes eight bytes."""
     declarations = headers()["job.h"].partition(f"struct {name} {{")[2].partition("};")[0]
-    members = []
+    codes = ""
+    places = {}
     for kind, member, size in _MEMBER.findall(declarations):
-        item = c_void_p if kind.endswith("*") else _NUMBERS[kind]
-        members.append((member, item * sizes[size] if size else item))
-    return type(name, (Structure,), {"_fields_": members, "__slots__": ()})
+        places[member] = len(codes)
+        codes += ("Q" if kind.endswith("*") else _FORMATS[kind]) * array_sizes(field).get(size, 1)
+    return Struct(codes), places
 
 
-def packed(name: str, field: Lowered, arrays: dict[str, Any], **numbers: Any) -> bytes:
-    """The structure of that name, valid while `arrays` live: contiguous tensors, lists of them, or None."""
+def packed(name: str, field: Lowered, arrays: dict[str, Any], numbers: dict[str, Any]) -> bytes:
+    """The structure of that name, with zeros for what is not given. It is valid while `arrays` live.
+
+    Args:
+        arrays: Contiguous tensors, or lists of them in which None is null, or of floats.
+    """
+    if name not in field.kernels:
+        field.kernels[name] = _schema(name, field)
+    form, places = field.kernels[name]
+    values: list[Any] = [0] * (form.size // 8)
+    for member, number in numbers.items():
+        values[places[member]] = number
     for member, array in arrays.items():
-        if isinstance(array, list):
-            numbers[member] = tuple([x if x is None else x.data_ptr() for x in array])
-        else:
-            numbers[member] = array.data_ptr()
-    return bytes(_structure(name, **array_sizes(field))(**numbers))
+        place = places[member]
+        for x in array if type(array) is list else (array,):
+            values[place] = 0 if x is None else x if type(x) is float else x.data_ptr()
+            place += 1
+    return form.pack(*values)
 
 
 class Job:
@@ -58,32 +67,29 @@ class Job:
         times: np.ndarray,
         stops: Stops | None,
         arrays: dict[str, Any],
-        **numbers: Any,
+        numbers: dict[str, Any],
     ) -> None:
         self.report = arrays["y0"][0].new_empty((5, field.rows), dtype=torch.int64)
         self.stops = stops
-        self.arrays = arrays | {"report": self.report, "times": self._uploaded(times)}
+        self.arrays = arrays
+        arrays.update(report=self.report, times=self._uploaded(times), numbers=field.program.numbers)
         if stops:
-            self.arrays["stops"] = self._uploaded(stops.positions)
-            self.arrays["changes"] = self._uploaded(stops.changes)
-            self.arrays["last"] = self._uploaded(stops.last)
-        self.packed = packed(
-            "Job",
-            field,
-            self.arrays,
-            rows=field.rows,
-            outputs=times.shape[0],
-            time_columns=times.shape[1],
-            stop_columns=len(stops.last) if stops else 1,
-            max_steps=min(options.max_steps, 2**31 - 2),
-            rtol=options.rtol,
-            atol=options.atol,
-            step_size=options.step_size or 0,
-            reached=self.report.data_ptr() + 4 * 8 * field.rows,
-            numbers=tuple(field.program.numbers),
-            **vars(options.controller) | {"first_step": options.controller.first_step or 0},
-            **numbers,
-        )
+            arrays["stops"] = self._uploaded(stops.positions)
+            arrays["changes"] = self._uploaded(stops.changes)
+            arrays["last"] = self._uploaded(stops.last)
+        own = {
+            "rows": field.rows,
+            "outputs": times.shape[0],
+            "time_columns": times.shape[1],
+            "stop_columns": len(stops.last) if stops else 1,
+            "max_steps": min(options.max_steps, 2**31 - 2),
+            "rtol": options.rtol,
+            "atol": options.atol,
+            "step_size": options.step_size or 0,
+            "first_step": options.controller.first_step or 0,
+            "reached": self.report.data_ptr() + 4 * 8 * field.rows,
+        }
+        self.packed = packed("Job", field, arrays, vars(options.controller) | own | numbers)
 
     def _uploaded(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array.copy())
