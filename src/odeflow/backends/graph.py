@@ -152,7 +152,7 @@ class GraphBackend(Backend):
             return "the state is complex"
         if leaves[0].is_cpu and not shutil.which(shlex.split(compiler_name())[0]):
             return f"there is no C++ compiler {compiler_name()!r}. Install one, or name it in CXX"
-        return compiled_refusal(problem, options, leaves[0].device)
+        return compiled_refusal(problem, options, leaves[0])
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
         assert options.method.tableau is not None

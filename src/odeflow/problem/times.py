@@ -41,7 +41,8 @@ def output_times(t: Tensor) -> np.ndarray:
     times = to_host(t).astype(np.float64)
     times = times[:, None] if times.ndim == 1 else times
     gaps = times[1:] - times[:-1]
-    if gaps.size and gaps.min() >= 0 and gaps.max() < np.inf:
+    # On short arrays, argmin and argmax take a fraction of the time of min and max.
+    if gaps.size and gaps.item(gaps.argmin()) >= 0 and gaps.item(gaps.argmax()) < np.inf:
         return times
     if not np.isfinite(times).all():
         raise InputError(

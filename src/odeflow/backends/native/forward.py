@@ -51,7 +51,7 @@ class NativeBackend(Backend):
             return 'its CUDA kernels have never run on a GPU, so only backend="native" tries them'
         if not isinstance(options.rtol, float) or not isinstance(options.atol, float):
             return "the tolerances differ between entries. Give one rtol and one atol"
-        return compiled_refusal(problem, options, first.device)
+        return compiled_refusal(problem, options, first)
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
         leaves = leaves_of(problem.y0)

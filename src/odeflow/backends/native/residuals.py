@@ -90,7 +90,7 @@ class KernelResiduals(Replayable):
     def _adjoint_kernel(self, backward: BackwardSolve) -> Kernel | None:
         like = self.outcome.ys[0]
         is_plain = not (self.problem.schedule.needs_gradient or backward.interpolated)
-        if not is_plain or compiled_refusal(self.problem, backward.options, like.device):
+        if not is_plain or compiled_refusal(self.problem, backward.options, like):
             return None
         try:
             return kernel_for(self.field, backward.options.method, Passes.ADJOINT, like)
@@ -129,6 +129,5 @@ class KernelResiduals(Replayable):
 
     def _gradients(self, arrays: dict[str, Any]) -> Inputs:
         hoisted = self.field.hoisted
-        unstarted = (self.outcome.status > 0) & (self.outcome.stats.accepted.numpy() == 0)
-        parameters = hoisted.pull_back(self.prepared, arrays["tensors"][: hoisted.size], unstarted)
+        parameters = hoisted.pull_back(self.prepared, arrays["tensors"][: hoisted.size], self.outcome)
         return Inputs(arrays["y0"], arrays["deltas"], parameters=parameters)

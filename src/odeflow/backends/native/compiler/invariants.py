@@ -1,7 +1,7 @@
 """The part of a field that depends on neither t nor y. PyTorch computes it once a solve, not the kernel."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from odeflow.backends.native.compiler.recording import AtenGraph, Call, Use
 from odeflow.field.quarantine import Axis, are_finite, axes_of_size, check_unspoiled, find_cure, with_donors
+from odeflow.problem.solution import Outcome
 
 
 class Prepared(NamedTuple):
@@ -86,22 +87,19 @@ class Invariants:
                     known.update(call.apply(lambda use: _fetch(known, use)))
         return [known[value] for value in self._results]
 
-    def pull_back(
-        self, prepared: Prepared, gradients: Sequence[Tensor | None], unstarted: np.ndarray
-    ) -> Sequence[Tensor | None]:
-        """The gradients of `parameters`, from those of the kernel's tensors.
-
-        Args:
-            unstarted: Per row, whether it failed before its first step, as one does whose tensors hold NaN.
-        """
+    def pull_back(self, prepared: Prepared, gradients: Sequence[Any], outcome: Outcome) -> Sequence[Any]:
+        """The gradients of `parameters`, from those of the kernel's tensors."""
         pulled = self._pull(prepared, gradients)
-        if self._calls and unstarted.any() and not unstarted.all() and not are_finite(pulled):
-            return self._pull_quarantined(prepared, gradients, unstarted)
-        return pulled
+        if not self._calls or not np.count_nonzero(outcome.status) or are_finite(pulled):
+            return pulled
+        # A row whose tensors hold NaN fails before its first step.
+        unstarted = (outcome.status > 0) & (outcome.stats.accepted.numpy() == 0)
+        is_partial = unstarted.any() and not unstarted.all()
+        return self._pull_quarantined(prepared, gradients, unstarted) if is_partial else pulled
 
     def _pull(self, prepared: Prepared, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         leaves = [tensor for tensor in prepared.inputs.values() if tensor.requires_grad]
-        pairs = [(x, g.to(x)) for x, g in zip(prepared.tensors, gradients, strict=True) if g is not None]
+        pairs = [(x, g) for x, g in zip(prepared.tensors, gradients, strict=True) if g is not None]
         if not self._calls or not pairs:
             found = dict(pairs)
             return [found.get(leaf) for leaf in leaves]
