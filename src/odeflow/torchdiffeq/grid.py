@@ -18,7 +18,7 @@ from odeflow.torchdiffeq.states import flatten, unflatten
 
 
 @dataclass(frozen=True)
-class Grid:
+class TimeGrid:
     """The `grid` of `Options`. Its points are laid out in `dtype`, and have their gradient from `t`."""
 
     dtype: torch.dtype

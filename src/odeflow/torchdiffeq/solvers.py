@@ -23,7 +23,7 @@ from odeflow.problem.errors import InputError, warn
 from odeflow.problem.times import as_times
 from odeflow.torchdiffeq.callbacks import UNLIMITED, Callbacks
 from odeflow.torchdiffeq.errors import InputAssertion
-from odeflow.torchdiffeq.grid import Grid
+from odeflow.torchdiffeq.grid import TimeGrid
 from odeflow.torchdiffeq.norms import Norm, WholeNorm, state_norm
 from odeflow.torchdiffeq.scipy_solver import ScipyMethod
 
@@ -53,7 +53,7 @@ class Recipe:
     """
 
     method: Method
-    grid: Grid | None = None
+    grid: TimeGrid | None = None
     dtype: torch.dtype | None = None
     controller: Controller = field(default_factory=Controller)
     norm: Norm = state_norm
@@ -144,7 +144,7 @@ def _fixed(method: Callable[[Given], Method], options: Given, t_dtype: torch.dty
         raise InputError(f'Unknown interpolation {interp!r}. Choose "linear" or "cubic".')
     chosen = method(options)
     must_be_even = isinstance(chosen, FixedAdams) and chosen.order > 3
-    grid = Grid(t_dtype, size and float(size), constructor, must_be_even)
+    grid = TimeGrid(t_dtype, size and float(size), constructor, must_be_even)
     chosen = Reinterpolated(chosen, is_cubic=True) if interp == "cubic" else chosen
     return Recipe(chosen, grid, t_dtype, perturb=bool(options.pop("perturb", False)))
 
@@ -167,7 +167,7 @@ def _implicit(name: str, options: Given) -> Method:
 def _scipy(options: Given, t_dtype: torch.dtype) -> Recipe:
     limits: Given = {name: float(options.pop(name)) for name in ("min_step", "max_step") if name in options}
     options.pop("norm", None)
-    return Recipe(ScipyMethod({"method": options.pop("solver", "LSODA"), **limits}), Grid(torch.float64))
+    return Recipe(ScipyMethod({"method": options.pop("solver", "LSODA"), **limits}), TimeGrid(torch.float64))
 
 
 def _embedded(method: str | Tableau) -> Callable[[Given, torch.dtype], Recipe]:

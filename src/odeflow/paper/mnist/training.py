@@ -21,7 +21,10 @@ PAPER_DROPS = (60, 100, 140)
 
 
 class Schedule(NamedTuple):
-    """The paper's schedule if `full`, else a short one: Adam at a cosine rate, with smaller shifts."""
+    """The paper's schedule if `full`, else a short one: Adam at a cosine rate, with smaller shifts.
+
+    Its `repr`, name included, is part of the fingerprint by which `--resume` knows a stored run.
+    """
 
     steps: int
     batch_size: int

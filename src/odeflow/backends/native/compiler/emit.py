@@ -20,7 +20,7 @@ from odeflow.backends.native.compiler.program import (
     Operand,
     Reduce,
     Scan,
-    Step,
+    Statement,
 )
 
 _INLINED_CELLS = 48
@@ -29,9 +29,9 @@ _INLINED_CELLS = 48
 _ROW = "int l, Long row, Long rows"
 
 
-def fuse(steps: list[Step]) -> list[list[Step]]:
+def fuse(steps: list[Statement]) -> list[list[Statement]]:
     """Groups of steps, in an order that can run. Only maps of one size share a group, entry by entry."""
-    groups: list[list[Step]] = []
+    groups: list[list[Statement]] = []
     home: dict[Buffer, int] = {}
     for step in steps:
         latest = max((home.get(operand.buffer, -1) for operand in step.operands), default=-1)
@@ -181,7 +181,7 @@ class Emitter:
                 lines.append(f"{header}{array}[{place}] = {self._load(operand.buffer, index)};")
         return lines
 
-    def _group(self, group: list[Step], backward: bool) -> list[str]:
+    def _group(self, group: list[Statement], backward: bool) -> list[str]:
         step = group[0]
         if backward and not any(member.result.active for member in group):
             return []

@@ -6,7 +6,7 @@ import numpy as np
 
 from odeflow.backends.native.compiler.emit import Emitter
 from odeflow.backends.native.compiler.loops import Nest
-from odeflow.backends.native.compiler.program import Buffer, Kind, Step
+from odeflow.backends.native.compiler.program import Buffer, Kind, Statement
 
 
 class WarpEmitter(Emitter):
@@ -23,7 +23,7 @@ class WarpEmitter(Emitter):
         header = f"for (int n = threadIdx.x; n < {strides[-1]}; n += WARP) "
         return nest._replace(header=header + f"if (const int {', '.join(counters)}; true) " * bool(counters))
 
-    def _group(self, group: list[Step], backward: bool) -> list[str]:
+    def _group(self, group: list[Statement], backward: bool) -> list[str]:
         lines = super()._group(group, backward)
         if not backward:
             return [*lines, "__syncwarp();"]

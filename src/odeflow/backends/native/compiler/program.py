@@ -72,7 +72,7 @@ class Operand:
 
 
 @dataclass(eq=False)
-class Step:
+class Statement:
     result: Buffer
     operands: list[Operand]
 
@@ -82,7 +82,7 @@ class Step:
 
 
 @dataclass(eq=False)
-class Map(Step):
+class Map(Statement):
     """result[i] = name(operands[0][i], operands[1][i], ...)"""
 
     name: str
@@ -94,24 +94,24 @@ class Map(Step):
 
 
 @dataclass(eq=False)
-class Gather(Step):
+class Gather(Statement):
     """result[places[p]] = operands[p], for each piece p."""
 
     places: list[np.ndarray]
 
 
 @dataclass(eq=False)
-class Reduce(Step):
+class Reduce(Statement):
     """result[i] = the "sum" or "max" over j of the product of the operands at [i, j]."""
 
     name: str
 
 
-class Scan(Step):
+class Scan(Statement):
     """result[i, j] = the sum over k ≤ j of the one operand at [i, k]."""
 
 
-class Dense(Step):
+class Dense(Statement):
     """result[m, n] = Σₖ weight[n, k] · x[m, k], with `operands` the shared weight and x."""
 
 
@@ -120,7 +120,7 @@ class Program:
     """Each method that adds a step takes arrays of ids, and returns the flat ids of the result."""
 
     buffers: list[Buffer] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Statement] = field(default_factory=list)
     numbers: list[float] = field(default_factory=list)
     _known: dict[tuple[object, ...], np.ndarray] = field(default_factory=dict)
     _cells: int = 0
@@ -159,7 +159,7 @@ class Program:
             left = left[~inside]
         return pieces
 
-    def _add(self, kind: type[Step], size: int, operands: list[Operand], *details: object) -> np.ndarray:
+    def _add(self, kind: type[Statement], size: int, operands: list[Operand], *details: object) -> np.ndarray:
         step = kind(self.allocate(Kind.CELL, size), operands, *details)
         step.result.active = bool(step.pulled())
         self.steps.append(step)
