@@ -127,3 +127,11 @@ def test_tree_with_a_complex_member_and_a_constant_one(method):
     ).ys
     close(ys["z"][-1], complex(math.cos(1), math.sin(1)))
     close(ys["c"][-1], 1)
+
+
+def test_a_parameter_that_the_first_slope_does_not_read(method):
+    k, options = torch.tensor(2.0, requires_grad=True), {"method": method, "gradient": "backprop", **TIGHT}
+    end = odeflow.solve(lambda t, y: -k * t * y if t > 0 else 0 * y, torch.ones(1), [0, 0.25], **options).ys[
+        -1
+    ]
+    close(torch.autograd.grad(end, k)[0], -math.exp(-1 / 16) / 32)

@@ -106,7 +106,7 @@ class _Stages:
         self.blocks = linear.blocks
         self.is_adaptive = step.controller is not None
         self.uses_time = linear.rate is not None or linear.is_opaque
-        self.derivatives = step.derivatives if needs_graph(step, start) else 0
+        self.has_graph = needs_graph(step, start)
         self.y = start.y.detach()
         self.weight = _GAMMA * step.h
         with torch.no_grad():
@@ -126,7 +126,10 @@ class _Stages:
             return linearize(self.system, self.blocks, t, y, False, False, field).solver(self.weight.detach())
 
         k = self._iterate(residual, solver_at, known.detach(), guess.detach())
-        return through_root(k, residual, solver_at(k), self.derivatives) if self.derivatives else k
+        # A field that branches on t may read a parameter at this stage that it did not read at the start.
+        if not self.has_graph and not (self.step.derivatives and residual(k).requires_grad):
+            return k
+        return through_root(k, residual, solver_at(k), self.step.derivatives)
 
     @torch.no_grad()
     def _iterate(self, residual: Function, solver_at: SolverAt, known: Tensor, k: Tensor) -> Tensor:

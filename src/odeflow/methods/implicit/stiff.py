@@ -81,7 +81,7 @@ def _trend(before: Tensor, now: Tensor, order: int) -> Tensor:
 
 
 def needs_graph(step: Step, start: Point) -> bool:
-    """Whether derivatives can be taken through this step. The slope has read all that the field reads."""
+    """Whether derivatives can be taken through the start of this step."""
     tensors = [start.y, start.slope, step.h, step.system.problem.terms.mass]
     is_recorded = is_transformed() or any(x is not None and x.requires_grad for x in tensors)
     return step.derivatives > 0 and is_recorded
