@@ -51,7 +51,8 @@ class Sweep:
             z.new_zeros(1, x.numel(), dtype=torch.promote_types(x.dtype, z.dtype))
             for x in residuals.parameters
         ]
-        self._g += [z.new_zeros(1, 1)] * (backward.sums_time and self.schedule.needs_gradient)
+        self.sums_time = backward.sums_time and self.schedule.needs_gradient
+        self._g += [z.new_zeros(1, 1)] * self.sums_time
         self.layout = Layout([z, z, *self._g], one_row=True)
         self.row = self.layout.pack([z, torch.zeros_like(z), *self._g])
         self.position = self.timeline.end
@@ -61,8 +62,10 @@ class Sweep:
 
     def _dense_output(self) -> Callable[[Tensor], Sequence[Tensor]]:
         """A compiled backend keeps none, so the forward solve is repeated for it."""
-        dense = System(self.system.problem.with_schedule(dense=True), self.system.binding)
-        path = self.residuals.outcome.path or integrate(stepper_for(dense, self.residuals.options))[0].path
+        path = self.residuals.outcome.path
+        if path is None:
+            dense = System(self.system.problem.with_schedule(dense=True), self.system.binding)
+            path = integrate(stepper_for(dense, self.residuals.options))[0].path
         assert path is not None
         return path
 
@@ -103,7 +106,7 @@ class Sweep:
         z, a, *g = self.layout.unpack(self.row)
         of_stops, of_t, of_jump_times, _ = of_times
         parameters = self.residuals.parameters
-        if len(g) > len(parameters):
+        if self.sums_time:
             of_t[0] += g.pop()[0] - of_t.sum(0)
         elif schedule.needs_gradient:  # Moving y0 in time, with the outputs held still.
             of_t[0] -= self._power(a, z)
@@ -222,7 +225,7 @@ class Sweep:
         """dt times `[f, -aᵀ ∂f/∂z, *(-aᵀ ∂f/∂θ)]`, and -aᵀ ∂f/∂t if that is summed too."""
         z, a = self._split(row)
         z = (z if self.path is None else self._read(t)).detach().requires_grad_()
-        t = t.detach().requires_grad_(len(self._g) > len(self.residuals.parameters))
+        t = t.detach().requires_grad_(self.sums_time)
         with torch.enable_grad():
             slope = self.system(t, z)
         (of_z, of_t), of_parameters = self.partials.vjp([(slope, a * -dt)], [z, t])

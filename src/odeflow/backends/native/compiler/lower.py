@@ -41,6 +41,7 @@ class Lowered:
         widths: Entries per row in each leaf of the state.
         norm_widths: Per leaf, how many entries the error norm averages over.
         kernels: What has been compiled from it, or the reason why it could not be.
+        schemas: The formats of its jobs' structures, by name.
     """
 
     program: Program
@@ -53,6 +54,7 @@ class Lowered:
     widths: list[int]
     norm_widths: list[int]
     kernels: dict[Any, Any] = field(default_factory=dict)
+    schemas: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def has_integers(self) -> bool:

@@ -36,9 +36,9 @@ def packed(name: str, field: Lowered, arrays: dict[str, Any], numbers: dict[str,
     Args:
         arrays: Contiguous tensors, or lists of them in which None is null, or of floats.
     """
-    if name not in field.kernels:
-        field.kernels[name] = _schema(name, field)
-    form, places = field.kernels[name]
+    if name not in field.schemas:
+        field.schemas[name] = _schema(name, field)
+    form, places = field.schemas[name]
     values: list[Any] = [0] * (form.size // 8)
     for member, number in numbers.items():
         values[places[member]] = number
@@ -54,7 +54,8 @@ class Job:
     """A solve over `times`, for a kernel. `packed` is valid for as long as this object lives.
 
     Args:
-        arrays: Members of the structure, on the kernel's device and of the state's type. So are `numbers`.
+        arrays: Members of the structure, on the kernel's device and of the state's type.
+        numbers: Its scalar members, beside those that `options` gives.
 
     Attributes:
         report: `[5, rows]` of int64: status, accepted, rejected, evaluations, and the last time's bits.
