@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -9,3 +10,14 @@ def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
+
+
+EAGER_SUITES = {"device", "dropin", "methods", "plots", "solve"}
+
+
+@pytest.fixture(autouse=True)
+def default_backend(request, monkeypatch):
+    """These suites hold a thousand fields, at a second's compilation each. ODEFLOW_COMPILE=1 compiles them too."""
+    is_eager = request.path.parent.name in EAGER_SUITES and not request.node.get_closest_marker("compiles")
+    if is_eager and "ODEFLOW_COMPILE" not in os.environ:
+        monkeypatch.setenv("ODEFLOW_COMPILE", "0")

@@ -46,7 +46,7 @@ def solve(
     step_size: float | None = None,
     max_steps: int = 100_000,
     gradient: str | Gradient = "checkpoint",
-    backend: str = "eager",
+    backend: str = "auto",
     per_sample: bool | None = None,
     stops: Tensor | Sequence[Any] | None = None,
     jumps: Jumps | None = None,
@@ -71,10 +71,10 @@ def solve(
         step_size: Selects fixed steps of this size.
         max_steps: The most steps that a clock may try.
         gradient: "checkpoint", "adjoint" or "backprop"; or a `Checkpoint` or `Adjoint` with options.
-        backend: "eager", "native" or "graph" runs there or raises; "auto" takes the fastest that accepts.
+        backend: "auto" compiles the solve where it can, and runs it in plain PyTorch otherwise. "eager",
+            "native" or "graph" runs there or raises.
         per_sample: True gives each row its own clock, and the field a `t` of shape `(B, 1, ...)`. False
-            gives one clock. None gives one each if any times are 2-D, or if the native backend has proved
-            the rows independent.
+            gives one clock. None gives one each only if any times are 2-D.
         stops: Times to land on, `(K,)` or `(K, B)`; the field may be discontinuous there.
         jumps: Changes of the state at known times.
         events: Things that happen where a condition crosses zero.

@@ -4,7 +4,9 @@ import torch
 
 import odeflow
 from odeflow.backends.native.compiler.frontend import lowered
-from odeflow.field.trace import trace
+from odeflow.backends.native.compiler.rewrites import simplifier
+from odeflow.field.tracing.recorder import Recorder
+from odeflow.field.tracing.trace import Trace
 from odeflow.problem.pose import pose
 from odeflow.problem.tree import leaves_of
 
@@ -42,6 +44,18 @@ def one_step(field, y0, wrt=(), **options):
     return agree(field, y0, t, [t, *wrt], method="heun", step_size=1.0, **options)
 
 
-def program(field, y0, *args):
+def program(field, y0, *args, one_clock=False):
     """The field as the compiler has it, ready for `kernel_source`."""
-    return lowered(*trace(pose(field, y0, [0, 1], args)), [y0], None)
+    with Trace(pose(field, y0, [0, 1], args), simplifier) as trace:
+        return lowered(trace.pure, y0.dtype, False, one_clock)
+
+
+def graph_of(function, *inputs):
+    """The recorded calls of a function of these tensors."""
+    recorder = Recorder(simplifier)
+    t, *leaves = (x.clone().requires_grad_().clone() for x in (torch.zeros(()), *inputs))
+    recorder.begin(t, leaves)
+    with recorder:
+        result = function(*leaves).clone()
+    recorder.end([result])
+    return recorder.graph

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 import odeflow
-from odeflow.backends.native import forward, residuals
+from odeflow.backends.native import adjoint, run
+from odeflow.backends.native.compiler.frontend import lowered
 from odeflow.backends.native.compiler.source import Holder, Passes, cuda_holder, kernel_source
 from odeflow.backends.native.runtime import cuda
 from odeflow.backends.native.runtime.build import compiler_name, load_library
@@ -49,11 +50,12 @@ class Emulated(CudaKernel):
 
 
 def emulate(holder, monkeypatch):
-    def emulated(field, method, passes, state):
+    def emulated(field, method, passes, state, family=None):
         return Emulated(kernel_source(field, method.tableau, passes, holder), holder)
 
-    for module in (forward, residuals):
+    for module in (run, adjoint):
         monkeypatch.setattr(module, "kernel_for", emulated)
+    monkeypatch.setattr(run, "lowered", lambda *given: lowered(*given[:3], False))
     monkeypatch.setattr(cuda, "MOST_WARPS", 2)  # So that a warp takes several rows.
 
 

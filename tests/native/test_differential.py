@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import odeflow
-from odeflow.backends.native.compiler import recording
-from odeflow.backends.native.compiler.operations import CONTRACTIONS, ELEMENTWISE, MOVES
+from odeflow.backends.native.compiler.operations import ELEMENTWISE, MOVES, OTHERS
 from odeflow.backends.native.compiler.rewrites import BORROWED, REWRITES
+from odeflow.field.tracing.recorder import Recorder
 from tests.native import operation_cases as cases
+from tests.native.compare import graph_of
 
 ROWS, WIDTH = 320, 4
 ORDINARY = [0.0, 0.5, 1, 2, 2.5, 3, 6]
@@ -151,12 +152,12 @@ def test_operations_that_take_a_whole_system(entries):
 
 
 def test_every_operation_of_the_compiler_has_a_case(monkeypatch):
-    met, call = set(), recording._Recorder._call
-    monkeypatch.setattr(recording._Recorder, "_call", lambda *given: (met.add(given[2]), call(*given))[1])
+    met, call = set(), Recorder._call
+    monkeypatch.setattr(Recorder, "_call", lambda *given: (met.add(given[2]), call(*given))[1])
     for group, count in [
         *((group, count) for group, _, count, _ in GROUPS.values()),
         (cases.OF_ONE_SYSTEM, 1),
     ]:
         for function in group.values():
-            recording.record(lambda *xs, f=function: [f(*xs).clone()], [torch.ones(1, WIDTH)] * count, {0, 1})
-    assert {*ELEMENTWISE, *MOVES, *CONTRACTIONS, *REWRITES, *BORROWED} - met == {"within", "read", "write"}
+            graph_of(function, *[torch.ones(1, WIDTH)] * count)
+    assert {*ELEMENTWISE, *MOVES, *OTHERS, *REWRITES, *BORROWED} - met == {"within", "position", "read", "write"}

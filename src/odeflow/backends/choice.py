@@ -1,20 +1,32 @@
-"""Picks the backend for a problem."""
+"""Picks the backend for a problem, and logs the choice."""
 
+import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from odeflow.backends.eager.forward import EAGER
 from odeflow.backends.graph import GraphBackend
 from odeflow.backends.native.forward import NativeBackend
 from odeflow.backends.protocol import Backend, Keep, Residuals
+from odeflow.field.tracing.outline import name_of
 from odeflow.integrate.options import Options
 from odeflow.problem.errors import BackendError, InputError
 from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
 
 _FASTEST = "it is the fastest that accepts this problem"
-_WORTH_A_GRAPH = 2**18
-"""Entries of the state from which fusing a step repays the minute that it can take to compile."""
+
+_LOG = logging.getLogger("odeflow")
+if os.environ.get("ODEFLOW_LOG", "0") not in ("", "0"):
+    _LOG.setLevel(logging.INFO)
+    _LOG.addHandler(logging.StreamHandler())
+
+
+@lru_cache(maxsize=1024)
+def _log_once(field: str, backend: str, reason: str) -> None:
+    _LOG.info("odeflow: %s runs on the %s backend: %s", field, backend, reason)
 
 
 @dataclass
@@ -38,28 +50,46 @@ class FirstAccepting(Backend):
                 if self.name != "auto":
                     raise BackendError(
                         f"The {backend.name} backend cannot run this problem: {str(error).rstrip('.')}. "
-                        'Use backend="auto" or "eager".'
+                        'Or use backend="auto" or "eager".'
                     ) from error.__cause__
                 refusals.append(f"{backend.name} cannot run this problem: {error}")
             else:
-                reason = _FASTEST if self.name == "auto" else outcome.reason
-                return outcome._replace(backend=backend.name, reason="; ".join(refusals) or reason), residuals
+                reason = "; ".join(refusals) or (_FASTEST if self.name == "auto" else outcome.reason)
+                if _LOG.isEnabledFor(logging.INFO):
+                    _log_once(name_of(problem.terms.field), backend.name, reason)
+                return outcome._replace(backend=backend.name, reason=reason), residuals
         raise BackendError("; ".join(refusals))
 
 
-COMPILED = FirstAccepting("auto", [NativeBackend(tries_cuda=False), GraphBackend(_WORTH_A_GRAPH)])
-"""The compiled backends, as far as they are known to be faster than the eager one."""
+@dataclass
+class Refusing(Backend):
+    """Stands for a backend that has been ruled out."""
+
+    name: str
+    reason: str
+
+    def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
+        raise BackendError(self.reason)
+
+
+def ruled_out(name: str, reason: str) -> Backend:
+    """What the backend of that name comes to, where nothing may be compiled for that reason."""
+    if resolve_backend(name) is EAGER:
+        return EAGER
+    return FirstAccepting(name, [Refusing("native" if name == "auto" else name, reason), EAGER])
+
 
 _BACKENDS: dict[str, Backend] = {
     "eager": EAGER,
-    "native": FirstAccepting("native", [NativeBackend(tries_cuda=True)]),
+    "native": FirstAccepting("native", [NativeBackend(is_optional=False)]),
     "graph": FirstAccepting("graph", [GraphBackend()]),
-    "auto": FirstAccepting("auto", [*COMPILED.candidates, EAGER]),
+    "auto": FirstAccepting("auto", [NativeBackend(is_optional=True), EAGER]),
 }
+_TURNED_OFF = FirstAccepting("auto", [Refusing("native", "ODEFLOW_COMPILE is 0"), EAGER])
 
 
 def resolve_backend(name: str) -> Backend:
     """The backend that `solve`'s argument stands for."""
     if not isinstance(name, str) or name not in _BACKENDS:
         raise InputError(f"Unknown backend {name!r}. Choose one of {', '.join(_BACKENDS)}.")
-    return _BACKENDS[name]
+    return _TURNED_OFF if name == "auto" and os.environ.get("ODEFLOW_COMPILE") == "0" else _BACKENDS[name]

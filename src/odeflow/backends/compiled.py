@@ -1,12 +1,15 @@
-"""What both compiled backends need: a traced field, a tableau and `solve`'s own control."""
+"""What the compiled backends need of a problem and its options, before they look at its field."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from odeflow.control.controller import Controller
-from odeflow.control.norm import ErrorNorm
+from odeflow.integrate.grid import inner_points
 from odeflow.integrate.options import Options
 from odeflow.problem.problem import Problem
+from odeflow.problem.tree import leaves_of
+from odeflow.torch_private.dispatch import is_observed
 from odeflow.torch_private.transforms import is_transformed
 
 
@@ -20,8 +23,30 @@ def compiled_refusal(problem: Problem, options: Options, like: Tensor) -> str | 
         return "autocast is on"
     if problem.schedule.dense or problem.terms.controlled:
         return "dense output and controlled terms need the eager backend"
-    if options.observer or options.norm is not ErrorNorm or type(options.controller) is not Controller:
-        return "callbacks, a custom norm and a subclass of Controller need the eager backend"
-    if options.grid or options.perturb or options.forced_step:
-        return "a forced min_step, and a grid that is uneven, perturbed or learned, need the eager backend"
+    if options.forced_step or type(options.controller) is not Controller:
+        return "a forced min_step, and a subclass of Controller, need the eager backend"
+    if is_observed() or type(like) not in (Tensor, torch.nn.Parameter):
+        return "a mode, a subclass of Tensor or an outer solve is looking at each operation"
     return None
+
+
+def kernel_refusal(options: Options) -> str | None:
+    """Why, beyond that, no kernel can follow these options."""
+    if not isinstance(options.rtol, float) or not isinstance(options.atol, float):
+        members = leaves_of([options.rtol, options.atol])
+        if any(not isinstance(member, float) and member.numel() > 1 for member in members):
+            return "the tolerances differ between entries. Give one rtol and one atol for each member"
+    if getattr(options.norm, "row_allowance", None) is None:
+        return "a custom norm needs the eager backend"
+    if options.observer and getattr(options.observer, "duties", None) is None:
+        return "callbacks need the eager backend"
+    return None
+
+
+def with_grid_as_stops(problem: Problem, options: Options) -> tuple[Problem, Options]:
+    """The same solve, if it has a grid, as fixed steps so long that each lands on the next of its points."""
+    if options.grid is None:
+        return problem, options
+    stops = inner_points(options.grid(problem))
+    longest = 2 * float(np.abs(problem.schedule.times[-1] - problem.schedule.times[0]).max())
+    return problem.with_schedule(stops=stops, is_smooth=True), options._replace(grid=None, step_size=longest)

@@ -24,7 +24,7 @@ class DriftGuard:
     def __init__(self, residuals: Residuals, backward: BackwardSolve, autocast: torch.dtype | None) -> None:
         problem = residuals.problem
         forward = residuals.options
-        layout = Layout(problem.y0)
+        self.layout = layout = Layout(problem.y0)
         self.stored = layout.pack(residuals.outcome.ys, (len(problem.schedule.times),))
         self.norm = ErrorNorm(layout, backward.options.rtol, backward.options.atol, autocast)
         peak = self.stored.abs().amax(0)

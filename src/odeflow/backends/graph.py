@@ -22,9 +22,10 @@ from odeflow.backends.native.runtime.build import compiler_name
 from odeflow.backends.protocol import Backend, Cotangents, Keep, Residuals
 from odeflow.control.norm import ErrorNorm
 from odeflow.field.partials import Partials
-from odeflow.field.pure import PureField
 from odeflow.field.system import System
-from odeflow.field.trace import trace
+from odeflow.field.tracing.pure import PureField
+from odeflow.field.tracing.refusal import Refusal
+from odeflow.field.tracing.trace import Trace
 from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options
 from odeflow.methods.base import ErrorEstimate, Point, Step, Trial
@@ -53,6 +54,7 @@ class CompiledRungeKutta(ExplicitRungeKutta):
     def __init__(self, tableau: Tableau, field: PureField) -> None:
         super().__init__(tableau)
         self.field = field
+        ((_, self.rates),) = field.functions
         self._toolchain = _compiler(), compiler_name()
         if self._toolchain in field.compiled:
             raise BackendError(field.compiled[self._toolchain])
@@ -72,7 +74,7 @@ class CompiledRungeKutta(ExplicitRungeKutta):
         summands = [start.slope]
         for stage, row in enumerate(self.centred_rows):
             y = start.y + h * _combined(row, summands)
-            rates = self.field.rates(times[stage].clone(), layout.unpack(y.clone()), inputs)
+            rates = self.rates([times[stage].clone(), *layout.unpack(y.clone())], inputs)
             slopes.append(layout.pack(rates))
             summands.append(slopes[-1] - start.slope)
         if not self.tableau.fsal:
@@ -136,18 +138,24 @@ def _recorded(problem: Problem, options: Options) -> tuple[Outcome, Residuals]:
     return outcome, RecordedResiduals(problem, options, outcome, parameters, System(problem), partials)
 
 
-@dataclass
-class GraphBackend(Backend):
-    """Compiled steps. Given `least_entries`, it takes only such a state, and on the CPU."""
+def _check_plain(trace: Trace) -> None:
+    first = trace.first
+    if first.probe.decisions:
+        raise Refusal("branches on t or y", "Use torch.where", first.probe.branch)
+    if first.changes or first.probe.counts or first.probe.iterated:
+        line = next((change.line for change in first.changes), None)
+        raise Refusal("has a side effect, such as counting its calls", "Read solution.stats.nfe", line)
 
-    least_entries: int = 0
+
+class GraphBackend(Backend):
+    """Compiled steps."""
+
     name = "graph"
 
     def refusal(self, problem: Problem, options: Options) -> str | None:
         leaves = leaves_of(problem.y0)
-        entries = sum(map(torch.numel, leaves)) if leaves[0].is_cpu else 0
-        if entries < self.least_entries:
-            return f"it is chosen only for a state on the CPU with at least {self.least_entries} entries"
+        if options.grid or options.observer or options.norm is not ErrorNorm:
+            return "a grid, callbacks and a custom norm need another backend"
         if any(leaf.is_complex() for leaf in leaves):
             return "the state is complex"
         if leaves[0].is_cpu and not shutil.which(shlex.split(compiler_name())[0]):
@@ -156,9 +164,10 @@ class GraphBackend(Backend):
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
         assert options.method.tableau is not None
-        field, inputs = trace(problem)
-        problem = field.posed(problem, inputs)
-        field.check_pure(problem)
+        with Trace(problem) as trace:
+            _check_plain(trace)
+        field = trace.pure
+        problem = field.posed(problem, trace.inputs)
         options = options._replace(method=CompiledRungeKutta(options.method.tableau, field))
         if keep.everything and not problem.schedule.events:
             return _recorded(problem, options)

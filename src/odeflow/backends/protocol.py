@@ -97,6 +97,9 @@ class Residuals(ABC):
     def solve_backward(self, cotangents: Sequence[Tensor], backward: BackwardSolve) -> Inputs:
         """The gradients, by the continuous adjoint from the cotangents of `ys`. It may be `Irreversible`."""
 
+    def attached(self, outcome_ys: Sequence[Tensor]) -> None:  # noqa: B027
+        """Is told the outputs, once autograd can differentiate them."""
+
     def note_work(self, nfe: int, steps: Sequence[Tensor] | None = None) -> None:
         """Fills in the backward stats. A backward solve gives its own accepted and rejected `steps`."""
         stats = self.outcome.stats

@@ -23,7 +23,12 @@ class ErrorNorm:
     Args:
         autocast: The type to which autocast lowers the field, if any. Rounding inside a half-precision
             field looks like error, and no step size reduces it, so the tolerances make room for it.
+
+    Attributes:
+        row_allowance: How many tolerances one row may reach, while the mean over all rows is within one.
     """
+
+    row_allowance: float | None = 1.0
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ class FieldWithCost:
     """The field of the state `(y, c)`."""
 
     def __init__(self, field: Callable[..., Tree], cost: Callable[..., Tensor]) -> None:
-        self.field = field
+        self.field = self.__wrapped__ = field
         self.cost = cost
 
     def __call__(self, t: Tensor, state: Tree, *args: Any) -> Tree:

@@ -23,7 +23,7 @@ class MixedField:
     """The field, multiplied along its last dimension by a matrix `[n, n]` or `[B, 1, ..., n, n]`."""
 
     def __init__(self, field: Callable[..., Tree], matrix: Tensor) -> None:
-        self.field = field
+        self.field = self.__wrapped__ = field
         self.matrix = matrix
         # Autocast would round a matrix product, but leaves products of entries alone.
         self.is_shared = matrix.ndim == 2 and autocast_dtype(matrix.device) is None

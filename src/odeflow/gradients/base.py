@@ -35,6 +35,7 @@ def attach(
     if not (residuals.parameters or inputs.need_gradients()):
         return outcome
     *ys, event_t = _Solve.apply(residuals, reverse or residuals.reverse, *inputs.flat())
+    residuals.attached(ys)
     return outcome._replace(ys=ys, event_t=event_t)
 
 

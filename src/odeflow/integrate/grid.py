@@ -23,7 +23,7 @@ _YES = np.ones(1, bool)
 _NO = np.zeros(1, bool)
 
 
-def _inner_points(grid: Tensor) -> Tensor | None:
+def inner_points(grid: Tensor) -> Tensor | None:
     """`[K, 1]`: the grid's distinct points strictly between the ends."""
     if len(grid) == 2:
         return None
@@ -44,7 +44,7 @@ class GridStepper(Stepper):
     def __init__(self, system: System, options: Options, derivatives: int, sensitive: bool) -> None:
         assert options.grid is not None
         with torch.enable_grad():
-            timeline = Timeline(system, _inner_points(options.grid(system)), options.perturb)
+            timeline = Timeline(system, inner_points(options.grid(system.problem)), options.perturb)
         super().__init__(timeline, options, derivatives, sensitive)
         self._is_plain = not (self.events or timeline.schedule.dense or self.problem.terms.controlled)
         self._points = np.concatenate([timeline.start[None], timeline.stops])

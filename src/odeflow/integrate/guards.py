@@ -17,25 +17,22 @@ from odeflow.methods.base import Point
 from odeflow.problem.errors import InputError, Status, warn
 from odeflow.torch_private.transforms import to_host
 
-_LENIENT_STEPS = 10_000
-"""A solve with `patience` warns of stiffness if it would take more steps than this."""
+
+def warn_of_stiffness() -> None:
+    warn(
+        "The problem is stiff, so an explicit method needs very many steps. "
+        'Use odeflow.solve with method="rodas5" or "kvaerno5".'
+    )
 
 
 class Guards:
-    """Probes of the field around the current point of an adaptive solve. None is differentiated.
-
-    Attributes:
-        stiff_steps: A clock that would need more steps than this fails if it is stiff.
-        chatter_steps: Likewise, if it chatters.
-    """
+    """Probes of the field around the current point of an adaptive solve. None is differentiated."""
 
     def __init__(self, timeline: Timeline, options: Options, norm: ErrorNorm) -> None:
         self.timeline = timeline
         self.options = options
         self.norm = norm
         self.system = timeline.system
-        self.stiff_steps = _LENIENT_STEPS if options.patience else stiffness.PATIENCE * options.max_steps
-        self.chatter_steps = options.patience or self.stiff_steps
 
     def check_repeatable(self) -> None:
         """Refuses a field that error control cannot follow."""
@@ -76,10 +73,10 @@ class Guards:
         clocks = clocks._replace(checked=clocks.position)
         size = np.minimum(clocks.size, self.options.controller.max_step)
         remaining = np.minimum(self.timeline.end - clocks.position, self.timeline.span(clocks.position))
-        slow = clocks.running & (remaining > np.minimum(size, mean_size) * self.stiff_steps)
+        slow = clocks.running & (remaining > np.minimum(size, mean_size) * self.options.stiff_steps)
         # Chatter looks like stiffness, so it is ruled out first, also where it may yet end by itself.
         chatters = slow & self._chatters(clocks, point, np.maximum(size, mean_size)) if slow.any() else slow
-        clocks = clocks.fail(chatters & (remaining > mean_size * self.chatter_steps), Status.CHATTER)
+        clocks = clocks.fail(chatters & (remaining > mean_size * self.options.chatter_steps), Status.CHATTER)
         return self._stop_if_stiff(clocks, point, slow & ~chatters, size)
 
     def _chatters(self, clocks: Clocks, point: Point, size: np.ndarray) -> np.ndarray:
@@ -101,15 +98,12 @@ class Guards:
             return clocks
         *_, radii = stiffness.growth_rates(self._field_at(clocks), self.norm, point.y)
         at_the_limit = size * self.system.per_clock(radii) > stiffness.NEAR_THE_LIMIT * method.stability_limit
-        stiff = suspect & at_the_limit & (self.timeline.end - clocks.position > size * self.stiff_steps)
+        stiff = suspect & at_the_limit & (self.timeline.end - clocks.position > size * self.options.stiff_steps)
         if not stiff.any():
             return clocks
         if self.options.patience is None:
             return clocks.fail(stiff, Status.STIFF)._replace(culprit=int(radii.argmax()))
-        warn(
-            "The problem is stiff, so an explicit method needs very many steps. "
-            'Use odeflow.solve with method="rodas5" or "kvaerno5".'
-        )
+        warn_of_stiffness()
         return clocks
 
     @torch.no_grad()

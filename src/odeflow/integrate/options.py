@@ -8,12 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.control import stiffness
 from odeflow.control.controller import Controller
 from odeflow.control.norm import ErrorNorm
 from odeflow.field.ambient import solver_arithmetic
-from odeflow.field.system import System
 from odeflow.methods.base import Method, Point
 from odeflow.problem.layout import Layout
+from odeflow.problem.problem import Problem
+
+_LENIENT_STEPS = 10_000
+"""A solve with `patience` warns of stiffness if it would take more steps than this."""
 
 
 class Attempt(NamedTuple):
@@ -25,8 +29,23 @@ class Attempt(NamedTuple):
     layout: Layout
 
 
+class Duties(NamedTuple):
+    """All that an observer does, if a kernel can do it in its place.
+
+    Attributes:
+        steps_per_output: The most attempts from one output to the next.
+        check_last_step: Is given that step's start, the change by an Euler step, and its end.
+    """
+
+    steps_per_output: int
+    check_last_step: Callable[[Tensor, Tensor, Tensor], None] | None
+
+
 class Observer(Protocol):
-    """Sees each attempt of a solve once, and not when a reverse pass repeats it. It may raise to end it."""
+    """Sees each attempt of a solve once, and not when a reverse pass repeats it. It may raise to end it.
+
+    It keeps a solve on the eager backend, unless it has `Duties` as its attribute `duties`.
+    """
 
     def before(self, attempt: Attempt) -> None: ...
 
@@ -35,13 +54,14 @@ class Observer(Protocol):
 
 
 class Options(NamedTuple):
-    """The method and the control of its steps. Those from `grid` on need the eager backend.
+    """The method and the control of its steps.
 
     Attributes:
         rtol: A float, or per leaf of `y0` a tensor that broadcasts against it. `atol` likewise.
         step_size: A positive fixed step. With neither this nor a grid, the controller chooses.
         grid: Gives the times of all steps of one clock, ends included. None is judged, so NaN passes through.
-        norm: Makes the measure of errors, from the arguments of `ErrorNorm`.
+        norm: Makes the measure of errors, from the arguments of `ErrorNorm`. For a kernel to take its
+            place, it must have the `row_allowance` of that class.
         forced_step: No attempt is shorter, and one of this size is accepted whatever its error.
         perturb: Whether to call the field just inside the ends and the grid's points, as it is at stops.
         patience: If given, stiffness and a random field only cause a warning, and chatter ends a solve only
@@ -54,7 +74,7 @@ class Options(NamedTuple):
     max_steps: int
     controller: Controller
     step_size: float | None = None
-    grid: Callable[[System], Tensor] | None = None
+    grid: Callable[[Problem], Tensor] | None = None
     norm: Callable[..., ErrorNorm] = ErrorNorm
     observer: Observer | None = None
     forced_step: float = 0.0
@@ -64,6 +84,16 @@ class Options(NamedTuple):
     @property
     def is_adaptive(self) -> bool:
         return self.step_size is None and self.grid is None
+
+    @property
+    def stiff_steps(self) -> float:
+        """A stiff clock that would need more steps than this fails, or with `patience` warns."""
+        return _LENIENT_STEPS if self.patience else stiffness.PATIENCE * self.max_steps
+
+    @property
+    def chatter_steps(self) -> float:
+        """A chattering one fails."""
+        return self.patience or self.stiff_steps
 
     def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:
         """That of every pass over a solve. Only fixed explicit steps have no tolerance."""

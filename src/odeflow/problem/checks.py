@@ -41,7 +41,7 @@ def checked_state(y0: Tree, t: Any) -> tuple[Tree, list[Tensor]]:
 
 def checked_clocks(
     per_sample: bool | None, leaves: Sequence[Tensor], times: Mapping[str, Any]
-) -> bool | None:
+) -> bool:
     """Whether each row has its own clock, given the times by name, of which some may have a column each."""
     columns = {name: t.shape[1] for name, t in times.items() if t is not None and t.ndim == 2}
     if per_sample is False and columns:
@@ -50,7 +50,7 @@ def checked_clocks(
             "Leave per_sample out, or pass 1-D times."
         )
     if not per_sample and not columns:
-        return per_sample
+        return False
     rows = shared_rows(leaves)
     if rows is None:
         raise InputError(

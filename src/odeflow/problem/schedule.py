@@ -67,23 +67,25 @@ class Schedule(NamedTuple):
         t: The output times as a tensor, `(T,)` or `(T, B)`; it may require a gradient.
         times: The same on the host, in float64, `[T, 1 or B]`. Each column is monotone.
         time_dtype: The type of the `t` that the field sees.
-        per_sample: Whether each row has its own clock, or None where the backend may choose.
+        per_sample: Whether each row has its own clock.
         stops: `[K, 1 or B]` float64, in any order; those outside a clock's span, or NaN, are ignored.
         jump_times: Likewise.
         jump_deltas: Per leaf of `y0`, a tensor `[K, *leaf.shape]`.
         time_scale: For a solve whose end is out of reach, the least length that stands in for its span.
+        is_smooth: Whether the stops are only the points of a grid, on which the field may be called.
     """
 
     t: Tensor
     times: np.ndarray
     time_dtype: torch.dtype
-    per_sample: bool | None = False
+    per_sample: bool = False
     stops: Tensor | None = None
     jump_times: Tensor | None = None
     jump_deltas: Sequence[Tensor] = ()
     events: Sequence[Event] = ()
     dense: bool = False
     time_scale: float | None = None
+    is_smooth: bool = False
 
     @property
     def has_stops(self) -> bool:

@@ -18,7 +18,7 @@ class Stats:
     """The work done. Read it as `stats.nfe` or `stats["nfe"]`.
 
     Attributes:
-        nfe: Evaluations of the field on the batch. On the native backend, those of the busiest sample.
+        nfe: Evaluations of the field on the batch. In a kernel with a clock per row, those of the busiest.
         accepted: Steps taken, per clock.
         rejected: Steps tried and thrown away, per clock.
         backward_nfe: Evaluations in the latest backward pass. None before one, and under plain autograd.

@@ -27,11 +27,11 @@ class _Unsupported:
             )
 
 
-def install(backend: str = "eager") -> None:
+def install(backend: str = "auto") -> None:
     """Makes every later `import torchdiffeq` in this process find the drop-in.
 
     Args:
-        backend: That of each call whose `options` name none; "auto" compiles the solves that can be.
+        backend: That of each call whose `options` name none. "eager" compiles nothing.
     """
     api.set_default_backend(backend)
     if sys.modules.get("torchdiffeq") not in (None, sys.modules[__name__]):

@@ -1,7 +1,7 @@
 """odeflow's adjoint as `odeint_adjoint` shows it: on a `Recipe`, with torchdiffeq's augmented state."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.torchdiffeq.callbacks import Reporter
-from odeflow.torchdiffeq.norms import Norm, rms
+from odeflow.torchdiffeq.norms import ROW_ALLOWANCE, Norm, NormMaker, rms
 from odeflow.torchdiffeq.solvers import Recipe
 from odeflow.torchdiffeq.states import flatten, unflatten
 
@@ -51,6 +51,8 @@ class RecipeAdjoint(Gradient):
         outputs: The caller's own times.
         parameters: What the norm and the callbacks expect to see the gradients of, in order.
         controls_all: Whether the norm can take the gradients of other tensors that the field reads, too.
+        default_norm: The norm that `options` starts with, unless the caller has given one of their own.
+        seminorm: Whether that leaves the parameters out.
     """
 
     recipe: Recipe
@@ -60,6 +62,14 @@ class RecipeAdjoint(Gradient):
     options: dict[str, Any]
     parameters: Sequence[Tensor] = ()
     controls_all: bool = False
+    default_norm: Norm | None = None
+    seminorm: bool = False
+
+    @property
+    def can_compile(self) -> bool:
+        """Whether the backward solve can run in a kernel."""
+        recipe = self.recipe
+        return bool(self.default_norm and recipe.method.tableau and not (any(recipe.callbacks) or recipe.min_step))
 
     def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
         # A check is one more output time, and those can be the grid.
@@ -80,8 +90,11 @@ class RecipeAdjoint(Gradient):
             return shown([state[0], *(member * scale for member in state[1:])])
 
         reporter = Reporter(recipe.callbacks, recipe.dtype, recipe.max_num_steps, self.outputs, False, scaled)
+        is_default = self.options["norm"] is self.default_norm
+        maker = NormMaker(norm, ROW_ALLOWANCE if is_default else None)
         return BackwardSolve(
-            options=replace(recipe, norm=norm).options(self.tolerances, reporter.if_needed()),
+            options=recipe.options(self.tolerances, reporter.if_needed())._replace(norm=maker),
+            seminorm=self.seminorm and is_default,
             drift=_own_error(residuals, recipe.method.order) if self.is_fixed else None,
             # The default tolerances are at the limit of float32.
             rounding=3 * torch.finfo(working_dtype(residuals.outcome.ys)).eps ** 0.5,

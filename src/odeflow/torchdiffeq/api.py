@@ -29,13 +29,14 @@ from odeflow.torchdiffeq.states import LenientField, contiguous, promoted, toler
 
 Given = Mapping[str, Any] | None
 
-_default_backend = "eager"
+_default_backend = "auto"
 
 
 def set_default_backend(backend: str) -> None:
     """Chooses the backend of the calls whose `options` name none."""
     global _default_backend
-    _default_backend = resolve_backend(backend).name
+    resolve_backend(backend)
+    _default_backend = backend
 
 
 @outside_compile
@@ -199,14 +200,17 @@ def _adjoint(
     problem = call.problem
     recipe = read_recipe(method, options, problem.terms.field, problem.schedule.t.dtype, "_adjoint")
     pairs = zip(given, call.tolerances, strict=True)
+    norm = adjoint_norm(chosen, call.recipe.norm, problem.y0)
     return RecipeAdjoint(
         recipe=recipe,
         tolerances=[forward if own is None else _tightest(own) for own, forward in pairs],
         is_fixed=recipe.is_fixed or call.recipe.is_fixed,
         outputs=call.outputs,
-        options={**options, "norm": adjoint_norm(chosen, call.recipe.norm, problem.y0)},
+        options={**options, "norm": norm},
         parameters=parameters,
         controls_all=not callable(chosen),
+        default_norm=None if callable(chosen) else norm,
+        seminorm=chosen == "seminorm",
     )
 
 
@@ -218,7 +222,7 @@ def _tightest(given: Any) -> Any:
 def _without_span(problem: Problem) -> Tree:
     """Every output is y0, but has a gradient by the times. Any method's step of no length gives it."""
     field = LenientField(problem.terms.field, problem.y0, None)
-    return solve(field, problem.y0, problem.schedule.t, step_size=1.0, gradient="backprop").ys
+    return solve(field, problem.y0, problem.schedule.t, step_size=1.0, gradient="backprop", backend="eager").ys
 
 
 def _result(call: Request, event_fn: Callable[..., Tensor] | None) -> Any:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from odeflow.integrate.options import Attempt
+from odeflow.integrate.options import Attempt, Duties
 from odeflow.methods.base import Point
 from odeflow.problem.devices import moved, widest_float
 from odeflow.problem.errors import Status, warn
@@ -49,6 +50,11 @@ class Reporter:
     def if_needed(self) -> "Reporter | None":
         return self if any(self.callbacks) or self.max_num_steps < UNLIMITED or self.checks_grid else None
 
+    @property
+    def duties(self) -> Duties | None:
+        checked = _check_resolved if self.checks_grid else None
+        return None if any(self.callbacks) else Duties(self.max_num_steps, checked)
+
     def before(self, attempt: Attempt) -> None:
         self._call(self.callbacks.step, attempt)
         if self.max_num_steps < UNLIMITED:
@@ -62,7 +68,8 @@ class Reporter:
         if outcome[0]:
             self._call(self.callbacks.accept_step if outcome[0] > 0 else self.callbacks.reject_step, attempt)
         if self.checks_grid and attempt.t1[0] == self.outputs[-1]:
-            _check_resolved(start, end, float(attempt.t1[0] - attempt.t0[0]))
+            assert start.slope is not None
+            _check_resolved(start.y, start.slope * float(attempt.t1[0] - attempt.t0[0]), end.y)
 
     def _call(self, callback: Callable[..., Any] | None, attempt: Attempt) -> None:
         if callback:
@@ -73,11 +80,9 @@ class Reporter:
 
 
 @torch.no_grad()
-def _check_resolved(start: Point, end: Point, h: float) -> None:
+def _check_resolved(start: Tensor, euler: Tensor, end: Tensor) -> None:
     """Warns of a step whose higher terms swamp the first two."""
-    assert start.slope is not None
-    euler = start.slope * h
-    *leading, rest = to_host(torch.stack([start.y, euler, end.y - start.y - euler]).abs().amax((1, 2)))
+    *leading, rest = to_host(torch.stack([start, euler, end - start - euler]).abs().flatten(1).amax(1))
     if 0 < 2 * max(leading) < rest:
         warn(
             "This method takes one step from each output time to the next, and those steps are too long "

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.field.system import System
 from odeflow.problem.errors import warn
-from odeflow.problem.schedule import Schedule
+from odeflow.problem.problem import Problem
 from odeflow.problem.tree import leaves_of, rebuild
 from odeflow.torch_private.transforms import to_host
 from odeflow.torchdiffeq.errors import InputAssertion
@@ -30,37 +29,27 @@ class TimeGrid:
     def is_on_outputs(self) -> bool:
         return self.step_size is None and self.constructor is None
 
-    def __call__(self, system: System) -> Tensor:
-        t = system.problem.schedule.t.to(self.dtype)
-        first, last = system.problem.schedule.times[[0, -1], 0]
+    def __call__(self, problem: Problem) -> Tensor:
+        t = problem.schedule.t.to(self.dtype)
+        first, last = problem.schedule.times[[0, -1], 0]
         if self.step_size is not None:
             count = math.ceil(abs(last - first) / self.step_size)
             multiples = torch.arange(count, dtype=t.dtype, device=t.device)
             return torch.cat([t[0] + multiples * math.copysign(self.step_size, last - first), t[-1:]])
-        grid = t if self.constructor is None else _constructed(self.constructor, system, t)
+        grid = t if self.constructor is None else _constructed(self.constructor, problem, t)
         lengths = np.diff(np.unique(to_host(grid))) if self.must_be_even else np.zeros(0)
         if len(lengths) > 2 and lengths.max() > 1.01 * lengths.min():
             warn("The Adams formulas hold for even steps, and these are uneven. Give a step_size.")
         return grid
 
-    def even_size(self, schedule: Schedule) -> float | None:
-        """The one size of all its steps, if they have one and it needs no gradient."""
-        if not self.is_on_outputs:
-            return self.step_size
-        times = schedule.times[:, 0]
-        off = np.abs(times - np.linspace(times[0], times[-1], len(times))).max()
-        if schedule.t.requires_grad or off > 2 * torch.finfo(schedule.t.dtype).eps * np.abs(times).max():
-            return None
-        return math.fabs(times[-1] - times[0]) / (len(times) - 1)
 
-
-def _constructed(constructor: Callable[..., Tensor], system: System, t: Tensor) -> Tensor:
+def _constructed(constructor: Callable[..., Tensor], problem: Problem, t: Tensor) -> Tensor:
     """The caller's grid. Its constructor sees a tuple state, and the field, in flat form."""
-    field = system.problem.terms.field
-    y0 = system.problem.y0
+    field = problem.terms.field
+    y0 = problem.y0
 
     def flat_field(t: Tensor, y: Tensor) -> Tensor:
-        return flatten(leaves_of(field(t, rebuild(y0, unflatten(y, system.layout.shapes)))))
+        return flatten(leaves_of(field(t, rebuild(y0, unflatten(y, [leaf.shape for leaf in leaves_of(y0)])))))
 
     arguments = (field, y0) if isinstance(y0, Tensor) else (flat_field, flatten(leaves_of(y0)))
     grid = constructor(*arguments, t)

@@ -1,7 +1,7 @@
 """Norms as torchdiffeq's callers write them: from the scaled error, shaped like the state, to one number."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from odeflow.torch_private.transforms import to_host
 
 Norm: TypeAlias = Callable[[Tree], Any]
 
-_ROW_ALLOWANCE = 2.0
+ROW_ALLOWANCE = 2.0
 """How many tolerances one row's error may reach. Rows that are alike stay below this, and cost no steps."""
 
 
@@ -26,10 +26,10 @@ def state_norm(state: Tree) -> Tensor:
     """The largest root mean square of a member, unless one row stands out, which the mean would hide."""
     if not isinstance(state, Tensor):
         return torch.stack([state_norm(leaf) for leaf in leaves_of(state)]).amax()
-    if not state.ndim or len(state) <= _ROW_ALLOWANCE**2 or not state.numel():
+    if not state.ndim or len(state) <= ROW_ALLOWANCE**2 or not state.numel():
         return rms(state)
     rows = torch.linalg.vector_norm(state.reshape(len(state), -1), dim=1)
-    worst = rows.amax() * (len(state) ** 0.5 / _ROW_ALLOWANCE)
+    worst = rows.amax() * (len(state) ** 0.5 / ROW_ALLOWANCE)
     return torch.maximum(torch.linalg.vector_norm(rows), worst) * state.numel() ** -0.5
 
 
@@ -49,3 +49,13 @@ class WholeNorm(ErrorNorm):
     def worst_row(self, ratios: np.ndarray) -> int:
         """The row with the largest entry in what was measured last."""
         return int(to_host(self._latest.abs().amax(1)).argmax())
+
+
+class NormMaker(NamedTuple):
+    """The `norm` of `Options`. It has a `row_allowance` if the norm is the default, which kernels know."""
+
+    norm: Norm
+    row_allowance: float | None
+
+    def __call__(self, *arguments: Any) -> WholeNorm:
+        return WholeNorm(self.norm, *arguments)

@@ -24,7 +24,7 @@ from odeflow.problem.times import as_times
 from odeflow.torchdiffeq.callbacks import UNLIMITED, Callbacks
 from odeflow.torchdiffeq.errors import InputAssertion
 from odeflow.torchdiffeq.grid import TimeGrid
-from odeflow.torchdiffeq.norms import Norm, WholeNorm, state_norm
+from odeflow.torchdiffeq.norms import ROW_ALLOWANCE, Norm, NormMaker, state_norm
 from odeflow.torchdiffeq.scipy_solver import ScipyMethod
 
 Given: TypeAlias = dict[str, Any]
@@ -80,7 +80,7 @@ class Recipe:
             max_steps=UNLIMITED,
             controller=self.controller,
             grid=self.grid,
-            norm=partial(WholeNorm, self.norm),
+            norm=NormMaker(self.norm, ROW_ALLOWANCE if self.norm is state_norm else None),
             observer=observer,
             forced_step=self.min_step,
             perturb=self.perturb or self.stops is not None,

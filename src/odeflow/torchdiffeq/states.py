@@ -71,7 +71,7 @@ class LenientField:
     """
 
     def __init__(self, func: Callable[..., Any], y0: Tree, time_dtype: torch.dtype | None) -> None:
-        self.func = func
+        self.func = self.__wrapped__ = func
         self.time_dtype = time_dtype
         self.shape = y0.shape if isinstance(y0, Tensor) else None
         is_sequence = isinstance(y0, tuple | list) and all(isinstance(member, Tensor) for member in y0)

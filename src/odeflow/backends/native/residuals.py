@@ -1,47 +1,72 @@
-"""The native backend's ways back: the steps' reverse (reverse.h), and the backward solve (adjoint.h)."""
+"""The native backend's ways back: the steps' reverse, and the backward solve."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.backends.compiled import compiled_refusal
-from odeflow.backends.drift import DriftGuard, check_solved
 from odeflow.backends.eager.residuals import Replayable
-from odeflow.backends.native.compiler.invariants import Prepared
-from odeflow.backends.native.compiler.lower import Lowered
-from odeflow.backends.native.compiler.source import Passes
-from odeflow.backends.native.runtime.job import Job, dense, packed
-from odeflow.backends.native.runtime.kernel import Kernel, kernel_for
-from odeflow.backends.protocol import BackwardSolve, Cotangents
+from odeflow.backends.native import adjoint
+from odeflow.backends.native.notes import with_gradients
+from odeflow.backends.native.run import Run
+from odeflow.backends.native.runtime.job import dense, packed
+from odeflow.backends.protocol import BackwardSolve, Cotangents, Keep
 from odeflow.field.binding import changed_in_place
-from odeflow.field.pure import PureField
 from odeflow.field.system import System
-from odeflow.problem.errors import BackendError
+from odeflow.field.tracing.calls import Point
+from odeflow.field.tracing.pure import PureField
+from odeflow.field.tracing.trace import Trace
 from odeflow.problem.problem import Inputs
-from odeflow.problem.schedule import Stops, time_gradient
+from odeflow.problem.schedule import time_gradient
 from odeflow.problem.tree import leaves_of
 from odeflow.torch_private.transforms import checksum
 
 
 @dataclass(eq=False)
 class KernelResiduals(Replayable):
-    """The job that holds the tape. Its tensors are copies, so later changes to the `inputs` do no harm."""
+    """The run that holds the tape. Its tensors are copies, so later changes to its inputs do no harm.
 
+    Attributes:
+        count: Adds evaluations to the field's own counters.
+        call_again: Calls the field on the last outputs, so that what it keeps of them has their gradient.
+    """
+
+    run: Run
     pure: PureField
-    inputs: Sequence[Any]
-    field: Lowered
-    prepared: Prepared
-    kernel: Kernel
-    job: Job
+    count: Callable[[int], None] | None
+    call_again: Callable[[Sequence[Tensor]], None] | None
+
+    @classmethod
+    def of(cls, run: Run, trace: Trace, keep: Keep) -> "KernelResiduals":
+        caller = trace.caller
+        counters = trace.counters
+
+        def call_again(ys: Sequence[Tensor]) -> None:
+            point = Point(run.problem.schedule.times[-1, 0].item(), [leaf[-1] for leaf in ys])
+            counters.uncounted(lambda: caller.call(point))
+
+        # Plain autograd would call the field no more, and would differentiate what it has kept.
+        count = None if keep.everything else counters.add
+        again = call_again if keep.everything and trace.first.keeps_a_graph else None
+        options = run.options._replace(observer=None)
+        return cls(run.problem, options, run.outcome, run.parameters, run, trace.pure, count, again)
+
+    def attached(self, outcome_ys: Sequence[Tensor]) -> None:
+        call_again = self.call_again
+        self.call_again = None
+        if call_again:
+            call_again(outcome_ys)
+
+    def note_work(self, nfe: int, steps: Sequence[Tensor] | None = None) -> None:
+        super().note_work(nfe, steps)
+        if self.count:
+            self.count(nfe)
 
     def as_solved(self) -> System:
-        inputs = list(self.inputs)
-        for place, copy in self.prepared.inputs.items():
+        inputs = list(self.run.inputs)
+        for place, copy in self.run.prepared.inputs.items():
             if not copy.requires_grad:
                 inputs[place] = copy
             elif checksum(copy) != checksum(inputs[place]):  # Higher derivatives need the original.
@@ -51,13 +76,15 @@ class KernelResiduals(Replayable):
     def reverse(self, cotangents: Cotangents) -> Inputs:
         schedule = self.problem.schedule
         like = self.outcome.ys[0]
-        stops = self.job.stops
+        rows = self.run.field.rows
+        stops = self.run.job.stops
         arrays = self._pullback(cotangents.ys)
         if schedule.needs_gradient:
-            arrays["times"] = like.new_zeros((len(schedule.times), self.field.rows), dtype=torch.float64)
-            arrays["stops"] = arrays["times"].new_zeros((len(stops.source) if stops else 1, self.field.rows))
-        self.note_work(self._launch(self.kernel, self.job, arrays))
-        gradients = self._gradients(arrays)
+            arrays["times"] = like.new_zeros((len(schedule.times), rows), dtype=torch.float64)
+            arrays["stops"] = arrays["times"].new_zeros((len(stops.source) if stops else 1, rows))
+        pullback = packed("Pullback", self.run.field, arrays, {})
+        self.note_work(self.run.kernel.reverse(self.run.job.packed, pullback, arrays["evaluations"]))
+        gradients = self._gradients(arrays, self.run.job.arrays["tensors"])
         if not schedule.needs_gradient:
             return gradients
         of_stops, of_jump_times, of_end = stops.by_group(arrays["stops"]) if stops else [arrays["stops"]] * 3
@@ -69,65 +96,45 @@ class KernelResiduals(Replayable):
         )
 
     def solve_backward(self, cotangents: Sequence[Tensor], backward: BackwardSolve) -> Inputs:
-        """Each row on its own clock. Python does what the kernel lacks, such as the gradient of times."""
-        kernel = self._adjoint_kernel(backward)
+        """Python does what the kernel lacks."""
+        if self.problem.schedule.is_smooth:  # The backward solve has a grid of its own.
+            problem = self.problem.with_schedule(stops=None, is_smooth=False)
+            return replace(self, problem=problem).solve_backward(cotangents, backward)
+        kernel = adjoint.adjoint_kernel(self.run, self.problem, backward)
         if kernel is None:
             return super().solve_backward(cotangents, backward)
-        times = self.problem.schedule.times
-        guard = DriftGuard(self, backward, None)
-        job = self._backward_job(backward, *guard.adjoint_tolerances())
         arrays = self._pullback(cotangents)
-        arrays["rebuilt"] = [torch.zeros_like(leaf) for leaf in self.outcome.ys]
-        nfe = self._launch(kernel, job, arrays)
-        status, *steps = job.report[:3].cpu()
-        check_solved(status.numpy())
-        # Nothing has been rebuilt yet at the last time.
-        moved = torch.from_numpy(times != times[-1]).to(guard.stored.device)
-        guard.check(guard.norm.layout.pack(arrays["rebuilt"], (len(times),)), guard.stored, moved[..., None])
-        self.note_work(nfe, steps)
-        return self._gradients(arrays)
-
-    def _adjoint_kernel(self, backward: BackwardSolve) -> Kernel | None:
-        like = self.outcome.ys[0]
-        is_plain = not (self.problem.schedule.needs_gradient or backward.interpolated)
-        if not is_plain or compiled_refusal(self.problem, backward.options, like):
-            return None
-        try:
-            return kernel_for(self.field, backward.options.method, Passes.ADJOINT, like)
-        except BackendError:
-            return None
-
-    def _backward_job(self, backward: BackwardSolve, rtol: float, atol: float) -> Job:
-        schedule = self.problem.schedule
-        stops = Stops.backward(schedule, schedule.times)
-        options = backward.options._replace(max_steps=backward.options.max_steps + len(stops.source))
-        arrays = {name: self.job.arrays[name] for name in ("ys", "deltas", "tensors")}
-        arrays["y0"] = [leaf[-1] for leaf in self.outcome.ys]
-        numbers = {"adjoint_rtol": rtol, "adjoint_atol": atol, "time_rounding": 2 * np.finfo(float).eps}
-        numbers["sketch_atol"] = math.inf if backward.seminorm else atol
-        return Job(self.field, options, schedule.times[[-1, 0]], stops, arrays, numbers)
+        job = adjoint.solve_backward(self, self.run, kernel, arrays, backward)
+        gradients = self._gradients(arrays, job.arrays["tensors"])
+        if not self.problem.schedule.needs_gradient:
+            return gradients
+        of_times = adjoint.of_times(self.as_solved(), self.outcome.ys, cotangents, arrays["y0"])
+        return gradients._replace(t=time_gradient(self.problem.schedule.t, of_times))
 
     def _pullback(self, cotangents: Sequence[Tensor | None]) -> dict[str, Any]:
         """The arrays of a `Pullback`, with zeros for each gradient that is needed."""
         like = self.outcome.ys[0]
-        tensors = enumerate(self.job.arrays["tensors"])
+        field = self.run.field
+        schedule = self.problem.schedule
+        tensors = enumerate(self.run.job.arrays["tensors"])
 
-        def zeros(leaves: Sequence[Tensor]) -> list[Tensor | None]:
-            return [like.new_zeros(leaf.shape) if leaf.requires_grad else None for leaf in leaves]
+        def zeros(leaves: Sequence[Tensor], always: bool) -> list[Tensor | None]:
+            return [like.new_zeros(leaf.shape) if leaf.requires_grad or always else None for leaf in leaves]
 
         return {
-            "evaluations": like.new_empty(self.field.rows, dtype=torch.int64),
+            "evaluations": like.new_empty(field.rows, dtype=torch.int64),
             "cotangents": [None if x is None else dense(x, like) for x in cotangents],
-            "y0": zeros(leaves_of(self.problem.y0)),
-            "deltas": zeros(self.problem.schedule.jump_deltas),
-            "tensors": [torch.zeros_like(x) if place in self.field.active else None for place, x in tensors],
+            "y0": zeros(leaves_of(self.problem.y0), schedule.needs_gradient),
+            "deltas": zeros(schedule.jump_deltas, False),
+            "tensors": [torch.zeros_like(x) if place in field.active else None for place, x in tensors],
         }
 
-    def _launch(self, kernel: Kernel, job: Job, arrays: dict[str, Any]) -> int:
-        pullback = packed("Pullback", self.field, arrays, {"outputs": len(self.problem.schedule.times)})
-        return kernel.reverse(job.packed, pullback, arrays["evaluations"])
-
-    def _gradients(self, arrays: dict[str, Any]) -> Inputs:
-        hoisted = self.field.hoisted
-        parameters = hoisted.pull_back(self.prepared, arrays["tensors"][: hoisted.size], self.outcome)
-        return Inputs(arrays["y0"], arrays["deltas"], parameters=parameters)
+    def _gradients(self, arrays: dict[str, Any], tensors: list[Tensor]) -> Inputs:
+        field = self.run.field
+        wanted = with_gradients(field, tensors)
+        of_tensors = [x if place in wanted else None for place, x in enumerate(arrays["tensors"])]
+        pulled = field.hoisted.pull_back(self.run.prepared, of_tensors[: field.hoisted.size], self.outcome)
+        if self.parameters is not self.run.parameters:  # Some have been left out since.
+            found = dict(zip(self.run.parameters, pulled, strict=True))
+            pulled = [found.get(parameter) for parameter in self.parameters]
+        return Inputs(arrays["y0"], arrays["deltas"], parameters=pulled)

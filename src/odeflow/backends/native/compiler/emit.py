@@ -9,18 +9,23 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from odeflow.backends.native.compiler.loops import Loops, Nest
-from odeflow.backends.native.compiler.lower import Lowered
+from odeflow.backends.native.compiler.lower import Branch, Lowered
 from odeflow.backends.native.compiler.operations import ELEMENTWISE
 from odeflow.backends.native.compiler.program import (
     Buffer,
     Dense,
     Gather,
     Kind,
+    Lookup,
     Map,
     Operand,
+    Put,
     Reduce,
+    Scalar,
     Scan,
+    Search,
     Statement,
+    is_strided,
 )
 
 _INLINED_CELLS = 48
@@ -57,11 +62,15 @@ class Emitter:
     once = ""
     prefix = ""
 
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: Lowered, is_on_host: bool = False) -> None:
         self.lowered = lowered
+        self.is_on_host = is_on_host
         self.loops = Loops()
-        self.groups = fuse(lowered.program.steps)
-        self.read_elsewhere = {operand.buffer for _, operand in lowered.outputs}
+        self.guards = fuse(lowered.guards)
+        self.bodies = [fuse(branch.steps) for branch in lowered.branches]
+        self.groups = [group for groups in (self.guards, *self.bodies) for group in groups]
+        self.read_elsewhere = {operand.buffer for branch in lowered.branches for _, operand in branch.outputs}
+        self.read_elsewhere |= {branch.condition.buffer for branch in lowered.branches if branch.condition}
         for group in self.groups:
             own = {step.result for step in group}
             self.read_elsewhere |= {operand.buffer for step in group for operand in step.operands} - own
@@ -80,23 +89,23 @@ class Emitter:
         self.summed: dict[Buffer, None] = {}
         self.sketching = False
 
-    def source(self, reversible: bool, sketched: bool) -> str:
-        """The C++ text: `field`; `pull` if `reversible`; and `sketch`, for adjoint.h, if `sketched`."""
+    def source(self, reversible: bool, is_adjoint: bool) -> str:
+        """The C++ text: `field`; `pull` if `reversible`; and the `sketch` that adjoint.h needs."""
         inline = "FN" if self.cells <= _INLINED_CELLS and len(self.groups) <= 8 else "APART"
         # In an adjoint's kernel `field` is that of augment.h. warp_field.h names a warp's accordingly.
-        name = "plain_field" if sketched and not self.prefix else f"{self.prefix}field"
+        name = "plain_field" if is_adjoint and not self.prefix else f"{self.prefix}field"
         own = self.restrict
-        field = [line for group in self.groups for line in self._group(group, backward=False)]
-        field += self._copy("k", self.lowered.outputs, backward=False)
+        field = [line for group in self.guards for line in self._group(group, backward=False)]
+        field += self._branches(backward=False)
         functions = _block(f"{inline} void {name}(const Inputs& in, V* {own}a, V* {own}k)", field)
         arrays = f"const V* {own}a, V* {own}g, const V* {own}gk"
         if reversible:
             header = f"FN void {self.prefix}pull(const Inputs& in, Sums& sums, {arrays}, M on)"
-            pull = _block(header, self._pull())
+            pull = _block(header, self._branches(backward=True))
             functions += self._sums() + pull
-        if sketched:
+        if is_adjoint and not self.lowered.one_clock:
             self.sketching = True
-            sketch = ["V mixture = V();", *self._pull(), "return mixture;"]
+            sketch = ["V mixture = V();", *self._branches(backward=True), "return mixture;"]
             functions += _block(f"FN V {self.prefix}sketch(const Inputs& in, {arrays})", sketch)
         return "\n".join([*self.loops.tables(), *self._inputs(), *functions, ""])
 
@@ -104,19 +113,33 @@ class Emitter:
         """A nest whose iterations may run in any order."""
         return self.loops.nest(arrays)
 
-    def _pull(self) -> list[str]:
-        lines = self._copy("gk", self.lowered.outputs, backward=True)
-        return lines + [line for group in reversed(self.groups) for line in self._group(group, backward=True)]
+    def _branches(self, backward: bool) -> list[str]:
+        """All lanes take the same branch, since a guard never depends on the row."""
+        lines = []
+        for place, branch in enumerate(self.lowered.branches):
+            body = self._body(branch, self.bodies[place], backward)
+            if branch.condition is None:
+                return body
+            test = self._load(branch.condition.buffer, str(self._index(branch.condition)[0]))
+            body += [f"note_branch(in.tensors[TENSORS - 1], {place});"] * (not backward)
+            lines += _block(f"{'else ' * (place > 0)}if (lanes_of({test} != 0))", body)
+        return lines if backward else [*lines, "else note_miss(in.tensors[TENSORS - 1], a, k);"]
+
+    def _body(self, branch: Branch, groups: list[list[Statement]], backward: bool) -> list[str]:
+        lines = [line for group in groups[:: -1 if backward else 1] for line in self._group(group, backward)]
+        copies = self._copy("gk" if backward else "k", branch.outputs, backward)
+        return copies + lines if backward else lines + copies
 
     def _inputs(self) -> list[str]:
-        members = ["const S* tensors[TENSORS];", "S numbers[NUMBERS];"]
+        members = ["const S* tensors[TENSORS];", "S numbers[NUMBERS];", "double wide[NUMBERS];", "Long rows[L];"]
         members += [f"V row{buffer.start}[{buffer.size}];" for buffer in self.rows]
         prepare = ["for (int i = 0; i < TENSORS; i++) in.tensors[i] = tensors[i];"]
-        prepare += ["for (int i = 0; i < NUMBERS; i++) in.numbers[i] = S(numbers[i]);"]
+        prepare += ["for (int i = 0; i < NUMBERS; i++) in.numbers[i] = S(in.wide[i] = numbers[i]);"]
         for (buffer, first, n, k, wn, wk), name in self.matrices.items():
             members.append(f"Matrix<{n}, {k}, {wn}, {wk}> {name};")
             prepare.append(f"in.{name}.prepare(tensors[{buffer.source}] + {first});")
         load = [_for_row(buffer, "LANE(in.row{start}[i], l) = tensors{entry};") for buffer in self.rows]
+        load.append("in.rows[l] = row;")
         return [
             *_block("struct Inputs", members, ";"),
             *_block("FN void prepare(Inputs& in, const S* const* tensors, const double* numbers)", prepare),
@@ -126,6 +149,7 @@ class Emitter:
     def _sums(self) -> list[str]:
         rows = [buffer for buffer in self.rows if buffer.active]
         members = _block("struct", [f"V row{buffer.start}[{buffer.size}];" for buffer in rows], " rows;")
+        members.append("S* const* gradients;")
         flush = []
         for buffer in self.summed:
             members.append(f"V shared{buffer.start}[{buffer.size}];")
@@ -194,25 +218,101 @@ class Emitter:
             return self._reduce(step, backward)
         if isinstance(step, Scan):
             return self._scan(step, backward)
+        if isinstance(step, Lookup | Put):
+            return self._lookup(step, backward) if isinstance(step, Lookup) else self._put(step, backward)
+        if isinstance(step, Scalar):
+            return self._scalar(step)
         return self._maps([member for member in group if isinstance(member, Map)], backward)
 
     def _dense(self, step: Dense, backward: bool) -> list[str]:
         weight, x = step.operands
         n, k = weight.index.shape
         first = weight.index[0, 0]
-        stride = x.index[0, 1] - x.index[0, 0]
         key = weight.buffer, first, n, k, weight.index[1, 0] - first, weight.index[0, 1] - first
         name = self.matrices.setdefault(key, f"matrix{len(self.matrices)}")
-        header, (source, out), _ = self.loops.nest([self._index(x)[:, 0], self._place(step.result)[::n]])
+        starts = self._index(x)[:, 0]
+        places = self._place(step.result)[::n]
+        stride = x.index[0, 1] - x.index[0, 0]
+        if not is_strided(x.index):
+            return self._windows(step, name, starts, places, backward)
+        count = self._together(starts)
+        shape = f"{stride}" if count == 1 else f"{stride}, {count}, {starts[1] - starts[0]}"
+        header, (source, out), _ = self.loops.nest([starts[::count], places[::count]])
         if not backward:
-            return [f"{header}in.{name}.apply<{stride}>(a + {source}, a + {out});"]
-        lines = [f"in.{name}.pull<{stride}>(g + {out}, g + {source});"] * x.live
-        if weight.live and self.sketching:
-            lines.append(f"{self.once}mixture += mix<{n}, 1>(g + {out}) * mix<{k}, {stride}>(a + {source});")
-        elif weight.live:
-            self.outers.add(name)
-            lines.append(f"sums.{name}.add<{stride}>(g + {out}, a + {source}, on);")
+            return [f"{header}in.{name}.apply<{shape}>(a + {source}, a + {out});"]
+        lines = [f"in.{name}.pull<{shape}>(g + {out}, g + {source});"] * x.live
+        return _block(header, lines + self._outer(step, name, shape, f"g + {out}", f"a + {source}"))
+
+    def _together(self, starts: np.ndarray) -> int:
+        """How many of a product's vectors go into one call. In a single system they share loads of weights."""
+        if not self.lowered.program.is_one_system or not self.is_on_host or len(starts) == 1:
+            return 1
+        return len(starts) if is_strided(starts[None]) else 1
+
+    def _outer(self, step: Dense, name: str, shape: str, g: str, x: str) -> list[str]:
+        """The weight's share of the cotangent."""
+        n, k = step.operands[0].index.shape
+        if not step.operands[0].live:
+            return []
+        if self.sketching:
+            stride, count, pitch = (shape + ", 1, 0").split(", ")[:3]
+            product = f"mix<{n}, 1>({g} + m * {n}) * mix<{k}, {stride}>({x} + m * {pitch})"
+            return [f"{self.once}for (int m = 0; m < {count}; m++) mixture += {product};"]
+        self.outers.add(name)
+        return [f"sums.{name}.add<{shape}>({g}, {x}, on);"]
+
+    def _windows(self, step: Dense, name: str, starts: np.ndarray, places: np.ndarray, backward: bool) -> list[str]:
+        """A product whose vectors are scattered alike, as in a convolution. Each is gathered in turn."""
+        x = step.operands[1]
+        size = x.index.shape[1]
+        header, (source, out), _ = self.loops.nest([starts, places])
+        inner, (entry, offset), _ = self.loops.nest([np.arange(size), x.index[0] - x.index[0, 0]], "j")
+        lines = [f"V window[{size}];"]
+        gather = f"{inner}window[{entry}] = a[{source} + {offset}];"
+        if not backward:
+            return _block(header, [*lines, gather, f"in.{name}.apply<1>(window, a + {out});"])
+        if step.operands[0].live:
+            lines += [gather, *self._outer(step, name, "1", f"g + {out}", "window")]
+        if x.live:
+            lines += ["clear(window);", f"in.{name}.pull<1>(g + {out}, window);"]
+            lines.append(f"{inner}g[{source} + {offset}] += window[{entry}];")
         return _block(header, lines)
+
+    def _lookup(self, step: Lookup, backward: bool) -> list[str]:
+        table, key = step.operands
+        arrays = [self._place(step.result), self._index(table), step.steps, self._index(key)]
+        header, (out, first, move, at), _ = self._entries(arrays)
+        value = self._load(key.buffer, at)
+        lanes = "true" if step.is_uniform else "false"
+        where = f"Places{{{first}, {move}, Long({step.pitch}), in.rows}}"
+        tensor = f"in.tensors[{table.buffer.source}]"
+        if isinstance(step, Search):
+            return [f"{header}a[{out}] = search<{lanes}, {int(step.right)}>({tensor}, {where}, {value});"]
+        if table.buffer.kind is Kind.CELL:
+            forward = f"a[{out}] = take(a + {first}, {step.pitch}, {value});"
+            return [header + (f"put(g + {first}, {step.pitch}, {value}, g[{out}]);" if backward else forward)]
+        if not backward:
+            return [f"{header}a[{out}] = look_up<{lanes}>({tensor}, {where}, {value});"]
+        if self.sketching:
+            return [f"{header}mixture += scrambled({1000 * table.buffer.source} + {first}) * g[{out}];"]
+        return [f"{header}pull_up(sums.gradients[{table.buffer.source}], {where}, {value}, g[{out}], on);"]
+
+    def _put(self, step: Put, backward: bool) -> list[str]:
+        values, key = step.operands
+        start = self.offsets[step.result]
+        header, (first, source, at), _ = self._entries([step.places + start, *map(self._index, step.operands)])
+        position = self._load(key.buffer, at)
+        if backward:
+            return [header + self._add(values.buffer, source, f"take(g + {first}, {step.pitch}, {position})")]
+        return [
+            f"for (int i = 0; i < {step.result.size}; i++) a[{start} + i] = V();",
+            f"{header}put(a + {first}, {step.pitch}, {position}, {self._load(values.buffer, source)});",
+        ]
+
+    def _scalar(self, step: Scalar) -> list[str]:
+        terms = [f"first_lane({self._load(x.buffer, str(self._index(x)[0]))})" for x in step.operands]
+        lines = [f"const double w{at} = {formula.format(*terms)};" for at, formula in enumerate(step.formulas)]
+        return _block("", [*lines, f"a[{self.offsets[step.result]}] = splat(S(w{len(lines) - 1}));"])
 
     def _reduce(self, step: Reduce, backward: bool) -> list[str]:
         indices = [self._index(operand) for operand in step.operands]

@@ -14,8 +14,8 @@ from odeflow.problem.errors import BackendError
 def inexact(dtype: torch.dtype) -> BackendError:
     """The refusal of a kernel that has met such an integer."""
     return BackendError(
-        f"the field computes with an integer that overflows, or that {dtype} cannot hold exactly. "
-        "Subtract a common offset first, or use a wider type"
+        f"the field has an index out of range, or an integer that overflows or that {dtype} cannot hold "
+        "exactly. Clamp the index; or subtract a common offset first, or use a wider type"
     )
 
 

@@ -1,14 +1,15 @@
 """The part of a field that depends on neither t nor y. PyTorch computes it once a solve, not the kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.backends.native.compiler.recording import AtenGraph, Call, Use
+from odeflow.backends.native.compiler.program import NumberAt
 from odeflow.field.quarantine import Axis, are_finite, axes_of_size, check_unspoiled, find_cure, with_donors
+from odeflow.field.tracing.graph import AtenGraph, Call, Use, Value
 from odeflow.problem.solution import Outcome
 
 
@@ -23,11 +24,12 @@ class Invariants:
     """Turns the traced graph's inputs into the kernel's tensors."""
 
     def __init__(self, aten: AtenGraph) -> None:
-        self._values = aten.values
+        self._values = list(aten.values)
         self._constants: dict[int, Tensor] = {}
         self._calls: list[Call] = []
-        self._inputs: list[int] = []
+        self._inputs: dict[int, int] = {}  # Their places, by their values.
         self._results: list[int] = []
+        self._derived: dict[Hashable, int] = {}
 
     @property
     def size(self) -> int:
@@ -43,6 +45,27 @@ class Invariants:
                 self._constants.update(call.apply(lambda use: self.constant(use.value)))
         return self._constants[value]
 
+    def is_active(self, value: int) -> bool:
+        return self._values[value].is_active
+
+    def number_behind(self, value: int) -> NumberAt | None:
+        """The input of which a value is only a copy or a cast, if that stands for a Python number."""
+        known = self._values[value]
+        if known.call and known.call.name in ("_to_copy", "detach"):
+            return self.number_behind(known.call.args[0].value)
+        return NumberAt(known.place) if known.is_number and known.place is not None else None
+
+    def derived(self, value: int, function: Callable[..., Tensor], *settings: Hashable) -> int:
+        """`function(value, *settings)` as a value that only the kernel reads."""
+        key = value, function, settings
+        if key not in self._derived:
+            source = self._values[value]
+            self._derived[key] = len(self._values)
+            call = Call("derived", "derived", function, [Use(value), *settings], {}, None, [len(self._values)])
+            is_active = source.is_active and function is not Tensor.detach
+            self._values.append(Value((), source.dtype, call, pure=source.pure, is_active=is_active))
+        return self._derived[key]
+
     def place(self, value: int) -> int:
         """Makes a value one of the kernel's tensors, and says which."""
         if value not in self._results:
@@ -55,7 +78,9 @@ class Invariants:
         if self._values[value].pure:
             self.constant(value)
         elif call is None:
-            self._inputs += [value] * (value not in self._inputs)
+            place = self._values[value].place
+            assert place is not None
+            self._inputs[value] = place
         elif call not in self._calls:
             for use in call.uses():
                 self._require(use.value)
@@ -68,19 +93,19 @@ class Invariants:
 
     def parameters(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The inputs that are used and require a gradient."""
-        return [inputs[value] for value in self._inputs if inputs[value].requires_grad]
+        return [inputs[place] for place in self._inputs.values() if inputs[place].requires_grad]
 
     def run(self, inputs: Sequence[Tensor], keep: bool) -> Prepared:
         """With `keep`, the result is ready for `pull_back`, and safe from later changes to the inputs."""
-        given = {value: inputs[value] for value in self._inputs}
+        given = {place: inputs[place] for place in self._inputs.values()}
         if keep:
             # New leaves, lest autograd go on from one input to another that it was derived from.
             with torch.no_grad():
-                given = {value: x.clone().requires_grad_(x.requires_grad) for value, x in given.items()}
+                given = {place: x.clone().requires_grad_(x.requires_grad) for place, x in given.items()}
         return Prepared(self._evaluate(given, keep), given)
 
     def _evaluate(self, given: dict[int, Tensor], keep: bool) -> list[Tensor]:
-        known = self._constants | given
+        known = self._constants | {value: given[place] for value, place in self._inputs.items()}
         if self._calls:
             with torch.set_grad_enabled(keep):
                 for call in self._calls:
@@ -114,7 +139,7 @@ class Invariants:
 
         @torch.enable_grad()
         def tried(axes: list[Axis]) -> Prepared:
-            given = {value: with_donors(x, x, axes, donors) for value, x in prepared.inputs.items()}
+            given = {place: with_donors(x, x, axes, donors) for place, x in prepared.inputs.items()}
             return prepared._replace(tensors=self._evaluate(given, True))
 
         def is_harmless(axis: Axis) -> bool:

@@ -1,34 +1,55 @@
-"""From a graph for the whole batch to a program for one row, with the proof that rows do not mix.
-
-The lowering works back from the outputs. It asks for one row of a value by giving a stride: the distance, in
-row-major order, from an entry to the same entry of the next row. None asks for the whole value, the same for
-every row. Each operation turns the stride of its result into strides of its arguments, and the rows are
-independent exactly if y is only ever asked for row by row.
-"""
+"""From a graph for the whole batch to a program for one row. It works back from the outputs; see rows.py."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from odeflow.backends.native.compiler.integers import Integers
+from odeflow.backends.native.compiler import lookups, scalars
 from odeflow.backends.native.compiler.invariants import Invariants
-from odeflow.backends.native.compiler.operations import ELEMENTWISE, IDENTITIES, MOVES, VIEWS, is_primitive
-from odeflow.backends.native.compiler.program import MAX_ENTRIES, Buffer, Kind, Map, Operand, Program
-from odeflow.backends.native.compiler.recording import AtenGraph, Call, Use, replace
-from odeflow.problem.errors import BackendError
+from odeflow.backends.native.compiler.operations import (
+    ELEMENTWISE,
+    IDENTITIES,
+    LOOKUPS,
+    MOVES,
+    VIEWS,
+    is_primitive,
+)
+from odeflow.backends.native.compiler.program import (
+    MAX_ENTRIES,
+    Buffer,
+    Kind,
+    Map,
+    NumberAt,
+    Operand,
+    Program,
+    Statement,
+    too_large,
+)
+from odeflow.backends.native.compiler.rows import Rows, RowsMix
+from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Path, Use, find, replace
+from odeflow.field.tracing.refusal import Refusal
 
-_BLAMELESS = IDENTITIES | {"t", "transpose", "permute", "expand", "read"}
 
+class Branch(NamedTuple):
+    """One path through the field.
 
-class RowsMix(Exception):
-    """One row of the field depends on another, through `operation` if that is known."""
+    Attributes:
+        condition: Where it is not zero, the path is taken. None if the field has no guards.
+        outputs: The pieces of the derivative: their places in the row, and what they are.
+    """
 
-    operation: str | None = None
+    condition: Operand | None
+    steps: list[Statement]
+    outputs: list[tuple[np.ndarray, Operand]]
+
+    def operands(self) -> list[Operand]:
+        return [*(x for step in self.steps for x in step.operands), *(x for _, x in self.outputs)]
 
 
 @dataclass(eq=False)
@@ -36,30 +57,44 @@ class Lowered:
     """A field, ready to be written as C++.
 
     Attributes:
-        outputs: The pieces of the derivative: their places in the row, and what they are.
-        rows: The number of clocks. With 1, the whole state is a single row.
+        guards: The steps that compute the conditions of the branches.
+        rows: Those that are solved side by side. With 1, the whole state is a single row.
+        one_clock: Whether they take the same steps.
         widths: Entries per row in each leaf of the state.
         norm_widths: Per leaf, how many entries the error norm averages over.
         kernels: What has been compiled from it, or the reason why it could not be.
         schemas: The formats of its jobs' structures, by name.
+        is_worthwhile: By the number of threads, whether it should be faster than eager.
     """
 
     program: Program
     hoisted: Invariants
     time: Buffer
     state: Buffer
-    outputs: list[tuple[np.ndarray, Operand]]
+    guards: list[Statement]
+    branches: list[Branch]
     dtype: torch.dtype
     rows: int
+    one_clock: bool
     widths: list[int]
     norm_widths: list[int]
     kernels: dict[Any, Any] = field(default_factory=dict)
     schemas: dict[str, Any] = field(default_factory=dict)
+    is_worthwhile: dict[int, bool] = field(default_factory=dict)
 
     @cached_property
-    def has_integers(self) -> bool:
-        """Whether the kernel takes one more tensor, in which it flags an integer that it cannot hold."""
-        return any(isinstance(step, Map) and step.name == "within" for step in self.program.steps)
+    def has_branches(self) -> bool:
+        return self.branches[0].condition is not None
+
+    @cached_property
+    def takes_notes(self) -> bool:
+        """Whether the kernel takes one more tensor, for what it meets on the way; see notes.h."""
+        checks = (step.name in ("within", "position") for step in self.program.steps if isinstance(step, Map))
+        return self.has_branches or any(checks)
+
+    def numbers(self, inputs: Sequence[Tensor]) -> list[float]:
+        """Those of the kernel, for the field's present inputs."""
+        return [inputs[x.place].item() if type(x) is NumberAt else x for x in self.program.numbers]  # type: ignore[misc]
 
     @cached_property
     def active(self) -> set[int]:
@@ -67,94 +102,85 @@ class Lowered:
         return {b.source for b in self.program.buffers if b.active and b.kind is not Kind.CELL}
 
 
-def lower(
-    aten: AtenGraph,
-    time: int | None,
-    leaves: Sequence[int | None],
-    active: set[int],
-    dtype: torch.dtype,
-    rows: int,
-) -> Lowered:
-    """`time` and `leaves` are the inputs that are t and y, if they are used; `active` ones need gradients."""
-    widths = [math.prod(aten.values[use.value].shape) // rows for use in aten.outputs]
-    lowering = _Lowering(aten, rows, active, dtype)
+def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, one_clock: bool) -> Lowered:
+    """Raises `RowsMix` unless the state has that many rows, of which none depends on another."""
+    shapes = [aten.values[use.value].shape for use in aten.paths[0].outputs]
+    widths = [math.prod(shape) // rows for shape in shapes]
+    lowering = _Lowering(aten, rows, dtype)
     program = lowering.program
     t = program.allocate(Kind.CELL, 1, True)
     y = program.allocate(Kind.CELL, sum(widths), True)
     strides = [width if rows > 1 else None for width in widths]
-    if time is not None:
-        lowering.known[time, 1 if math.prod(aten.values[time].shape) > 1 else None] = t.ids
-    for leaf, stride, ids in zip(leaves, strides, np.split(y.ids, np.cumsum(widths)), strict=False):
-        if leaf is not None:
-            lowering.known[leaf, stride] = ids
-    ids = np.concatenate(list(map(lowering.row, aten.outputs, strides)))
+    lowering.known[TIME, 1 if math.prod(aten.values[TIME].shape) > 1 else None] = t.ids
+    for leaf, (stride, ids) in enumerate(zip(strides, np.split(y.ids, np.cumsum(widths)), strict=False)):
+        lowering.known[TIME + 1 + leaf, stride] = ids
+    conditions = [lowering.condition(path) for path in aten.paths]
+    guards = list(program.steps)
+    branches = []
+    for path, condition in zip(aten.paths, conditions, strict=True):
+        lowering.forget()
+        first = len(program.steps)
+        outputs = program.pieces(np.concatenate(list(map(lowering.row, path.outputs, strides))))
+        branches.append(Branch(condition, program.steps[first:], outputs))
+    lowering.forget()
     lowering.hoisted.trim()
-    norm_widths = [math.prod(aten.values[use.value].shape[1:]) for use in aten.outputs]
-    outputs = program.pieces(ids)
-    program.prune_gradients(operand for _, operand in outputs)
-    return Lowered(program, lowering.hoisted, t, y, outputs, dtype, rows, widths, norm_widths)
+    program.prune_gradients(operand for branch in branches for _, operand in branch.outputs)
+    norm_widths = widths if rows > 1 else [math.prod(shape[1:]) for shape in shapes]
+    return Lowered(program, lowering.hoisted, t, y, guards, branches, dtype, rows, one_clock, widths, norm_widths)
 
 
-def _check_size(entries: int) -> None:
-    if entries > MAX_ENTRIES:
-        raise BackendError(f"the field is too large: a tensor has over {MAX_ENTRIES} entries for one sample")
+class _Lowering(Rows):
+    def condition(self, path: Path) -> Operand | None:
+        """Whether all of a path's guards hold."""
+        holds = None
+        for use, outcome in path.guards:
+            ids = self.row(use, None)
+            ids = ids if outcome else self.program.map("logical_not", ids)
+            holds = ids if holds is None else self.program.map("logical_and", holds, ids)
+        return None if holds is None else self.program.operand(holds)
 
-
-class _Lowering:
-    def __init__(self, aten: AtenGraph, rows: int, active: set[int], dtype: torch.dtype) -> None:
-        self.values = aten.values
-        self.rows = rows
-        self.dtype = dtype
-        self.program = Program()
-        self.hoisted = Invariants(aten)
-        self.integers = Integers(self.program, dtype)
-        self.known: dict[tuple[int, int | None], np.ndarray] = {}
-        self.active = set(active)
-        for index, value in enumerate(self.values):
-            uses = value.call.uses() if value.call and value.dtype.is_floating_point else []
-            if any(use.live and use.value in self.active for use in uses):
-                self.active.add(index)
-
-    def size(self, value: int, stride: int | None = None) -> int:
-        return math.prod(self.values[value].shape) // (self.rows if stride else 1)
-
-    def row(self, use: Use, stride: int | None) -> np.ndarray:
-        """The flat ids of one row of a value."""
-        if (use.value, stride) not in self.known:
-            call = self.values[use.value].call
-            try:
-                self.known[use.value, stride] = self._lower(use.value, stride)
-            except RowsMix as mix:
-                if call and call.name not in ELEMENTWISE and call.name not in _BLAMELESS:
-                    mix.operation = mix.operation or call.origin
-                raise
-        ids = self.known[use.value, stride]
-        return ids if use.live else -np.abs(ids)
-
-    def _lower(self, index: int, stride: int | None) -> np.ndarray:
+    def lower(self, index: int, stride: int | None) -> np.ndarray:
         value = self.values[index]
         call = value.call
         if not self.size(index):
             return np.zeros(0, dtype=int)
-        _check_size(self.size(index, stride))
+        if self.size(index, stride) > MAX_ENTRIES:
+            raise too_large()
         if not value.varies and (value.pure or call is None or not self._is_view(call)):
-            return self._input(index, stride)
+            return self.input(index, stride)
         if call is None:
             raise RowsMix
+        if scalars.needs_float64(self, index):
+            return scalars.scalar(self, index, stride)
         is_other_float = value.dtype.is_floating_point and value.dtype not in (self.dtype, torch.float32)
         if is_other_float or value.dtype.is_complex:
-            raise BackendError(f"the field computes in {value.dtype}, but the state is {self.dtype}")
+            raise Refusal(f"computes in {value.dtype}, but the state is {self.dtype}", "Use one real type for all")
         if call.name not in ("read", "write") and not is_primitive(call.function):
-            raise BackendError(f"the field uses {call.origin}, which has no native form")
+            remedy = "Write it with the operations that docs/native.md lists"
+            raise Refusal(f"uses {call.origin}, which has no native form", remedy)
+        return self._operation(call, index, stride)
+
+    def _operation(self, call: Call, index: int, stride: int | None) -> np.ndarray:
         if call.name in IDENTITIES:
-            return self._identity(call, value.dtype, stride)
+            return self._identity(call, self.values[index].dtype, stride)
+        if call.name in LOOKUPS and not self._is_pure(call.args[1:]):
+            return lookups.take(self, call, stride)
         if call.name in MOVES:
             return self._move(call, index, stride)
         if call.name in ELEMENTWISE:
             return self._elementwise(call, index, stride)
+        if call.name in ("searchsorted", "bucketize"):
+            return lookups.search(self, call, stride)
+        if call.name == "scatter_add":
+            return lookups.scatter_add(self, call, stride)
+        if call.name == "alias_copy":
+            return self.program.stored(self.row(call.args[0], stride))
         if call.name == "cumsum":
             return self._scan(call, stride)
         return self._matmul(call, stride) if call.name.endswith("mm") else self._reduce(call, index, stride)
+
+    def _is_pure(self, arguments: Any) -> bool:
+        return all(self.values[use.value].pure for use in find(arguments, Use))
 
     def _is_view(self, call: Call) -> bool:
         """Whether the kernel can read this constant straight from the one that it is made from."""
@@ -163,21 +189,6 @@ class _Lowering:
         source = call.args[0].value
         is_small = self.size(source) <= MAX_ENTRIES
         return is_small and self.values[source].dtype == self.values[call.results[0]].dtype == self.dtype
-
-    def _input(self, index: int, stride: int | None) -> np.ndarray:
-        if self.values[index].dtype.is_complex:
-            raise BackendError("the field computes with complex numbers")
-        if self.values[index].pure:
-            entries = self.hoisted.constant(index).flatten()
-            if (entries == entries[0]).all():
-                return self.program.number(entries[0].item(), self.size(index, stride))
-        if stride and any(value == index and other not in (None, stride) for value, other in self.known):
-            raise RowsMix
-        kind = Kind.ROW if stride else Kind.SHARED
-        buffer = self.program.allocate(kind, self.size(index, stride), index in self.active)
-        buffer.source = self.hoisted.place(index)
-        buffer.stride = stride or 0
-        return buffer.ids
 
     def _identity(self, call: Call, dtype: torch.dtype, stride: int | None) -> np.ndarray:
         ids = self.row(call.args[0], stride)
@@ -194,50 +205,16 @@ class _Lowering:
         if result.is_floating_point or source == torch.bool:
             return ids
         if source.is_floating_point or result != torch.int64:
-            raise BackendError(f"the field sums in {result} ({call.origin}). Sum int64 or floating tensors")
+            raise Refusal(f"sums in {result} ({call.origin})", "Sum int64 or floating tensors")
         return self.integers.exact(ids, count, factors)
-
-    def _first_row(self, index: np.ndarray, stride: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """From what each entry reads, `[entries, terms]`: what row 0 reads, and the step per row."""
-        if stride is None:
-            return index.ravel(), np.zeros(index.size, dtype=int)
-        index = index.reshape(-1, self.rows, stride * index.shape[1])
-        steps = np.diff(index, axis=1)
-        if (steps != steps[:, :1]).any():
-            raise RowsMix
-        return index[:, 0].ravel(), steps[:, 0].ravel()
-
-    def _pick(self, use: Use, first: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The ids of the entries `first + row * steps` of a value."""
-        ids = np.empty_like(first)
-        for step in np.unique(steps).tolist():
-            chosen = steps == step
-            span = step * self.rows
-            index = first[chosen]
-            if step and (step < 0 or self.size(use.value) % span or (index % span >= step).any()):
-                raise RowsMix
-            ids[chosen] = self.row(use, step or None)[index // span * step + index % span if step else index]
-        return ids
-
-    def _entries(self, use: Use) -> np.ndarray:
-        _check_size(self.size(use.value) // self.rows)
-        return np.arange(self.size(use.value)).reshape(self.values[use.value].shape)
-
-    def _broadcast(self, argument: Any, result: int, stride: int | None) -> np.ndarray:
-        if not isinstance(argument, Use):
-            return self.program.number(argument, self.size(result, stride))
-        if self.size(argument.value) == self.size(result):
-            return self.row(argument, stride)
-        index = np.broadcast_to(self._entries(argument), self.values[result].shape)
-        return self._pick(argument, *self._first_row(index.reshape(-1, 1), stride))
 
     def _elementwise(self, call: Call, result: int, stride: int | None) -> np.ndarray:
         arguments = call.arguments()
-        ids = [self._broadcast(argument, result, stride) for argument in arguments]
+        ids = [self.broadcast(argument, result, stride) for argument in arguments]
         dtype = self.values[result].dtype
         if not dtype.is_floating_point and not any(map(self._is_floating, arguments)):
             if call.name == "pow" and arguments[1] not in range(9):
-                raise BackendError("the field raises an integer to a large or varying power. Use floats")
+                raise Refusal("raises an integer to a large or varying power", "Use floats")
             pairs = zip(arguments, ids, strict=True)
             ids = [self.integers.exact(array) if self._may_be_large(x) else array for x, array in pairs]
         if call.name == "pow" and not isinstance(arguments[1], Use):
@@ -272,42 +249,43 @@ class _Lowering:
 
         def numbered(use: Use) -> torch.Tensor:
             sources.append((use, 1 + sum(self.size(source.value) for source, _ in sources)))
-            return torch.as_tensor(self._entries(use) + sources[-1][1])
+            return torch.as_tensor(self.entries(use) + sources[-1][1])
 
         def fixed(use: Use) -> torch.Tensor:
             if not self.values[use.value].pure:
-                raise BackendError(
-                    f"the field indexes with a tensor ({call.origin}). Use slices, lists or where"
-                )
+                remedy = "Use torch.where, index_add or scatter_add"
+                raise Refusal(f"assigns at an index that is a tensor ({call.origin})", remedy)
             return self.hoisted.constant(use.value).cpu()
 
         moved = MOVES[call.name]
         args = [replace(arg, Use, numbered if at in moved else fixed) for at, arg in enumerate(call.args)]
         if call.name == "index_put" and call.arguments()[3]:
-            raise BackendError(f"the field uses {call.origin} to accumulate, which has no native form")
+            raise Refusal(f"uses {call.origin} to accumulate", "Use index_add or scatter_add")
         filler = 0
         if call.name == "constant_pad_nd":
             args = args[:2]
             filler = call.arguments()[2]
         index = call.function(*args, **call.kwargs)
         index = index if isinstance(index, torch.Tensor) else index[call.results.index(result)]
-        first, steps = self._first_row(index.numpy().reshape(-1, 1), stride)
+        if call.name in ("expand", "repeat"):
+            return self.gathered(sources[0][0], index.numpy() - 1, stride)
+        first, steps = self.first_row(index.numpy().reshape(-1, 1), stride)
         if steps[first == 0].any():
             raise RowsMix
         ids = self.program.number(filler, first.size)
         for use, start in sources:
             chosen = (first >= start) & (first < start + self.size(use.value))
-            ids[chosen] = self._pick(use, first[chosen] - start, steps[chosen])
+            ids[chosen] = self.pick(use, first[chosen] - start, steps[chosen])
         return ids
 
     def _reduce(self, call: Call, result: int, stride: int | None) -> np.ndarray:
         use, dims = call.arguments()[:2]
-        index = self._entries(use)
+        index = self.entries(use)
         if not index.size:
             return self.program.number(0, self.size(result, stride))
         dims = dims if isinstance(dims, list) and dims and index.ndim else list(range(index.ndim))
         index = np.moveaxis(index, dims, range(-len(dims), 0)).reshape(self.size(result), -1)
-        ids = self._pick(use, *self._first_row(index, stride)).reshape(-1, index.shape[1])
+        ids = self.pick(use, *self.first_row(index, stride)).reshape(-1, index.shape[1])
         if call.name == "sum":
             return self.program.reduce("sum", self._terms(call, ids, ids.shape[1]))
         return self.program.reduce("max", ids)

@@ -114,7 +114,9 @@ ELEMENTWISE: dict[str, Formula] = {
     **{f"logical_{name}": _cheap(f"truth(({{0}} != 0) {op} ({{1}} != 0))") for name, op in _LOGIC.items()},
     "logical_not": _cheap("truth({0} == 0)"),
     # No operation of ATen's: it marks an integer that must lie between two bounds. See integers.py.
-    "within": _cheap("m::within({0}, {1}, {2}, in.tensors[TENSORS - 1])"),
+    "within": _cheap("within({0}, {1}, {2}, in.tensors[TENSORS - 1])"),
+    # Nor this: an index into a length, which may count from the end. See lookups.py.
+    "position": _costly("position({0}, {1}, {2}, in.tensors[TENSORS - 1])"),
 }
 
 IDENTITIES = {"alias", "detach", "clone", "lift_fresh", "lift_fresh_copy", "_to_copy", "_unsafe_view", "view"}
@@ -134,11 +136,11 @@ MOVES: dict[str, tuple[int, ...]] = {
 }
 """These only move entries, or fill in zeros. The positions are of the arguments that are moved."""
 
-CONTRACTIONS = {"mm", "bmm", "sum", "amax", "cumsum"}
+LOOKUPS = {"index", "index_select", "gather"}
+"""The moves whose indices may also be inputs, or depend on t and y."""
 
-FILLS = {"scalar_tensor", "empty_strided", "new_empty_strided"} | {
-    form.format(level) for level in ("zeros", "ones", "full", "empty") for form in ("{}", "{}_like", "new_{}")
-}
+OTHERS = {"mm", "bmm", "sum", "amax", "cumsum", "searchsorted", "bucketize", "scatter_add", "alias_copy"}
+"""Each has a lowering of its own. `alias_copy` lays a value out in cells, for windows to slide over."""
 
 _NOT_PRIMITIVE = {"div.Tensor_mode", "div.Scalar_mode", "view.dtype", "round.decimals"}
 
@@ -146,5 +148,5 @@ _NOT_PRIMITIVE = {"div.Tensor_mode", "div.Scalar_mode", "view.dtype", "round.dec
 def is_primitive(operator: Any) -> bool:
     """Whether the lowering takes this operator as it is."""
     name = operator.overloadpacket.__name__
-    known = name in ELEMENTWISE or name in IDENTITIES or name in MOVES or name in CONTRACTIONS
+    known = name in ELEMENTWISE or name in IDENTITIES or name in MOVES or name in OTHERS
     return known and operator.namespace == "aten" and operator.__name__ not in _NOT_PRIMITIVE

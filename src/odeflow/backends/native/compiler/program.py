@@ -8,14 +8,18 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
 from odeflow.backends.native.compiler.operations import ELEMENTWISE
-from odeflow.problem.errors import BackendError
+from odeflow.field.tracing.refusal import Refusal
 
 MAX_CELLS = 1 << 18
-"""The most scalars that a field may compute for one row."""
+"""The most scalars that a field may compute for one of several rows."""
+
+MAX_SYSTEM_CELLS = 1 << 21
+"""The same where the whole state is a single row, and a cell is no vector."""
 
 MAX_ENTRIES = 1 << 22
 """The most entries of one matrix or view. The compiler spends some 60 bytes on each."""
@@ -26,16 +30,25 @@ MAX_STEPS = 1500
 _BAKED = (0.0, 1.0, -1.0, 2.0, 0.5, float("inf"), -float("inf"))
 
 
-def too_large() -> BackendError:
-    return BackendError(
-        f"the field is too large: over {MAX_CELLS} values or {MAX_STEPS} operations for one sample"
-    )
+class TooLarge(Refusal):
+    """Another division of the state into rows may still fit."""
+
+
+def too_large() -> Refusal:
+    return TooLarge("is too large for a kernel", "Leave it to the eager backend, or make it narrower")
+
+
+class NumberAt(NamedTuple):
+    """A number that is read in each solve from the field's input at that place."""
+
+    place: int
 
 
 class Kind(Enum):
     CELL = auto()  # computed in every evaluation, or t and y
     ROW = auto()  # an input with its own values in each row
     SHARED = auto()  # an input that is the same for all rows, such as a weight
+    TABLE = auto()  # an input that is read at positions which the kernel computes
     NUMBER = auto()  # a Python number, passed at run time so that changing it needs no new kernel
     LITERAL = auto()  # a number in the source
 
@@ -116,18 +129,60 @@ class Dense(Statement):
 
 
 @dataclass(eq=False)
+class Lookup(Statement):
+    """Reads the first operand's buffer, from that operand's index on.
+
+    Attributes:
+        pitch: As C++, the distance between its lines.
+        steps: How far the index moves with each row, if the buffer is a table.
+        is_uniform: Whether all rows get the same result.
+    """
+
+    pitch: str
+    steps: np.ndarray
+    is_uniform: bool
+
+
+class Take(Lookup):
+    """result[i] = buffer[operands[1][i] · pitch + index[i]]"""
+
+
+@dataclass(eq=False)
+class Search(Lookup):
+    """result[i] = how many entries of the line index[i] are below operands[1][i]; or at most that, if `right`."""
+
+    right: bool
+
+
+@dataclass(eq=False)
+class Put(Statement):
+    """From zeros, result[operands[1][i] · pitch + places[i]] += operands[0][i]."""
+
+    places: np.ndarray
+    pitch: int
+
+
+@dataclass(eq=False)
+class Scalar(Statement):
+    """The last of the float64 values w0, w1..., whose formulas are C++ with `{0}` for the first operand."""
+
+    formulas: list[str]
+
+
+@dataclass(eq=False)
 class Program:
     """Each method that adds a step takes arrays of ids, and returns the flat ids of the result."""
 
+    is_one_system: bool
     buffers: list[Buffer] = field(default_factory=list)
     steps: list[Statement] = field(default_factory=list)
-    numbers: list[float] = field(default_factory=list)
+    numbers: list[float | NumberAt] = field(default_factory=list)
     _known: dict[tuple[object, ...], np.ndarray] = field(default_factory=dict)
     _cells: int = 0
 
     def allocate(self, kind: Kind, size: int, active: bool = False) -> Buffer:
         self._cells += size * (kind in (Kind.CELL, Kind.ROW))
-        if self._cells > MAX_CELLS or len(self.steps) > MAX_STEPS:
+        if self._cells > (MAX_SYSTEM_CELLS if self.is_one_system else MAX_CELLS) or len(self.steps) > MAX_STEPS:
             raise too_large()
         start = self.buffers[-1].start + self.buffers[-1].size if self.buffers else 1
         self.buffers.append(Buffer(kind, start, size, active))
@@ -142,6 +197,31 @@ class Program:
             self.numbers += [value] * (buffer.kind is Kind.NUMBER)
             self._known["number", value] = buffer.ids
         return self._known["number", value].repeat(size)
+
+    def variable(self, number: float | NumberAt) -> np.ndarray:
+        """A number that is no part of the source, whatever its value."""
+        if isinstance(number, float) or ("number", number) not in self._known:
+            buffer = self.allocate(Kind.NUMBER, 1)
+            buffer.source = len(self.numbers)
+            self.numbers.append(number)
+            if isinstance(number, float):
+                return buffer.ids
+            self._known["number", number] = buffer.ids
+        return self._known["number", number]
+
+    def wide(self, number: float | NumberAt) -> str:
+        """The same in float64, as C++."""
+        self.numbers.append(number if isinstance(number, NumberAt) else float(number))
+        return f"in.wide[{len(self.numbers) - 1}]"
+
+    def forget(self) -> None:
+        """No later step is merged with an earlier one."""
+        self._known = {key: ids for key, ids in self._known.items() if key[0] == "number"}
+
+    def stored(self, ids: np.ndarray) -> np.ndarray:
+        """The same values, in cells of one buffer."""
+        (_, first), *others = self.pieces(ids)
+        return self._once(self._gather, "gather", ids) if others or first.buffer.kind is not Kind.CELL else ids
 
     def is_literal(self, ids: np.ndarray, value: float) -> bool:
         return bool((np.abs(ids) == self.number(value)[0]).all())
@@ -159,7 +239,7 @@ class Program:
             left = left[~inside]
         return pieces
 
-    def _add(self, kind: type[Statement], size: int, operands: list[Operand], *details: object) -> np.ndarray:
+    def add(self, kind: type[Statement], size: int, operands: list[Operand], *details: object) -> np.ndarray:
         step = kind(self.allocate(Kind.CELL, size), operands, *details)
         step.result.active = bool(step.pulled())
         self.steps.append(step)
@@ -167,7 +247,7 @@ class Program:
 
     def _gather(self, _: str, ids: np.ndarray) -> np.ndarray:
         places, operands = zip(*self.pieces(ids), strict=True)
-        return self._add(Gather, ids.size, list(operands), list(places))
+        return self.add(Gather, ids.size, list(operands), list(places))
 
     def operand(self, ids: np.ndarray, copy: bool = False) -> Operand:
         """`ids` within one buffer; they are copied into a new one if need be."""
@@ -182,6 +262,10 @@ class Program:
             return ids[0]
         if name == "add" and self.is_literal(ids[0], 0) and self.is_literal(ids[2], 1):
             return ids[1]
+        lines = _transposed_lines(ids[0])
+        if lines:  # In the order of the cells, the loop runs along vectors, and can be shared.
+            result = self._once(self._map, name, *(array.reshape(lines, -1).T.ravel() for array in ids))
+            return result.reshape(-1, lines).T.ravel()
         return self._once(self._map, name, *ids)
 
     def _once(self, add: Callable[..., np.ndarray], name: str, *ids: np.ndarray) -> np.ndarray:
@@ -192,7 +276,7 @@ class Program:
         return self._known[key]
 
     def _map(self, name: str, *ids: np.ndarray) -> np.ndarray:
-        return self._add(Map, ids[0].size, [self.operand(array) for array in ids], name)
+        return self.add(Map, ids[0].size, [self.operand(array) for array in ids], name)
 
     def reduce(self, name: str, *ids: np.ndarray) -> np.ndarray:
         """From `[results, terms]`."""
@@ -201,11 +285,11 @@ class Program:
         return self._once(self._reduce, name, *ids)
 
     def _reduce(self, name: str, *ids: np.ndarray) -> np.ndarray:
-        return self._add(Reduce, len(ids[0]), [self._lines(array) for array in ids], name)
+        return self.add(Reduce, len(ids[0]), [self._lines(array) for array in ids], name)
 
     def scan(self, ids: np.ndarray) -> np.ndarray:
         """The running sums along each of `[lines, terms]`."""
-        return self._add(Scan, ids.size, [self._lines(ids)])
+        return self.add(Scan, ids.size, [self._lines(ids)])
 
     def _lines(self, ids: np.ndarray) -> Operand:
         """`[lines, terms]`, laid out so that one inner loop serves every line."""
@@ -238,7 +322,7 @@ class Program:
             product = self._once(self._dense, "dense", a[0], b.reshape(-1, k))
             return product.reshape(batch, n, m).transpose(0, 2, 1).ravel()
         if batch * m * n * k > MAX_ENTRIES:
-            raise BackendError("the field is too large: it multiplies big matrices that differ by sample")
+            raise too_large()
         a, b = (self._together(array) for array in (a, b))
         terms = np.broadcast_arrays(a[:, :, None], b[:, None])
         return self.reduce("sum", *(array.reshape(-1, k) for array in terms))
@@ -252,18 +336,26 @@ class Program:
         if min(ids.shape) < 2 or ids.size <= 16:
             return False
         (_, operand), *others = self.pieces(ids.ravel())
-        return not others and operand.buffer.kind is Kind.SHARED and _strided(ids) and _strided(ids.T)
+        return not others and operand.buffer.kind is Kind.SHARED and is_strided(ids) and is_strided(ids.T)
 
     def _dense(self, _: str, weight: np.ndarray, ids: np.ndarray) -> np.ndarray:
         x = self.operand(ids)
-        if x.buffer.kind is not Kind.CELL or not _strided(x.index):
+        if x.buffer.kind is not Kind.CELL or not _separable(x.index):
             x = self.operand(ids, copy=True)
-        return self._add(Dense, len(ids) * len(weight), [self.operand(weight), x])
+        return self.add(Dense, len(ids) * len(weight), [self.operand(weight), x])
+
+
+def _transposed_lines(ids: np.ndarray) -> int:
+    """If they are the transpose of a contiguous matrix, the length of its rows; else 0."""
+    lines = int(abs(ids[1]) - abs(ids[0])) if ids.size > 3 else 0
+    if not 1 < lines < ids.size or ids.size % lines:
+        return 0
+    return lines if (np.diff(np.abs(ids).reshape(lines, -1).T.ravel()) == 1).all() else 0
 
 
 def _separable(index: np.ndarray) -> bool:
     return bool((index - index[:, :1] == index[0] - index[0, 0]).all())
 
 
-def _strided(index: np.ndarray) -> bool:
+def is_strided(index: np.ndarray) -> bool:
     return bool((np.diff(index) == index[0, 1] - index[0, 0]).all())

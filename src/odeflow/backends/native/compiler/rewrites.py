@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from odeflow.problem.errors import BackendError
+from odeflow.backends.native.compiler.operations import is_primitive
+from odeflow.field.tracing.recorder import changes_own_tensor
+from odeflow.torch_private.dispatch import arguments, decomposition
 
 _SIXTH = 0.1666666716337204  # PyTorch's is a float32 in either type.
 
@@ -58,8 +60,10 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> tuple[Tensor,
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float
 ) -> Any:
+    if training and mean is not None:
+        raise changes_own_tensor("batch_norm")
     if training:
-        raise BackendError("the field mixes rows (batch_norm). Call eval(), or use LayerNorm")
+        return NotImplemented
     shape = (-1, *[1] * (x.ndim - 2))
     scale = (variance + rest[1]).rsqrt() * (1 if weight is None else weight)
     result = (x - mean.view(shape)) * scale.view(shape)
@@ -159,8 +163,44 @@ def _softplus_backward(g: Tensor, x: Tensor, beta: float, threshold: float) -> T
     return torch.where(x > threshold, g, g * torch.where(x == threshold, x.detach(), x).sigmoid())
 
 
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """A product of the weights with every window, of which none is copied."""
+    count = x.ndim - 2
+    strides, paddings, dilations = (list(sizes) * (count // len(sizes)) for sizes in settings[:3])
+    is_transposed, _, groups = settings[3:]
+    if is_transposed:
+        return NotImplemented
+    if any(paddings):
+        x = torch.constant_pad_nd(x, [side for padding in reversed(paddings) for side in (padding, padding)])
+    windows = torch.alias_copy(x)
+    for dim, size in enumerate(weight.shape[2:]):
+        reach = (size - 1) * dilations[dim] + 1
+        windows = windows.unfold(2 + dim, reach, strides[dim])[..., :: dilations[dim]]
+    windows = windows.movedim(1, 1 + count)
+    grid = windows.shape[: 1 + count]
+    pairs = zip(windows.chunk(groups, 1 + count), weight.chunk(groups), strict=True)
+    products = [part.reshape(grid.numel(), -1).mm(own.flatten(1).t()) for part, own in pairs]
+    result = torch.cat(products, 1) if groups > 1 else products[0]
+    result = result if bias is None else result + bias
+    return result.view(*grid, -1).movedim(-1, 1).contiguous()
+
+
+def _index_add(base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
+    index = index.long().reshape([-1 if at == dim % base.ndim else 1 for at in range(base.ndim)])
+    return base.scatter_add(dim, index.expand(source.shape), _scaled(source, alpha))
+
+
+def _embedding(table: Tensor, index: Tensor, padding: int, by_frequency: bool, sparse: bool) -> Any:
+    is_plain = padding < 0 and not (by_frequency or sparse)
+    return table.index_select(0, index.flatten()).view(*index.shape, -1) if is_plain else NotImplemented
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "addmm": lambda bias, a, b, beta, alpha: _affine(bias, a.mm(b), beta, alpha),
+    "_sparse_addmm": lambda bias, a, b, beta, alpha: _affine(bias, a.mm(b), beta, alpha),
+    "convolution": _convolution,
+    "index_add": _index_add,
+    "embedding": _embedding,
     "baddbmm": lambda bias, a, b, beta, alpha: _affine(bias, a.bmm(b), beta, alpha),
     "addmv": lambda bias, a, b, beta, alpha: _affine(bias, a.mv(b), beta, alpha),
     "mv": lambda a, b: a.mm(b.unsqueeze(1)).squeeze(1),
@@ -221,3 +261,12 @@ BORROWED = {
     *("native_batch_norm_backward", "native_layer_norm_backward", "diagonal_copy", "trace", "vdot", "dist"),
 }
 """Operations whose decomposition in PyTorch has the operation's own gradient. No other is used."""
+
+
+def simplifier(func: Any, name: str) -> Callable[..., Any] | None:
+    """What the recorder runs in place of an operator that the lowering does not take."""
+    if is_primitive(func):
+        return None
+    if name in REWRITES:
+        return lambda *args, **kwargs: REWRITES[name](*arguments(func, args, kwargs))
+    return decomposition(func, borrowed=name in BORROWED)

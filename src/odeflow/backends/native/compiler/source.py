@@ -13,7 +13,7 @@ import torch
 from odeflow.backends.native.compiler.emit import Emitter
 from odeflow.backends.native.compiler.emit_warp import WarpEmitter
 from odeflow.backends.native.compiler.lower import Lowered
-from odeflow.backends.native.compiler.program import Dense
+from odeflow.backends.native.compiler.program import Dense, Lookup, Put, Scalar, is_strided
 from odeflow.control import chatter, controller, first_step, rest, steps, stiffness
 from odeflow.control.norm import smallest_atol
 from odeflow.methods.tableau import Tableau
@@ -54,6 +54,11 @@ def asked_layout() -> str:
     return os.environ.get("ODEFLOW_CUDA_LAYOUT", "")
 
 
+def _needs_one_thread(step: object) -> bool:
+    is_window = isinstance(step, Dense) and not is_strided(step.operands[1].index)
+    return is_window or isinstance(step, Lookup | Put | Scalar)
+
+
 def cuda_holder(field: Lowered) -> Holder:
     """A thread for a tiny field and a warp for a larger one, unless ODEFLOW_CUDA_LAYOUT names one."""
     cells = Emitter(field).cells
@@ -62,6 +67,9 @@ def cuda_holder(field: Lowered) -> Holder:
         Holder.THREAD: cells <= THREAD_CELLS,
         Holder.WARP: cells <= WARP_CELLS and sum(field.widths) <= WARP_WIDTH and weights <= WARP_WEIGHTS,
     }
+    if field.has_branches and (field.rows > 1 or not fits[Holder.THREAD]):
+        raise BackendError("the field branches, and on CUDA each row has its own clock. Use torch.where")
+    fits[Holder.WARP] &= not (field.has_branches or any(map(_needs_one_thread, field.program.steps)))
     asked = asked_layout()
     holders = [holder for holder in fits if not asked or holder.value == asked]
     if not holders:
@@ -95,7 +103,7 @@ def headers() -> dict[str, str]:
 
 def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, holder: Holder = Holder.LANE) -> Source:
     """C++ for the CPU or for CUDA."""
-    emitter = WarpEmitter(field) if holder is Holder.WARP else Emitter(field)
+    emitter = WarpEmitter(field) if holder is Holder.WARP else Emitter(field, holder is Holder.LANE)
     dense = "dense.h" if holder is Holder.LANE else f"{holder.value}_dense.h"
     text = emitter.source(passes is not Passes.FORWARD, passes is Passes.ADJOINT)
     config = [
@@ -103,16 +111,18 @@ def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, holder: Hold
         f"enum Status {{ {', '.join(f'{status.name} = {status.value}' for status in Status)} }};",
         *map(_namespace, [chatter, controller, first_step, rest, steps, stiffness]),
         *_shapes(field, emitter, passes, holder),
-        *_method(tableau, passes),
+        # The quadrature of adjoint.h needs the cells of every stage, so it always evaluates the first.
+        *_method(tableau, tableau.fsal and (passes is not Passes.ADJOINT or field.one_clock)),
     ]
     entry = "cpu.h" if holder is Holder.LANE else "cuda.h"
-    return Source("\n".join(config), f'#pragma once\n#include "{dense}"\n{text}', entry)
+    return Source("\n".join(config), f'#pragma once\n#include "{dense}"\n#include "lookups.h"\n{text}', entry)
 
 
 def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) -> list[str]:
-    """The solver's state is the field's leaves; the adjoint's is those twice, and a sketch (augment.h)."""
+    """The solver's state is the field's leaves; the adjoint's is those twice, and any sketch (augment.h)."""
     is_adjoint = passes is Passes.ADJOINT
-    widths = [*field.widths, *field.widths, 1] if is_adjoint else field.widths
+    sketch = [] if field.one_clock else [1]
+    widths, norm_widths = (x * 2 + sketch if is_adjoint else x for x in (field.widths, field.norm_widths))
     plain_cells = _aligned(sum(field.widths) + 1 if holder is Holder.WARP else emitter.cells)
     cells = _aligned(sum(widths) + 1) + 2 * plain_cells if is_adjoint else plain_cells
     in_lanes = field.rows > 1 and holder is Holder.LANE
@@ -120,8 +130,9 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
         "ROWS_IN_LANES": in_lanes,
         "WARP_PER_ROW": holder is Holder.WARP,
         "REVERSIBLE": passes is not Passes.FORWARD,
-        "REGROUPS": in_lanes and not is_adjoint and cells >= _WORTH_REGROUPING,
+        "REGROUPS": in_lanes and not (is_adjoint or field.one_clock) and cells >= _WORTH_REGROUPING,
         "ADJOINT": is_adjoint,
+        "ONE_CLOCK": field.one_clock,
     }
     return [
         f"typedef {'double' if field.dtype == torch.float64 else 'float'} S;",
@@ -135,31 +146,29 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
             CELLS=cells,
             PLAIN_CELLS=plain_cells,
             WARP_CELLS=_aligned(emitter.cells),
+            BRANCHES=len(field.branches),
             USES_TIME=int(field.time in emitter.read_elsewhere),
             SMALLEST_ATOL=smallest_atol(field.dtype),
         ),
         _table("int OFFSETS[]", np.cumsum([0, *widths])),
-        _table(
-            "int NORM_WIDTHS[]", np.array([*field.norm_widths * 2, 1] if is_adjoint else field.norm_widths)
-        ),
+        _table("int NORM_WIDTHS[]", np.array(norm_widths)),
     ]
 
 
 def array_sizes(field: Lowered) -> dict[str, int]:
     """The lengths of the arrays in job.h."""
-    tensors = field.hoisted.size + field.has_integers
+    tensors = field.hoisted.size + field.takes_notes
     return {"LEAVES": len(field.widths), "TENSORS": tensors or 1, "NUMBERS": len(field.program.numbers) or 1}
 
 
-def _method(tableau: Tableau, passes: Passes) -> list[str]:
+def _method(tableau: Tableau, fsal: bool) -> list[str]:
     return [
         *_constants(
             STAGES=tableau.stages,
             DEGREE=tableau.interpolant.shape[1],
             ERROR_ORDER=tableau.error_order or 0,
             STABILITY_LIMIT=tableau.stability_limit,
-            # The adjoint's quadrature needs the cells of every stage, so it always evaluates the first.
-            FSAL=int(tableau.fsal and passes is not Passes.ADJOINT),
+            FSAL=int(fsal),
         ),
         _table("double A[STAGES][STAGES]", tableau.a),
         _table("double B[STAGES]", tableau.b),

@@ -1,36 +1,12 @@
-// The continuous adjoint: a solve of augment.h's system from the last time back to the first. Its stops are
-// those of Stops.backward.
+// The continuous adjoint with a clock per row: a solve of augment.h's system from the last time back to the first.
 #pragma once
+#include "changes.h"
 #include "stepper.h"
 
 struct Adjoints {
   Sums sums;
   V weighted[FIELD_WIDTH];
 };
-
-// At an output, z is noted and put back on the stored path, and a takes in the cotangent. A jump is undone.
-APART void pass_changes(const Job& job, const Pullback& back, Work& w) {
-  Clocks& c = w.clocks;
-  FOR_LANES(l, c.fresh) {
-    const Long row = w.rows[l], change = job.changes[stop_index(job, LANE(c.segment, l), row)];
-    const bool is_output = change < back.outputs;
-    FOR_LEAVES(leaf)
-      for (int d = 0; change >= 0 && d < width_of(leaf); d++) {
-        const Long at = ((is_output ? change : change - back.outputs) * job.rows + row) * width_of(leaf) + d;
-        const int z = OFFSETS[leaf] + d, a = FIELD_WIDTH + z;
-        if (is_output) {
-          back.rebuilt[leaf][at] = LANE(c.y[z], l);
-          LANE(c.y[z], l) = job.ys[leaf][at];
-          LANE(c.y[a], l) += back.cotangents[leaf][at];
-        } else {
-          LANE(c.y[z], l) += LANE(w.direction, l) * job.deltas[leaf][at];
-          if (back.deltas[leaf]) back.deltas[leaf][at] = -LANE(w.direction, l) * LANE(c.y[a], l);
-        }
-      }
-    LANE(c.segment, l) += 1;
-    enter_segment(job, w, l);
-  }
-}
 
 // Adds an accepted step's share of -∫ aᵀ ∂f/∂θ dt, by the method's own quadrature.
 APART void integrate_parameters(Work& w, Adjoints& g, M on) {
@@ -52,7 +28,7 @@ FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g
   start_clocks(job, w, first_row);
   clear(g.sums.rows);
   while (any(c.running) && !interrupted()) {
-    advance(job, w, false, true);
+    advance(job, w, true, true);
     const M on = w.attempt.accepted & (w.attempt.h != 0);
     if (any(on)) integrate_parameters(w, g, on);
     pass_changes(job, back, w);
@@ -60,9 +36,7 @@ FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g
   for (int l = 0; l < L && first_row + l < job.rows; l++) {
     const Long row = first_row + l;
     report_row(job, w, l);
-    FOR_LEAVES(leaf)
-      for (int d = 0; back.y0[leaf] && d < width_of(leaf); d++)
-        back.y0[leaf][row * width_of(leaf) + d] = LANE(c.y[FIELD_WIDTH + OFFSETS[leaf] + d], l);
+    store_adjoint(back, w, l);
     back.evaluations[row] = LANE(c.evaluations, l);
     store_row(g.sums, back.tensors, l, row, job.rows);
   }

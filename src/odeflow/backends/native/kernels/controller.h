@@ -4,8 +4,8 @@
 
 FN V error_scale(const Job& job, int d, V y0, V y1) {
   const bool is_adjoint = ADJOINT && d >= FIELD_WIDTH;
-  const double rtol = is_adjoint ? job.adjoint_rtol : job.rtol;
-  const double atol = !is_adjoint ? job.atol : d < 2 * FIELD_WIDTH ? job.adjoint_atol : job.sketch_atol;
+  const double rtol = is_adjoint ? job.adjoint_rtol : job.rtol[leaf_of(d)];
+  const double atol = !is_adjoint ? job.atol[leaf_of(d)] : d < 2 * FIELD_WIDTH ? job.adjoint_atol : job.gradient_atol;
   return S(atol > SMALLEST_ATOL ? atol : SMALLEST_ATOL) + S(rtol) * m::at_least(m::abs(y1), m::abs(y0));
 }
 
@@ -26,33 +26,41 @@ template <class Entry> FN V mean_square(Entry entry) {
   return worst;
 }
 
-// For the clocks that have no size yet.
-APART void choose_first_step(const Job& job, Work& w) {
+FN V finite_root(V squared) { return m::finite(squared) ? m::sqrt(squared) : splat(1e30f); }
+
+FN V first_guess(V state, V speed, V span) {
   using namespace first_step;
-  Clocks& c = w.clocks;
-  V *y = spare_cells(w), *slope = w.scratch[0];
-  const auto size_of = [&](const V* x) {
-    const V size = m::sqrt(mean_square([&](int d) { return x[d] / error_scale(job, d, c.y[d], c.y[d]); }));
-    return m::finite(size) ? size : splat(1e30f);
-  };
-  const V state = size_of(c.y), speed = size_of(c.slope);
-  V guess = (state < S(NEGLIGIBLE)) | (speed < S(NEGLIGIBLE)) ? splat(FALLBACK) : S(SHARE) * state / speed;
-  guess = m::at_least(guess, S(LEAST_OF_SPAN) * w.span);
-  const V ahead = m::at_most(guess, w.span);
-  FOR_ENTRIES(d) y[d] = c.y[d] + w.direction * ahead * c.slope[d];
-  probe(w, ahead, slope, c.running & (c.size == 0));
-  FOR_ENTRIES(d) slope[d] -= c.slope[d];
-  const V change = m::at_most(m::at_least(speed, size_of(slope) / m::at_least(ahead, splat(1e-30f))), splat(1e30f));
-  const V size = m::exp(m::rough_log(S(SHARE) / change) * (S(1) / (ERROR_ORDER + 1)));
-  const V first = m::at_most(S(1 / SHARE) * guess, change <= S(FLAT) ? m::at_least(S(CAUTION) * guess, splat(FALLBACK)) : size);
-  c.size = c.size == 0 ? first : c.size;
+  const V guess = (state < S(NEGLIGIBLE)) | (speed < S(NEGLIGIBLE)) ? splat(FALLBACK) : S(SHARE) * state / speed;
+  return m::at_least(guess, S(LEAST_OF_SPAN) * span);
 }
 
-struct Interval {
-  T end;
-  V size, smallest;
-  M lands;
-};
+// Leaves in scratch[0] how the slope changes over an Euler step.
+FN void probe_euler(Work& w, V ahead, M counted) {
+  const Clocks& c = w.clocks;
+  FOR_ENTRIES(d) spare_cells(w)[d] = c.y[d] + w.direction * ahead * c.slope[d];
+  probe(w, ahead, w.scratch[0], counted);
+  FOR_ENTRIES(d) w.scratch[0][d] -= c.slope[d];
+}
+
+FN V first_size(V speed, V difference, V guess, V ahead) {
+  using namespace first_step;
+  const V change = m::at_most(m::at_least(speed, difference / m::at_least(ahead, splat(1e-30f))), splat(1e30f));
+  const V size = m::exp(m::rough_log(S(SHARE) / change) * (S(1) / (ERROR_ORDER + 1)));
+  return m::at_most(S(1 / SHARE) * guess, change <= S(FLAT) ? m::at_least(S(CAUTION) * guess, splat(FALLBACK)) : size);
+}
+
+#if !ONE_CLOCK
+// For the clocks that have no size yet.
+APART void choose_first_step(const Job& job, Work& w) {
+  Clocks& c = w.clocks;
+  const auto size_of = [&](const V* x) {
+    return finite_root(mean_square([&](int d) { return x[d] / error_scale(job, d, c.y[d], c.y[d]); }));
+  };
+  const V speed = size_of(c.slope), guess = first_guess(size_of(c.y), speed, w.span), ahead = m::at_most(guess, w.span);
+  probe_euler(w, ahead, c.running & (c.size == 0));
+  c.size = c.size == 0 ? first_size(speed, size_of(w.scratch[0]), guess, ahead) : c.size;
+}
+#endif
 
 FN Interval next_interval(const Job& job, const Work& w, V longest) {
   using namespace steps;

@@ -45,6 +45,7 @@ extern "C" __global__ void __launch_bounds__(WARP)
   Adjoints& g = own<ReverseWork>(scratch).g;
   prepare(w.inputs, job.tensors, job.numbers);
   clear(g.sums);
+  g.sums.gradients = back.tensors;
   FOR_OWN_ROWS(row) reverse_block(job, back, w, g, row, [] { return false; });
   flush(g.sums, back.tensors);
 }

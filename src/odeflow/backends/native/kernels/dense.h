@@ -92,7 +92,8 @@ template <int N, int K> struct Outer {
 };
 
 #else
-// With one row, vectors run along the results. That needs a copy of W whose columns are contiguous.
+// With one row, a call may take COUNT vectors x, which lie XM apart; their results follow each other.
+// SIMD vectors run along the results. That needs a copy of W whose columns are contiguous.
 template <int N, int K> struct Columns {
   static constexpr int PACKS = (N + PACK - 1) / PACK, R = PACKS < 8 ? PACKS : 8, STRIPS = (PACKS + R - 1) / R;
   // With few packs, several partial sums hide the latency of the additions.
@@ -121,6 +122,31 @@ template <int N, int K> struct Columns {
       for (int n = 0; n < size; n++) out[(first + n) * OS] = ADD ? out[(first + n) * OS] + results[n] : results[n];
     }
   }
+
+  // Each pack of weights that is loaded serves ROWS vectors.
+  static constexpr int WIDE = R % 3 == 0 ? 3 : R % 2 == 0 ? 2 : 1, ROWS = WIDE == 1 ? 8 : 12 / WIDE;
+
+  template <int XS, int XM, int OS, int OM, bool ADD> FN void tile(const S* __restrict x, S* __restrict out) const {
+    for (int pack = 0; pack < PACKS; pack += WIDE) {
+      Pack sums[ROWS][WIDE] = {};
+      for (int k = 0; k < K; k++)
+        UNROLL for (int m = 0; m < ROWS; m++)
+          UNROLL for (int r = 0; r < WIDE; r++) sums[m][r] += x[m * XM + k * XS] * packs[pack / R][k][pack % R + r];
+      Pack results[ROWS][WIDE];
+      UNROLL for (int m = 0; m < ROWS; m++)
+        UNROLL for (int r = 0; r < WIDE; r++) results[m][r] = sums[m][r];
+      const int size = N % (WIDE * PACK) == 0 || N - pack * PACK > WIDE * PACK ? WIDE * PACK : N - pack * PACK;
+      for (int m = 0; m < ROWS; m++) {
+        S* line = out + m * OM + pack * PACK * OS;
+        for (int n = 0; n < size; n++) line[n * OS] = ((const S*)results[m])[n] + (ADD ? line[n * OS] : S(-0.));
+      }
+    }
+  }
+
+  template <int COUNT, int XS, int XM, int OS, int OM, bool ADD> APART void many(const S* x, S* out) const {
+    for (int m = 0; m + ROWS <= COUNT; m += ROWS) tile<XS, XM, OS, OM, ADD>(x + m * XM, out + m * OM);
+    for (int m = COUNT / ROWS * ROWS; m < COUNT; m++) times<XS, OS, ADD>(x + m * XM, out + m * OM);
+  }
 };
 
 template <int N, int K, int WN, int WK> struct Matrix {
@@ -130,8 +156,14 @@ template <int N, int K, int WN, int WK> struct Matrix {
     forward.fill(w, WN, WK);
     if (REVERSIBLE) backward.fill(w, WK, WN);
   }
-  template <int XS> FN void apply(const S* x, S* out) const { forward.template times<XS, 1, false>(x, out); }
-  template <int XS> FN void pull(const S* g, S* gx) const { backward.template times<1, XS, true>(g, gx); }
+  template <int XS, int COUNT = 1, int XM = 0> FN void apply(const S* x, S* out) const {
+    if constexpr (COUNT > 1) forward.template many<COUNT, XS, XM, 1, N, false>(x, out);
+    else forward.template times<XS, 1, false>(x, out);
+  }
+  template <int XS, int COUNT = 1, int XM = 0> FN void pull(const S* g, S* gx) const {
+    if constexpr (COUNT > 1) backward.template many<COUNT, 1, N, XS, XM, true>(g, gx);
+    else backward.template times<1, XS, true>(g, gx);
+  }
 };
 
 template <int N, int K> struct Outer {
@@ -139,12 +171,22 @@ template <int N, int K> struct Outer {
   static constexpr int ALONG = ALONG_K ? K : N, ACROSS = ALONG_K ? N : K, PACKS = (ALONG + PACK - 1) / PACK;
   Pack sums[ACROSS][PACKS];
 
-  // A single row is only ever pulled back when it is on.
-  template <int XS> FN void add(const S* __restrict g, const S* __restrict x, M) {
-    Pack along[PACKS] = {};
-    for (int j = 0; j < ALONG; j++) ((S*)along)[j] = ALONG_K ? x[j * XS] : g[j];
+  template <int XS, int ROWS, int XM> FN void add_some(const S* __restrict g, const S* __restrict x) {
+    Pack along[ROWS][PACKS] = {};
+    for (int m = 0; m < ROWS; m++)
+      for (int j = 0; j < ALONG; j++) ((S*)along[m])[j] = ALONG_K ? x[m * XM + j * XS] : g[m * N + j];
     for (int i = 0; i < ACROSS; i++)
-      UNROLL_BY_4 for (int j = 0; j < PACKS; j++) sums[i][j] += (ALONG_K ? g[i] : x[i * XS]) * along[j];
+      UNROLL_BY_4 for (int j = 0; j < PACKS; j++) {
+        Pack sum = sums[i][j];
+        UNROLL for (int m = 0; m < ROWS; m++) sum += (ALONG_K ? g[m * N + i] : x[m * XM + i * XS]) * along[m][j];
+        sums[i][j] = sum;
+      }
+  }
+
+  // A single row is only ever pulled back when it is on.
+  template <int XS, int COUNT = 1, int XM = 0> FN void add(const S* g, const S* x, M) {
+    for (int m = 0; m + 4 <= COUNT; m += 4) add_some<XS, 4, XM>(g + m * N, x + m * XM);
+    for (int m = COUNT / 4 * 4; m < COUNT; m++) add_some<XS, 1, XM>(g + m * N, x + m * XM);
   }
 
   template <int WN, int WK> FN void flush(S* gradient) const {

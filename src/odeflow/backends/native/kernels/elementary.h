@@ -32,12 +32,6 @@ constexpr S EPSILON = S(1) / (I(1) << MANTISSA), TINY = DOUBLE ? S(2.22507385850
 FN V abs(V x) { return bits_as<V>(bits_as<M>(x) & MAGNITUDE); }
 FN M finite(V x) { return abs(x) < S(INF); }
 
-// Returns x, and raises the flag if it lies outside the bounds.
-FN V within(V x, V low, V high, const S* flag) {
-  if (lanes_of((x < low) | (x > high))) *(volatile S*)flag = 1;
-  return x;
-}
-
 #ifdef __CUDACC__
 #define LIBRARY(name, ...) ::name(__VA_ARGS__)
 #else

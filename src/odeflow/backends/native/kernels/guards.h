@@ -3,7 +3,7 @@
 #include "controller.h"
 
 FN V nudge_size(const Job& job, V y, int d) {
-  const double turns = d * stiffness::GOLDEN, golden = turns - Long(turns) + 0.5, smallness = job.atol / job.rtol;
+  const double turns = d * stiffness::GOLDEN, golden = turns - Long(turns) + 0.5, smallness = job.atol[leaf_of(d)] / job.rtol[leaf_of(d)];
   const S floor = S(smallness < stiffness::SMALLEST_NUDGE ? stiffness::SMALLEST_NUDGE : smallness < 1 ? smallness : 1);
   return S(DOUBLE ? 1.4901161e-8 : 3.4526698e-4) * (m::abs(y) + floor) * S(golden);
 }
@@ -34,8 +34,14 @@ APART V growth_rate(const Job& job, Work& w, M wanted, bool resting, V harmless)
   return rate;
 }
 
+FN M is_watched(const Clocks& c) {
+  M watched = c.fresh;
+  for (const M& bits : c.resting) watched |= bits != 0;
+  return watched;
+}
+
 // The longest step that the sensitivity of entries at rest allows.
-APART V watch_resting(const Job& job, Work& w) {
+APART Rest watch_resting(const Job& job, Work& w) {
   Clocks& c = w.clocks;
   M some = M(), awake = M();
   for (int d = 0; d < WIDTH; d++) {
@@ -45,11 +51,10 @@ APART V watch_resting(const Job& job, Work& w) {
     some |= resting;
     awake |= unless(resting);
   }
-  if (!any(some)) return splat(INF);
+  if (!any(some)) return {splat(INF), awake};
   const V reach = splat(S(job.rest_reach));
   // There is no need for a better estimate of a bound that does not bind.
-  const V longest = reach / growth_rate(job, w, some, true, reach / c.size);
-  return awake ? longest : m::at_most(longest, w.span / S(rest::FEWEST_STEPS));
+  return {reach / growth_rate(job, w, some, true, reach / c.size), awake};
 }
 
 // The largest entry(d), in tolerances.
@@ -107,16 +112,17 @@ APART void stop_if_stalled(const Job& job, Work& w, M checked) {
   c.next_check += count(checked) * stiffness::CHECK_EVERY;
   const V mean_size = c.covered / S(stiffness::CHECK_EVERY), size = m::at_most(c.size, splat(S(job.max_step)));
   c.covered = only(unless(checked), c.covered);
-  const V too_short = narrow(w.end - c.position) / S(stiffness::PATIENCE * job.max_steps);
+  const V remaining = narrow(w.end - c.position), too_short = remaining / S(job.stiff_steps);
   const M slow = checked & (m::at_most(size, mean_size) < too_short);
   if (!any(slow)) return;
   const M chattering = chatters(job, w, slow, m::at_least(size, mean_size));
-  fail(c, chattering & (mean_size < too_short), CHATTER);
+  fail(c, chattering & (mean_size * S(job.chatter_steps) < remaining), CHATTER);
   const M suspect = slow & unless(chattering);
   const M at_the_limit = size * growth_rate(job, w, suspect, false, V()) > S(stiffness::NEAR_THE_LIMIT * STABILITY_LIMIT);
   fail(c, suspect & at_the_limit & (size < too_short), STIFF);
 }
 
+#if !ONE_CLOCK
 // Runs the checks between steps, and returns the longest step that they allow.
 FN V guard(const Job& job, Work& w) {
   Clocks& c = w.clocks;
@@ -125,10 +131,8 @@ FN V guard(const Job& job, Work& w) {
   if (any(c.running & (c.size == 0))) choose_first_step(job, w);
   const M checked = c.running & (c.accepted + c.rejected >= c.next_check);
   if (any(checked)) stop_if_stalled(job, w, checked);
-  if constexpr (REVERSIBLE) {
-    M watched = c.fresh;
-    for (const M& bits : c.resting) watched |= bits != 0;
-    if (job.tape && any(watched)) return watch_resting(job, w);
-  }
-  return splat(INF);
+  if (!REVERSIBLE || !job.tape || !any(is_watched(c))) return splat(INF);
+  const Rest rest = watch_resting(job, w);
+  return rest.awake ? rest.longest : m::at_most(rest.longest, w.span / S(rest::FEWEST_STEPS));
 }
+#endif

@@ -9,11 +9,20 @@ struct Job {
   Long stop_columns;
   Long max_steps;
   Long budget;                // the most checkpoints
-  double rtol;
-  double atol;
-  double adjoint_rtol;        // of a, and of the sketch of the parameters' gradient
+  Long rows_per_norm;         // on one clock, how many rows make up one of the state's leading dimension
+  Long most_steps;            // how many there is room for in `steps`
+  Long nudges_stops;          // whether the field is called just inside each stop
+  Long nudges_ends;           // and just inside the ends
+  Long steps_per_output;      // on one clock, the most attempts from one output to the next
+  Long is_lenient;            // whether stiffness is only reported
+  double stiff_steps;         // from here to row_allowance, as in Options
+  double chatter_steps;
+  double row_allowance;
+  double rtol[LEAVES];
+  double atol[LEAVES];
+  double adjoint_rtol;        // of a, and of the parameters' gradient or its sketch
   double adjoint_atol;
-  double sketch_atol;
+  double gradient_atol;
   double step_size;           // zero under error control
   double time_rounding;
   double proportional;        // from here to max_step, the fields of Controller
@@ -30,11 +39,13 @@ struct Job {
   const double* stops;        // [segments, stop_columns], the positions of Stops; null for the end alone
   const Long* changes;        // [segments, stop_columns]
   const Long* last;           // [stop_columns]
-  Long* report;               // [4, rows]: status, accepted, rejected, evaluations
-  double* reached;            // [rows]
+  Long* report;               // [members, clocks], the Report of job.py
+  double* reached;            // [clocks], within the report
+  double* steps;              // on one clock with a tape, the position at which each step ends
   char* tape;                 // null if there is to be no reverse pass
   const S* y0[LEAVES];        // [rows, width]
-  S* ys[LEAVES];              // [outputs, rows, width]; the adjoint reads those of the forward solve
+  S* ys[LEAVES];              // [outputs, rows, width]
+  S* ends[LEAVES];            // [3, rows, width] or null: y at the last stage; the last step's start, and h·slope
   const S* deltas[LEAVES];    // [jumps, rows, width]
   const S* tensors[TENSORS];  // what the field reads
   double numbers[NUMBERS];
@@ -42,12 +53,12 @@ struct Job {
 
 // The cotangents of a pass back, and where it puts the gradients. Those start at zero, and may be null.
 struct Pullback {
-  Long outputs;                 // those of the forward solve
+  Long sizes[TENSORS];          // the entries of each gradient in `tensors`
   Long* evaluations;            // [rows]
   double* times;                // [outputs, rows]
   double* stops;                // [segments, rows]; given whenever `times` is
   const S* cotangents[LEAVES];  // [outputs, rows, width]
-  S* rebuilt[LEAVES];           // likewise: the adjoint's z on reaching each output
+  const S* stored[LEAVES];      // likewise: for the adjoint, the forward solve's outputs
   S* y0[LEAVES];
   S* deltas[LEAVES];
   S* tensors[TENSORS];

@@ -2,6 +2,13 @@
 #pragma once
 #include "timeline.h"
 
+// On one clock several loops share the parts of a step. Otherwise there is one, in which they are inlined.
+#if ONE_CLOCK
+#define STEP_PART APART
+#else
+#define STEP_PART FN
+#endif
+
 // Σⱼ weights[j] k[j][d] over the first `stages`; the zeros among the weights cost nothing.
 FN V combine(const double (&weights)[STAGES], int stages, const V (&k)[STAGES][WIDTH], int d) {
   V sum = -V();
@@ -22,22 +29,39 @@ FN void fit_polynomial(Work& w) {
     }
 }
 
+// A step that is to be tried.
+struct Interval {
+  T end;
+  V size, smallest;
+  M lands;
+};
+
+// Stage s, or with s = STAGES one of a probe.
+FN void evaluate(Work& w, int s, V* cells, V* k) {
+#if ADJOINT && ONE_CLOCK
+  field(w.inputs, cells, k, w.stages[s], w.clocks.running, w.all_rows);
+#else
+  field(w.inputs, cells, k);
+#endif
+}
+
 // Evaluates the first stage wherever the last step did not leave it behind.
-FN void restart(Work& w) {
+STEP_PART void restart(Work& w) {
   Clocks& c = w.clocks;
   Attempt& a = w.attempt;
   a.restarted = FSAL ? c.fresh & c.running : c.running;
   if (!any(a.restarted)) return;
   FOR_ENTRIES(d) w.cells[0][d] = c.y[d];
-  w.cells[0][TIME] = field_time(w, V());
-  field(w.inputs, w.cells[0], a.k[0]);
+  w.cells[0][TIME] = field_time(w, T());
+  evaluate(w, 0, w.cells[0], a.k[0]);
   FOR_ENTRIES(d) c.slope[d] = a.restarted ? a.k[0][d] : c.slope[d];
   c.evaluations += count(a.restarted);
 }
 
-FN void evaluate_stages(Work& w, V size, bool keep) {
+STEP_PART void evaluate_stages(Work& w, const Interval& step, bool keep) {
   Attempt& a = w.attempt;
-  a.h = size * w.direction;
+  const T length = choose(w.clocks.running, step.end - w.clocks.position, T());
+  a.h = step.size * w.direction;
   FOR_ENTRIES(d) {
     a.y[d] = w.clocks.y[d];
     a.k[0][d] = w.clocks.slope[d];
@@ -48,8 +72,8 @@ FN void evaluate_stages(Work& w, V size, bool keep) {
       cells[d] = a.y[d] + a.h * combine(A[s], s, a.k, d);
       if (FSAL && s == STAGES - 1) a.end[d] = cells[d];
     }
-    cells[TIME] = field_time(w, S(C[s]) * size);
-    field(w.inputs, cells, a.k[s]);
+    cells[TIME] = field_time(w, C[s] * length);
+    evaluate(w, s, cells, a.k[s]);
   }
   if (!FSAL) FOR_ENTRIES(d) a.end[d] = a.y[d] + a.h * combine(B, STAGES, a.k, d);
   w.clocks.evaluations += count(w.clocks.running) * (STAGES - 1);
@@ -60,7 +84,7 @@ FN V* spare_cells(Work& w) { return w.cells[REVERSIBLE ? STAGES : 0]; }
 
 // Evaluates the field at the y in the spare cells.
 APART void probe(Work& w, V ahead, V* slope, M counted) {
-  spare_cells(w)[TIME] = field_time(w, ahead);
-  field(w.inputs, spare_cells(w), slope);
+  spare_cells(w)[TIME] = field_time(w, widen(ahead));
+  evaluate(w, STAGES, spare_cells(w), slope);
   w.clocks.evaluations += count(counted);
 }

@@ -2,7 +2,12 @@
 // Step sizes are constants, so the steps of a segment move with its start, and the landing step absorbs
 // the difference from its end.
 #pragma once
+#include "config.h"
+#if ONE_CLOCK
+#include "lockstep.h"
+#else
 #include "stepper.h"
+#endif
 
 struct Adjoints {
   Sums sums;
@@ -176,7 +181,7 @@ FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g
   M evaluations = M();
   const auto repeat = [&](bool keep) {
     evaluations -= w.clocks.evaluations;
-    advance(job, w, false, keep);
+    repeat_step(job, w, keep);
     evaluations += w.clocks.evaluations;
   };
   // A tape that held every attempt is left as it is; any other keeps at least its first checkpoint.

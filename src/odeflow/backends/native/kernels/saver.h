@@ -53,11 +53,14 @@ FN void report_row(const Job& job, const Work& w, int l) {
   job.reached[row] = LANE(c.position, l) * LANE(w.direction, l);
 }
 
-// Reports on lane l's row, and fills the outputs that it did not reach.
-FN void finish_row(const Job& job, const Work& w, int l) {
-  report_row(job, w, l);
+FN void fill_unreached(const Job& job, const Work& w, int l) {
   for (Long output = LANE(w.clocks.saved, l); output < job.outputs; output++)
     FOR_LEAVES(leaf)
       for (int d = 0; d < width_of(leaf); d++)
         job.ys[leaf][(output * job.rows + w.rows[l]) * width_of(leaf) + d] = S(NOT_A_NUMBER);
+}
+
+FN void finish_row(const Job& job, const Work& w, int l) {
+  report_row(job, w, l);
+  fill_unreached(job, w, l);
 }

@@ -30,6 +30,12 @@ struct Attempt {
   M accepted, lands, restarted;
 };
 
+// What the entries at rest allow, and whether a row has any others.
+struct Rest {
+  V longest;
+  M awake;
+};
+
 struct Work {
   Inputs inputs;
   Clocks clocks;
@@ -41,13 +47,28 @@ struct Work {
   Long rows[L];  // lanes past the batch's end repeat its last row, and never run
   alignas(L == 1 ? 64 : sizeof(V)) S row[DEGREE + 1][WIDTH];
   // The field's t, its y, and all that it computes. The reverse pass keeps them for every stage.
+#if ONE_CLOCK
+  V (*cells)[CELLS];  // those of the thread, which takes many blocks in turn
+  Rest rest;
+#else
   alignas(L == 1 ? 64 : sizeof(V)) V cells[REVERSIBLE ? STAGES + 1 : 1][CELLS];
+#endif
+#if ONE_CLOCK && ADJOINT
+  Stage* stages;
+  Long all_rows;
+#endif
 };
 
 #define FOR_ENTRIES(d) UNROLL_BY_4 for (int d = 0; d < WIDTH; d++)
 #define FOR_LEAVES(leaf) UNROLL for (int leaf = 0; leaf < LEAVES; leaf++)
 
 FN int width_of(int leaf) { return OFFSETS[leaf + 1] - OFFSETS[leaf]; }
+
+FN int leaf_of(int d) {
+  int leaf = 0;
+  UNROLL for (int next = 1; next < LEAVES; next++) leaf += d >= OFFSETS[next];
+  return leaf;
+}
 
 FN void fail(Clocks& c, M failed, Status status) {
   c.status = failed ? M() + I(status) : c.status;

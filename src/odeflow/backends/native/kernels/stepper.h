@@ -4,30 +4,17 @@
 #include "saver.h"
 #include "tape.h"
 
-// Tries a step on every running clock. `write` saves the outputs; `keep` keeps each stage's cells.
-APART void advance(const Job& job, Work& w, bool write, bool keep) {
+// Moves the clocks that have accepted the attempt. `write` saves their outputs.
+STEP_PART void commit(const Job& job, Work& w, const Interval& interval, bool write) {
   Clocks& c = w.clocks;
   Attempt& a = w.attempt;
-  restart(w);
-  const Interval interval = next_interval(job, w, guard(job, w));
-  evaluate_stages(w, interval.size, keep);
   c.attempts++;
-
-  V broken = V();
-  FOR_ENTRIES(d) broken += a.end[d] * S(0);
-  if (job.step_size > 0) {
-    fail(c, c.running & (broken != 0), NOT_FINITE);
-    a.accepted = c.running;
-  } else {
-    const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, d, a.y[d], a.end[d]); };
-    a.accepted = judge(job, c, interval, mean_square(scaled) + broken);
-  }
   a.lands = a.accepted & interval.lands;
   const M finished = a.lands & c.finishing, stopped = a.lands & unless(c.finishing);
 
   // An output on a stop is left to the next step, which starts after the jump; going backward, it is not.
   const M due = a.accepted & (narrow(c.due - interval.end) <= 0);
-  if (any(due)) save_block(job, w, interval.end, due, finished | (w.direction < 0), write);
+  if (any(due)) save_block(job, w, interval.end, due, ADJOINT ? due : finished | (w.direction < 0), write);
   FOR_ENTRIES(d) {
     c.y[d] = a.accepted ? a.end[d] : a.y[d];
     if (FSAL) c.slope[d] = a.accepted ? a.k[STAGES - 1][d] : a.k[0][d];
@@ -39,6 +26,37 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
   c.fresh = stopped;
   if (!ADJOINT && any(stopped)) pass_stops(job, w, stopped);
 }
+
+#if ONE_CLOCK
+// Leaves the attempt's errors in scratch[0], in tolerances: NaN where it is not finite, and zero on fixed steps.
+APART void scale_errors(const Job& job, Work& w) {
+  const Attempt& a = w.attempt;
+  V* __restrict errors = w.scratch[0];
+  FOR_ENTRIES(d) errors[d] = a.end[d] * S(0);
+  if (job.step_size == 0)
+    FOR_ENTRIES(d) errors[d] += a.h * combine(E, STAGES, a.k, d) / error_scale(job, d, a.y[d], a.end[d]);
+}
+#else
+// Tries a step on every running clock. `keep` keeps each stage's cells.
+APART void advance(const Job& job, Work& w, bool write, bool keep) {
+  Clocks& c = w.clocks;
+  Attempt& a = w.attempt;
+  restart(w);
+  const Interval interval = next_interval(job, w, guard(job, w));
+  evaluate_stages(w, interval, keep);
+  V broken = V();
+  FOR_ENTRIES(d) broken += a.end[d] * S(0);
+  if (job.step_size > 0) {
+    fail(c, c.running & (broken != 0), NOT_FINITE);
+    a.accepted = c.running;
+  } else {
+    const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, d, a.y[d], a.end[d]); };
+    a.accepted = judge(job, c, interval, mean_square(scaled) + broken);
+  }
+  commit(job, w, interval, write);
+}
+
+FN void repeat_step(const Job& job, Work& w, bool keep) { advance(job, w, false, keep); }
 
 // Solves the rows from `first_row` on. `interrupted()` is asked before every attempt.
 template <class Interrupted> FN void solve_block(const Job& job, Work& w, Long first_row, Interrupted interrupted) {
@@ -55,3 +73,4 @@ template <class Interrupted> FN void solve_block(const Job& job, Work& w, Long f
   if (taped) ONCE(tape.header->length = w.clocks.attempts);
   for (int l = 0; l < L && first_row + l < job.rows; l++) finish_row(job, w, l);
 }
+#endif

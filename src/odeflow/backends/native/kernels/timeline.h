@@ -24,7 +24,9 @@ FN void enter_segment(const Job& job, Work& w, int l) {
   const bool finishing = !job.stops || segment == job.last[stop_index(job, 0, row)];
   const double stop = finishing ? LANE(w.end, l) : job.stops[stop_index(job, segment, row)];
   const S start = S(LANE(c.position, l));
-  const S low = segment ? nudged(start, 1) : start, high = finishing ? S(stop) : nudged(S(stop), -1);
+  const bool after_jump = segment ? job.nudges_stops : job.nudges_ends;
+  const bool before_jump = finishing ? job.nudges_ends : job.nudges_stops;
+  const S low = after_jump ? nudged(start, 1) : start, high = before_jump ? nudged(S(stop), -1) : S(stop);
   LANE(c.stop, l) = stop;
   LANE(c.low, l) = low > high ? S(stop) : low;
   LANE(c.high, l) = low > high ? S(stop) : high;
@@ -67,10 +69,11 @@ APART void start_clocks(const Job& job, Work& w, Long first_row) {
 }
 
 // The field's t, that far ahead of the clocks.
-FN V field_time(const Work& w, V ahead) {
+FN V field_time(const Work& w, T ahead) {
   if (!USES_TIME) return V();
   const Clocks& c = w.clocks;
-  return w.direction * m::at_most(m::at_least(narrow(c.position + widen(ahead)), c.low), c.high);
+  const V t = w.direction * m::at_most(m::at_least(narrow(c.position + ahead), c.low), c.high);
+  return ONE_CLOCK ? splat(LANE(t, 0)) : t;  // Idle lanes must take the same branches as the others.
 }
 
 // Takes the clocks that have landed on a stop through its jump, into the next segment.

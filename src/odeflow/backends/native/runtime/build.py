@@ -9,16 +9,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 from odeflow.problem.errors import BackendError
-from odeflow.torch_private.capture import extension_path
+from odeflow.torch_private.dispatch import extension_path
 
 _FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-w"]
 # None of these gives up NaN, infinity or the order of a sum, as -ffast-math would.
 _FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
+
+SILENT_SECONDS = 1.8
 
 
 def cache_directory() -> Path:
@@ -84,18 +88,41 @@ def _compiler(name: str) -> tuple[list[str], str]:
     return (command, "\n".join(sorted(asked.stdout.splitlines()))) if asked.returncode == 0 else ([], "")
 
 
+def missing_compiler(compiler: str | None = None) -> str | None:
+    """Says so, if there is none that works."""
+    compiler = compiler or compiler_name()
+    if _compiler(compiler)[0] and os.name == "posix":
+        return None
+    return (
+        f"there is no working C++ compiler ({compiler}). Install g++ or clang++ on Linux or macOS, "
+        "or name one in CXX"
+    )
+
+
 def compile_command(compiler: str, vectorise: bool) -> tuple[list[str], str]:
     """The compiler with its flags, and what identifies it. `vectorise` turns on its own vectoriser."""
+    if missing_compiler(compiler):
+        raise BackendError(missing_compiler(compiler))
     command, macros = _compiler(compiler)
-    if not command or os.name != "posix":
-        raise BackendError(
-            f"there is no working C++ compiler ({compiler}). Install g++ or clang++ on Linux or macOS, "
-            "or name one in CXX"
-        )
     flags = ["-mprefer-vector-width=512"] if "__AVX512DQ__" in macros else []
     if vectorise and "__clang__" not in macros:
         flags += ["-ftree-vectorize", "-fvect-cost-model=dynamic"]
     return [*command, *flags], macros
+
+
+@contextmanager
+def _announced() -> Iterator[None]:
+    """Says what is going on, if it takes long."""
+    message = (
+        f"odeflow is compiling a kernel for this field, and will keep it in {cache_directory()}. "
+        'To run without one, pass backend="eager" or set ODEFLOW_COMPILE=0.'
+    )
+    timer = threading.Timer(SILENT_SECONDS, print, [message], {"file": sys.stderr})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def load_library(files: Mapping[str, str], entry: str, compiler: str, vectorise: bool) -> ctypes.PyDLL:
@@ -106,7 +133,8 @@ def load_library(files: Mapping[str, str], entry: str, compiler: str, vectorise:
         for name, text in files.items():
             path.with_name(name).write_text(text, encoding="utf-8")
         line = [*command, "-shared", "-o", str(path), "-xc++", str(path.with_name(entry))]
-        done = subprocess.run(line, capture_output=True)
+        with _announced():
+            done = subprocess.run(line, capture_output=True)
         if done.returncode:
             lines = done.stderr.decode(errors="replace").splitlines()
             first = next((line for line in lines if "error" in line), f"exit status {done.returncode}")

@@ -1,8 +1,9 @@
 """Fills the structures of kernels/job.h, whose declarations are their only schema."""
 
 import re
+from collections.abc import Sequence
 from struct import Struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,9 @@ from odeflow.problem.schedule import Stops
 
 EPSILON = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 
+_MOST_STEPS = 2**31 - 2
 _MEMBER = re.compile(r"^  (?:const )?(\w+\*?) (\w+)(?:\[(\w+)\])?;", re.MULTILINE)
+_PLAIN = (float, int, type(None))
 _FORMATS = {"Long": "q", "double": "d"}
 
 
@@ -34,7 +37,7 @@ def packed(name: str, field: Lowered, arrays: dict[str, Any], numbers: dict[str,
     """The structure of that name, with zeros for what is not given. It is valid while `arrays` live.
 
     Args:
-        arrays: Contiguous tensors, or lists of them in which None is null, or of floats.
+        arrays: Contiguous tensors or NumPy arrays; or lists of tensors, in which None is null, or of numbers.
     """
     if name not in field.schemas:
         field.schemas[name] = _schema(name, field)
@@ -44,10 +47,34 @@ def packed(name: str, field: Lowered, arrays: dict[str, Any], numbers: dict[str,
         values[places[member]] = number
     for member, array in arrays.items():
         place = places[member]
-        for x in array if type(array) is list else (array,):
-            values[place] = 0 if x is None else x if type(x) is float else x.data_ptr()
-            place += 1
+        if type(array) is list:
+            values[place : place + len(array)] = [x.data_ptr() if type(x) not in _PLAIN else x or 0 for x in array]
+        else:
+            values[place] = array.__array_interface__["data"][0] if type(array) is np.ndarray else array.data_ptr()
     return form.pack(*values)
+
+
+class Report(NamedTuple):
+    """What a kernel says of each clock. From `culprit` on, only a kernel for one clock fills them in.
+
+    Attributes:
+        shortfall: How far before the end the last stage was.
+    """
+
+    status: np.ndarray
+    accepted: np.ndarray
+    rejected: np.ndarray
+    evaluations: np.ndarray
+    reached: np.ndarray
+    culprit: np.ndarray
+    is_stiff: np.ndarray
+    shortfall: np.ndarray
+
+    def as_one_clock(self) -> "Report":
+        """That of a row that has failed, or else of the busiest."""
+        row = int(self.status.argmax() if self.status.any() else self.evaluations.argmax())
+        one = Report(*(member[row : row + 1] for member in self))
+        return one if len(self.status) == 1 else one._replace(culprit=np.array([row]))
 
 
 class Job:
@@ -56,9 +83,6 @@ class Job:
     Args:
         arrays: Members of the structure, on the kernel's device and of the state's type.
         numbers: Its scalar members, beside those that `options` gives.
-
-    Attributes:
-        report: `[5, rows]` of int64: status, accepted, rejected, evaluations, and the last time's bits.
     """
 
     def __init__(
@@ -70,31 +94,49 @@ class Job:
         arrays: dict[str, Any],
         numbers: dict[str, Any],
     ) -> None:
-        self.report = arrays["y0"][0].new_empty((5, field.rows), dtype=torch.int64)
+        like = arrays["y0"][0]
+        clocks = 1 if field.one_clock else field.rows
+        self.report = like.new_empty((len(Report._fields), clocks), dtype=torch.int64)
         self.stops = stops
         self.arrays = arrays
-        arrays.update(report=self.report, times=self._uploaded(times), numbers=field.program.numbers)
+        arrays.update(report=self.report, times=self._uploaded(times))
+        arrays["rtol"], arrays["atol"] = (_per_leaf(x, len(field.widths)) for x in (options.rtol, options.atol))
         if stops:
             arrays["stops"] = self._uploaded(stops.positions)
             arrays["changes"] = self._uploaded(stops.changes)
             arrays["last"] = self._uploaded(stops.last)
+        duties = getattr(options.observer, "duties", None)
         own = {
             "rows": field.rows,
+            "rows_per_norm": max(field.rows // len(like), 1) if field.rows > 1 else 1,
             "outputs": times.shape[0],
             "time_columns": times.shape[1],
             "stop_columns": len(stops.last) if stops else 1,
-            "max_steps": min(options.max_steps, 2**31 - 2),
-            "rtol": options.rtol,
-            "atol": options.atol,
+            "max_steps": min(options.max_steps, _MOST_STEPS),
+            "steps_per_output": duties.steps_per_output if duties else _MOST_STEPS,
+            "stiff_steps": options.stiff_steps,
+            "chatter_steps": options.chatter_steps,
+            "is_lenient": options.patience is not None,
+            "row_allowance": options.norm.row_allowance,  # type: ignore[attr-defined]
+            "nudges_ends": options.perturb,
             "step_size": options.step_size or 0,
             "first_step": options.controller.first_step or 0,
-            "reached": self.report.data_ptr() + 4 * 8 * field.rows,
+            "reached": self.report.data_ptr() + Report._fields.index("reached") * 8 * clocks,
         }
         self.packed = packed("Job", field, arrays, vars(options.controller) | own | numbers)
 
-    def _uploaded(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array.copy())
-        return tensor if self.report.is_cpu else tensor.to(self.report.device)
+    def _uploaded(self, array: np.ndarray) -> Tensor | np.ndarray:
+        array = np.ascontiguousarray(array)
+        return array if self.report.is_cpu else torch.from_numpy(array.copy()).to(self.report.device)
+
+    def read_report(self) -> Report:
+        integers = (self.report if self.report.is_cpu else self.report.cpu()).numpy()
+        floats = integers.view(np.float64)
+        return Report(*integers[:4], floats[4], integers[5], integers[6], floats[7])
+
+
+def _per_leaf(tolerance: float | Sequence[Tensor], leaves: int) -> list[float]:
+    return [tolerance] * leaves if isinstance(tolerance, float) else [float(member) for member in tolerance]
 
 
 def dense(tensor: Tensor, like: Tensor) -> Tensor:

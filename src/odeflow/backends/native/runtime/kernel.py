@@ -10,6 +10,7 @@ from odeflow.backends.native.compiler.lower import Lowered
 from odeflow.backends.native.compiler.source import Passes, Source, asked_layout, cuda_holder, kernel_source
 from odeflow.backends.native.runtime.build import compiler_name, load_library
 from odeflow.backends.native.runtime.cuda import CudaKernel, cuda_kernel
+from odeflow.field.tracing.memory import Family
 from odeflow.methods.base import Method
 from odeflow.problem.errors import BackendError
 
@@ -56,7 +57,7 @@ def cpu_kernel(source: Source, single_row: bool, compiler: str) -> CpuKernel:
     return CpuKernel(load_library(source.files(), source.entry, compiler, vectorise=single_row))
 
 
-def kernel_for(field: Lowered, method: Method, passes: Passes, state: Tensor) -> Kernel:
+def kernel_for(field: Lowered, method: Method, passes: Passes, state: Tensor, family: Family | None = None) -> Kernel:
     """The kernel for the device of `state`. A failure to build it is remembered too."""
     tableau = method.tableau
     assert tableau is not None
@@ -68,7 +69,10 @@ def kernel_for(field: Lowered, method: Method, passes: Passes, state: Tensor) ->
                 holder = cuda_holder(field)
                 kernel = cuda_kernel(kernel_source(field, tableau, passes, holder), holder, state.device)
             else:
-                kernel = cpu_kernel(kernel_source(field, tableau, passes), field.rows == 1, key[2])
+                source = kernel_source(field, tableau, passes)
+                kernel = cpu_kernel(source, field.rows == 1, key[2])
+                if family:
+                    family.note_kernel(source)
         except BackendError as error:
             kernel = str(error)
         field.kernels[key] = kernel

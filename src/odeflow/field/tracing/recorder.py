@@ -1,106 +1,27 @@
-"""One call of a traced field, recorded as ATen operations on values that never change.
+"""Records calls of a field as an `AtenGraph`.
 
 In-place operations become reads and writes of a flat copy of the storage. Whether a gradient flows through
 each use of a value is taken from autograd itself, so `detach` and `no_grad` mean what they mean in eager.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from odeflow.backends.native.compiler.operations import FILLS, is_primitive
-from odeflow.backends.native.compiler.rewrites import BORROWED, REWRITES
-from odeflow.problem.errors import BackendError
-from odeflow.torch_private.capture import TorchDispatchMode, arguments, decomposition, storage_of, writes
+from odeflow.field.tracing.graph import AtenGraph, Call, Guard, Path, Use, Value, find, replace
+from odeflow.field.tracing.refusal import Refusal, user_line
+from odeflow.torch_private.dispatch import DispatchMode, storage_of, writes
 
+Simplifier: TypeAlias = Callable[[Any, str], Callable[..., Any] | None]
+"""From an operator and its name to a function that computes it from simpler ones, if it is to be replaced."""
 
-@dataclass(frozen=True)
-class Use:
-    """A value as an argument. A gradient flows back through it only if it is `live`."""
-
-    value: int
-    live: bool = True
-
-
-@dataclass(eq=False)
-class Call:
-    """`function(*args, **kwargs)`, with a `Use` for each tensor. `origin` is the name that users know."""
-
-    name: str
-    origin: str
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    results: list[int] = field(default_factory=list)
-
-    def uses(self) -> list[Use]:
-        return list(_find([*self.args, *self.kwargs.values()], Use))
-
-    def arguments(self) -> list[Any]:
-        return arguments(self.function, self.args, self.kwargs)
-
-    def apply(self, fetch: Callable[[Use], Tensor]) -> dict[int, Tensor]:
-        """The results by their values, given a tensor for each use."""
-        kwargs = {key: replace(value, Use, fetch) for key, value in self.kwargs.items()}
-        result = self.function(*replace(self.args, Use, fetch), **kwargs)
-        return dict(zip(self.results, _find(result, Tensor), strict=True))
-
-
-@dataclass(eq=False)
-class Value:
-    """A tensor of the graph. It `varies` with t or y, is `pure` if it depends on no input, or is neither."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    call: Call | None
-    varies: bool
-    pure: bool
-
-
-@dataclass(eq=False)
-class AtenGraph:
-    """The first values are the graph's inputs."""
-
-    values: list[Value]
-    outputs: list[Use]
-
-
-def replace(nest: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Nested lists, with every member of that kind changed."""
-    if isinstance(nest, list | tuple):
-        return [replace(member, kind, change) for member in nest]
-    return change(nest) if isinstance(nest, kind) else nest
-
-
-def _find(nest: Any, kind: type) -> Iterator[Any]:
-    if isinstance(nest, list | tuple):
-        for member in nest:
-            yield from _find(member, kind)
-    elif isinstance(nest, kind):
-        yield nest
-
-
-def record(graph: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], varying: set[int]) -> AtenGraph:
-    """Runs `graph` on copies of `inputs`, of which those at the positions `varying` are t and y."""
-    differentiable = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
-        copies = [_copy(given, position in varying) for position, given in enumerate(inputs)]
-        recorder = _Recorder(copies, varying)
-        with recorder:
-            outputs = graph(*copies)
-        return AtenGraph(recorder.values, [recorder.use(output) for output in outputs])
-
-
-def _copy(given: Any, varies: bool) -> Any:
-    """No leaf, since autograd would refuse a write into one before the recorder could say why."""
-    if not isinstance(given, Tensor):
-        return given
-    values = torch.ones_like(given) if varies else given.detach().clone()
-    return values.requires_grad_(varies or given.requires_grad).clone()
+FILLS = {"scalar_tensor", "empty_strided", "new_empty_strided"} | {
+    form.format(level) for level in ("zeros", "ones", "full", "empty") for form in ("{}", "{}_like", "new_{}")
+}
 
 
 @dataclass(eq=False)
@@ -125,40 +46,71 @@ def _write(geometry: tuple[Any, ...], content: Tensor, new: Tensor) -> Tensor:
     return content
 
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self, inputs: Sequence[Any], varying: set[int]) -> None:
-        super().__init__()
-        self.values: list[Value] = []
+def changes_own_tensor(name: str) -> Refusal:
+    return Refusal(
+        f"changes a tensor of its own in place ({name})",
+        "Write into a new tensor, or make the change outside the solve; for BatchNorm, call eval()",
+    )
+
+
+def draws_random_numbers() -> Refusal:
+    return Refusal(
+        "draws random numbers at every call",
+        "Draw them once, before the solve or in its first call; for dropout, call eval()",
+    )
+
+
+class Recorder(DispatchMode):
+    """Adds a path to its `graph` for each call between `begin` and `end`."""
+
+    def __init__(self, simplifier: Simplifier | None) -> None:
+        self.simplifier = simplifier
+        self.graph = AtenGraph()
+        self.values = self.graph.values
+        self.places: dict[int, int] = {}
+        self.origin: str | None = None
+        self.open: list[Any] = []
+
+    def begin(self, t: Tensor, leaves: Sequence[Tensor]) -> None:
         # For each tensor: its value, and its storage's content at that time.
         self.seen: dict[Tensor, tuple[int, int | None]] = {}
         self.storages: dict[int, _Storage] = {}
-        # Tensors through which a gradient flows although autograd does not track them.
+        # Tensors through which a gradient flows although they have no node of autograd's.
         self.inner: set[Tensor] = set()
-        self.statistics: set[Tensor] = set()
-        self.origin: str | None = None
-        self.open: list[Any] = []
-        for position, given in enumerate(inputs):
-            tensor = given if isinstance(given, Tensor) else torch.empty(0)  # A size keeps its place.
-            self.values.append(Value(tuple(tensor.shape), tensor.dtype, None, position in varying, False))
-            self._bind(tensor, position, is_input=True)
+        self.tracked: set[Tensor] = set()
+        self.guards: list[Guard] = []
+        for index, tensor in enumerate([t, *leaves]):
+            if index == len(self.values):
+                self.values.append(Value(tuple(tensor.shape), tensor.dtype, varies=True))
+            self._bind(tensor, index)
+
+    def end(self, outputs: Sequence[Tensor]) -> None:
+        self.graph.paths.append(Path(self.guards, [self.use(output) for output in outputs]))
+
+    def declare(self, tensor: Tensor, place: int, is_number: bool = False) -> None:
+        """Makes a tensor from outside the input at that place."""
+        is_active = tensor.requires_grad
+        if place not in self.places:
+            self.places[place] = len(self.values)
+            details: dict[str, Any] = {"place": place, "is_active": is_active, "is_number": is_number}
+            self.values.append(Value(tuple(tensor.shape), tensor.dtype, **details))
+        self._bind(tensor, self.places[place], is_input=True)
+        self.tracked.update([tensor] * is_active)
+
+    def guard(self, condition: Tensor, outcome: bool) -> None:
+        self.guards.append(Guard(Use(self.use(condition).value, False), outcome))
 
     def _bind(self, tensor: Tensor, value: int, is_input: bool = False) -> None:
         fresh = _Storage(Use(value), _geometry(tensor), is_input)
         self.seen[tensor] = value, self.storages.setdefault(storage_of(tensor), fresh).content
 
     def _add(self, name: str, function: Any, args: Any, kwargs: Any, results: Sequence[Tensor]) -> list[int]:
-        call = Call(name, self.origin or name, function, args, kwargs)
-        sources = [self.values[use.value] for use in call.uses()]
-        varies = any(source.varies for source in sources)
-        pure = all(source.pure for source in sources)
-        for result in results:
-            call.results.append(len(self.values))
-            self.values.append(Value(tuple(result.shape), result.dtype, call, varies, pure))
-        return call.results
+        call = Call(name, self.origin or name, function, args, kwargs, user_line())
+        return self.graph.add(call, [(result.shape, result.dtype) for result in results])
 
     def use(self, tensor: Tensor) -> Use:
         if tensor not in self.seen:
-            self._bind(tensor, self._add("constant", tensor.clone().clone, [], {}, [tensor])[0])
+            self._bind(tensor, self._add("constant", torch.clone, [tensor.clone()], {}, [tensor])[0])
         value, content = self.seen[tensor]
         current = self.storages[storage_of(tensor)].content
         if current is not None and content != current:
@@ -166,7 +118,7 @@ class _Recorder(TorchDispatchMode):
             self._bind(tensor, value)
         if tensor.grad_fn is not None:
             self._revive(value)
-        return Use(value, tensor.grad_fn is not None or tensor in self.inner or tensor in self.statistics)
+        return Use(value, tensor.grad_fn is not None or tensor in self.inner or tensor in self.tracked)
 
     def _revive(self, value: int) -> None:
         """Opens the way to a value that autograd tracks although it seemed to track none of its sources.
@@ -185,9 +137,9 @@ class _Recorder(TorchDispatchMode):
         if func.namespace != "aten":  # Another library's operator may have the same name and other arguments.
             name = f"{func.namespace}::{name}"
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise BackendError(f"the field draws random numbers ({name}). Draw them once, outside the field")
-        if name == "_local_scalar_dense" or torch.Tag.data_dependent_output in func.tags:
-            raise BackendError("the field turns a tensor into a Python number. Keep it a tensor")
+            raise draws_random_numbers()
+        if torch.Tag.data_dependent_output in func.tags:
+            self._check_constant(args)
         if name == "_efficientzerotensor":  # It has no memory, which operations called from here would read.
             func = torch.ops.aten.zeros.default
             name = "zeros"
@@ -195,19 +147,27 @@ class _Recorder(TorchDispatchMode):
             return self._mutate(func, name, args, kwargs)
         return self._call(func, name, args, kwargs)
 
+    def _check_constant(self, args: Any) -> None:
+        """A number that PyTorch reads from these stays in the graph as it is now."""
+        if not all(self.values[self.use(tensor).value].pure for tensor in find(args, Tensor)):
+            raise Refusal(
+                "passes a tensor where PyTorch takes a Python number",
+                "Use an operation that takes a tensor there, or pass the number",
+            )
+
     def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         uses = replace(args, Tensor, self.use)
         keywords = {key: replace(value, Tensor, self.use) for key, value in kwargs.items()}
-        varies = any(self.values[use.value].varies for use in _find([uses, [*keywords.values()]], Use))
+        varies = any(self.values[use.value].varies for use in find([uses, [*keywords.values()]], Use))
         # PyTorch's `copy` has no derivative, so it cannot be hoisted out of the kernel either.
-        if (varies or name == "copy") and not (name in FILLS or is_primitive(func) or func in self.open):
+        if self.simplifier and (varies or name == "copy") and name not in FILLS and func not in self.open:
             result = self._decompose(func, name, args, kwargs)
             if result is not NotImplemented:
                 # Autograd calls its mean and scale constants, and makes up for it in the second derivative.
-                self.statistics.update(result[1:] if name == "native_layer_norm" else ())
+                self.tracked.update(result[1:] if name == "native_layer_norm" else ())
                 return result
         result = func(*args, **kwargs)
-        tensors = list(_find(result, Tensor))
+        tensors = list(find(result, Tensor))
         if name in FILLS:
             is_blank = "empty" in name or "zero" in name or not result.numel()
             level = 0 if is_blank else result.flatten()[0].item()
@@ -217,7 +177,7 @@ class _Recorder(TorchDispatchMode):
         elif name == "detach":
             # Autograd also calls it to save a tensor. The uses say where gradients really stop.
             func = torch.ops.aten.alias.default
-        tracked = self.origin and name != "detach" and any(use.live for use in _find(uses, Use))
+        tracked = self.origin and name != "detach" and any(use.live for use in find(uses, Use))
         for tensor, value in zip(tensors, self._add(name, func, uses, keywords, tensors), strict=True):
             self._bind(tensor, value)
             if tracked and not any(tensor is argument for argument in args):
@@ -226,15 +186,15 @@ class _Recorder(TorchDispatchMode):
 
     def _decompose(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Records the simpler operations that make up `func`. Autograd does not see them."""
+        simpler = self.simplifier and self.simplifier(func, name)
+        if simpler is None:
+            return NotImplemented
         outer = self.origin
         self.origin = outer or name
         self.open.append(func)
         try:
             with self:
-                if name in REWRITES:
-                    return REWRITES[name](*arguments(func, args, kwargs))
-                simpler = decomposition(func, borrowed=name in BORROWED)
-                return NotImplemented if simpler is None else simpler(*args, **kwargs)
+                return simpler(*args, **kwargs)
         finally:
             self.origin = outer
             self.open.pop()
@@ -245,7 +205,7 @@ class _Recorder(TorchDispatchMode):
         packet = getattr(torch.ops.aten, name.removesuffix("_"), None)
         functional = getattr(packet, func.__name__.partition(".")[2], None)
         if writes(func) != [0] or functional is None or writes(functional):
-            raise BackendError(f"the field writes into a tensor with {name}. Use the form that returns one")
+            raise Refusal(f"writes into a tensor with {name}", "Use the form that returns one")
         target = args[0]
         new = self._call(functional, name.removesuffix("_"), args, kwargs)
         value = self.seen[new][0]
@@ -258,14 +218,12 @@ class _Recorder(TorchDispatchMode):
     def _store(self, target: Tensor, new: Use, name: str) -> None:
         storage = self.storages[storage_of(target)]
         if storage.is_input:
-            raise BackendError(
-                f"the field changes y, or a tensor of its own, in place ({name}). "
-                "Make it free of side effects; for BatchNorm, call eval()"
-            )
+            raise changes_own_tensor(name)
         tracked = target.requires_grad and new.live
         aliases = (tensor for tensor in self.seen if tensor.requires_grad)
         if not tracked and any(storage_of(alias) == storage_of(target) for alias in aliases):
-            raise BackendError(f"the field changes a tensor in place ({name}) where autograd cannot see it")
+            cause = f"changes a tensor in place ({name}) where autograd cannot see it"
+            raise Refusal(cause, "Compute a new tensor instead")
         if self.origin:
             self.inner |= {x for x in self.seen if storage_of(x) == storage_of(target)}
         flat = target.new_empty(target.untyped_storage().nbytes() // target.element_size())

@@ -1,0 +1,136 @@
+// The loop on one clock. `Extra` is what the state holds beside its rows: nothing, or the adjoint's gradient.
+#pragma once
+#include "batch.h"
+
+struct NoExtra {
+  // Runs a task that evaluates the stages from `first` up to `last`, on every block.
+  template <class Task> FN void evaluate(Batch& b, int first, int last, const Task& task) { b.each(task); }
+  FN S speed() const { return 0; }
+  FN S curvature() const { return 0; }
+  FN S error(S h) { return 0; }
+};
+
+FN S worse(S a, S b) { return a != a || a > b ? a : b; }
+
+APART void measure_at_start(Batch& b, Work& w, const V* x) {
+  const Clocks& c = w.clocks;
+  for (int d = 0; d < WIDTH; d++) w.scratch[1][d] = x[d] / error_scale(b.job, d, c.y[d], c.y[d]);
+  b.measure(w, w.scratch[1]);
+}
+
+template <class Extra> APART void choose_first_step(Batch& b, Extra& extra) {
+  const auto size_of = [&](S more) { return finite_root(splat(worse(b.norm(), more))); };
+  Work& lead = b.lead();
+  b.each([&](Work& w) { measure_at_start(b, w, w.clocks.y); });
+  const V state = size_of(0);
+  b.each([&](Work& w) { measure_at_start(b, w, w.clocks.slope); });
+  const V speed = size_of(extra.speed()), guess = first_guess(state, speed, lead.span), ahead = m::at_most(guess, lead.span);
+  extra.evaluate(b, STAGES, STAGES + 1, [&](Work& w) {
+    probe_euler(w, ahead, w.clocks.running);
+    measure_at_start(b, w, w.scratch[0]);
+  });
+  lead.clocks.size = first_size(speed, size_of(extra.curvature()), guess, ahead);
+}
+
+// The longest step that the entries at rest allow.
+APART S watch_resting(Batch& b) {
+  M watched = M();
+  for (Work* w = b.blocks.items; w < b.blocks.items + b.size; w++) watched |= is_watched(w->clocks);
+  if (!any(watched)) return S(INF);
+  const V size = splat(LANE(b.lead().clocks.size, 0));
+  b.each([&](Work& w) {
+    w.clocks.size = size;
+    w.rest = watch_resting(b.job, w);
+  });
+  S longest = S(INF);
+  bool is_awake = false;
+  for (Work* w = b.blocks.items; w < b.blocks.items + b.size; w++)
+    FOR_LANES(l, w->clocks.running) {
+      longest = LANE(w->rest.longest, l) < longest ? LANE(w->rest.longest, l) : longest;
+      is_awake |= LANE(w->rest.awake, l) != 0;
+    }
+  return is_awake ? longest : LANE(m::at_most(splat(longest), b.lead().span / S(rest::FEWEST_STEPS)), 0);
+}
+
+// Tries steps until one is accepted, and says where it ends. Each block then holds its part of that attempt.
+template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end) {
+  const Job& job = b.job;
+  Clocks& c = b.lead().clocks;
+  const bool is_adaptive = job.step_size == 0;
+  if (!FSAL || any(c.fresh)) extra.evaluate(b, 0, 1, [](Work& w) { restart(w); });
+  if (is_adaptive && LANE(c.size, 0) == 0) choose_first_step(b, extra);
+  V longest = splat(S(INF));
+  if constexpr (REVERSIBLE && !ADJOINT)
+    if (is_adaptive && job.tape) longest = splat(watch_resting(b));
+  for (;;) {
+    const Long attempts = Long(LANE(c.accepted, 0)) + LANE(c.rejected, 0);
+    if (is_adaptive && attempts >= LANE(c.next_check, 0)) {
+      const V size = splat(LANE(c.size, 0));
+      extra.evaluate(b, STAGES, STAGES + 1, [&](Work& w) {
+        w.clocks.size = size;
+        stop_if_stalled(job, w, w.clocks.running);
+      });
+    }
+    b.gather();
+    if (!b.status && (attempts >= job.max_steps || b.since_output(attempts) >= job.steps_per_output)) b.status = MAX_STEPS;
+    if (b.status || b.team.interrupted()) return false;
+    const Interval interval = next_interval(job, b.lead(), longest);
+    end = LANE(interval.end, 0);
+    extra.evaluate(b, 1, STAGES, [&](Work& w) {
+      evaluate_stages(w, interval_to(w, end), false);
+      scale_errors(job, w);
+      b.measure(w, w.scratch[0]);
+    });
+    const S squared = worse(b.norm(), is_adaptive ? extra.error(LANE(b.lead().attempt.h, 0)) : 0);
+    if (is_adaptive ? any(judge(job, c, interval, splat(squared))) : squared == 0) return true;
+    b.status = is_adaptive ? LANE(c.status, 0) : NOT_FINITE;
+  }
+}
+
+// Where the field was called last, and how the last step's terms compare.
+APART void note_last_step(const Job& job, const Work& w) {
+  const Attempt& a = w.attempt;
+  FOR_LANES(l, a.lands)
+    FOR_LEAVES(leaf)
+      for (int d = 0, at = OFFSETS[leaf]; job.ends[leaf] && d < width_of(leaf); d++, at++) {
+        const V parts[] = {a.y[at] + a.h * combine(A[STAGES - 1], STAGES - 1, a.k, at), a.y[at], a.h * a.k[0][at]};
+        for (int part = 0; part < 3; part++) job.ends[leaf][(part * job.rows + w.rows[l]) * width_of(leaf) + d] = LANE(parts[part], l);
+      }
+}
+
+#if !ADJOINT
+// Returns whether there was the memory for it.
+static bool solve_batch(const Job& job, int threads) {
+  Batch b(job, threads);
+  if (!b.has_memory()) return false;
+  NoExtra none;
+  b.start();
+  const bool taped = REVERSIBLE && job.tape;
+  for (Long block = 0; taped && block < b.size; block++) clear(*Tape(job, block).header);
+  for (double end; !b.status && any(b.lead().clocks.running) && find_step(b, none, end); b.steps++) {
+    if (taped && b.steps == job.most_steps) b.status = -1;
+    if (b.status) break;
+    if (taped) job.steps[b.steps] = end;
+    b.each([&](Work& w) {
+      Tape tape(job, &w - b.blocks.items);
+      if (taped) tape.offer(w.clocks), tape.header->length++;
+      w.attempt.accepted = w.clocks.running;
+      commit(job, w, interval_to(w, end), true);
+      if (any(w.attempt.lands) && !any(w.clocks.running)) note_last_step(job, w);
+    });
+  }
+  b.gather();
+  b.report();
+  for (Long row = 0; b.status && row < job.rows; row++) fill_unreached(job, b.blocks.items[row / L], row % L);
+  return true;
+}
+
+// Takes a block through the accepted step that comes next on the tape.
+APART void repeat_step(const Job& job, Work& w, bool keep) {
+  const Interval interval = interval_to(w, job.steps[w.clocks.attempts]);
+  restart(w);
+  evaluate_stages(w, interval, keep);
+  w.attempt.accepted = w.clocks.running;
+  commit(job, w, interval, false);
+}
+#endif

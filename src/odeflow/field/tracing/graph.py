@@ -1,0 +1,127 @@
+"""A field as ATen operations on values that never change."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from odeflow.field.tracing.refusal import Line
+from odeflow.torch_private.dispatch import arguments
+
+TIME = 0
+"""The first value of a graph is t. The leaves of the state follow it."""
+
+
+@dataclass(frozen=True)
+class Use:
+    """A value as an argument. A gradient flows back through it only if it is `live`."""
+
+    value: int
+    live: bool = True
+
+
+@dataclass(eq=False)
+class Call:
+    """`function(*args, **kwargs)`, with a `Use` for each tensor. `origin` is the name that users know."""
+
+    name: str
+    origin: str
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    line: Line | None = None
+    results: list[int] = field(default_factory=list)
+
+    def uses(self) -> list[Use]:
+        return list(find([*self.args, *self.kwargs.values()], Use))
+
+    def arguments(self) -> list[Any]:
+        return arguments(self.function, self.args, self.kwargs)
+
+    def apply(self, fetch: Callable[[Use], Tensor]) -> dict[int, Tensor]:
+        """The results by their values, given a tensor for each use."""
+        kwargs = {key: replace(value, Use, fetch) for key, value in self.kwargs.items()}
+        result = self.function(*replace(self.args, Use, fetch), **kwargs)
+        return dict(zip(self.results, find(result, Tensor), strict=True))
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor of the graph. It `varies` with t or y, is `pure` if it depends on no input, or is neither.
+
+    Attributes:
+        place: For an input, where it stands among the field's.
+        is_active: Whether it is, or is computed from, an input that requires a gradient.
+        is_number: Whether it is an input that stands for a Python number.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    call: Call | None = None
+    varies: bool = False
+    pure: bool = False
+    place: int | None = None
+    is_active: bool = False
+    is_number: bool = False
+
+
+class Guard(NamedTuple):
+    """A decision of the field's Python code: a tensor of one truth value, and what that was."""
+
+    condition: Use
+    outcome: bool
+
+
+class Path(NamedTuple):
+    """One way through the field's code. Where its guards hold, the derivative is its outputs."""
+
+    guards: list[Guard]
+    outputs: list[Use]
+
+
+@dataclass(eq=False)
+class AtenGraph:
+    """Each value comes after those that it is computed from."""
+
+    values: list[Value] = field(default_factory=list)
+    paths: list[Path] = field(default_factory=list)
+
+    def add(self, call: Call, results: Iterable[tuple[Sequence[int], torch.dtype]]) -> list[int]:
+        """Appends the results of a call, given by their shapes and types."""
+        sources = [(use, self.values[use.value]) for use in call.uses()]
+        varies = any(source.varies for _, source in sources)
+        pure = all(source.pure for _, source in sources)
+        is_active = any(use.live and source.is_active for use, source in sources)
+        for shape, dtype in results:
+            call.results.append(len(self.values))
+            value = Value(tuple(shape), dtype, call, varies, pure)
+            value.is_active = is_active and dtype.is_floating_point
+            self.values.append(value)
+        return call.results
+
+    def behind(self, uses: Iterable[Use]) -> list[int]:
+        """The values that it takes to compute those, in order."""
+        needed = {use.value for use in uses}
+        for index in reversed(range(len(self.values))):
+            call = self.values[index].call
+            if call and index in needed:
+                needed.update(use.value for use in call.uses())
+        return sorted(needed)
+
+
+def replace(nest: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """Nested lists, with every member of that kind changed."""
+    if isinstance(nest, list | tuple):
+        return [replace(member, kind, change) for member in nest]
+    return change(nest) if isinstance(nest, kind) else nest
+
+
+def find(nest: Any, kind: Any) -> Iterator[Any]:
+    """Every member of that kind in nested lists."""
+    if isinstance(nest, list | tuple):
+        for member in nest:
+            yield from find(member, kind)
+    elif isinstance(nest, kind):
+        yield nest

@@ -1,0 +1,106 @@
+"""A traced field: a pure function of t, the state and every tensor that it reads."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor, fx
+
+from odeflow.field.binding import field_changed
+from odeflow.field.tracing.graph import TIME, AtenGraph, Use, replace
+from odeflow.problem.problem import Problem
+from odeflow.problem.schedule import wrapped
+from odeflow.problem.tree import Tree, leaves_of, rebuild
+from odeflow.torch_private.dispatch import returns_several
+
+Function = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+"""Of `[t, *leaves]` and the inputs."""
+
+
+@dataclass(eq=False)
+class PureField:
+    """Called as `field(t, y, *inputs)`.
+
+    Attributes:
+        numbers: The plain numbers in its arithmetic, as they were when it was recorded.
+        promoted: The positions of those that have been seen to change. They are its last inputs.
+        compiled: What the backends have made of it, or the reasons why they could not.
+    """
+
+    graph: AtenGraph
+    numbers: list[float]
+    promoted: list[int]
+    compiled: dict[Any, Any] = field(default_factory=dict)
+
+    @cached_property
+    def uses_time(self) -> bool:
+        uses = [use for path in self.graph.paths for use in (*path.outputs, *(x for x, _ in path.guards))]
+        return TIME in self.graph.behind(uses)
+
+    @cached_property
+    def functions(self) -> list[tuple[Function, Function]]:
+        """For each path, the conditions of its guards, and its outputs."""
+        uses = [([guard.condition for guard in path.guards], path.outputs) for path in self.graph.paths]
+        return [(_function(self.graph, guards), _function(self.graph, outputs)) for guards, outputs in uses]
+
+    def rates(self, t: Tensor, leaves: Sequence[Tensor], inputs: Sequence[Any]) -> list[Tensor] | None:
+        """The field's value, leaf by leaf; or None, where it takes a branch that has not been recorded."""
+        varying = [t, *leaves]
+        for path, (conditions, outputs) in zip(self.graph.paths, self.functions, strict=True):
+            if [*map(bool, conditions(varying, inputs))] == [guard.outcome for guard in path.guards]:
+                return outputs(varying, inputs)
+        return None
+
+    def __call__(self, t: Tensor, y: Tree, *inputs: Any) -> Tree:
+        rates = self.rates(t, leaves_of(y), inputs)
+        if rates is None:
+            raise field_changed()
+        return rebuild(y, rates)
+
+    def posed(self, problem: Problem, inputs: Sequence[Any]) -> Problem:
+        """The problem that it was traced from, with this as its field and the graph's inputs as its args."""
+
+        def bound(function: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda t, y, *_: function(t, y, *problem.terms.args)
+
+        events = [wrapped(event, bound, bound) for event in problem.schedule.events]
+        return problem.with_terms(field=self, args=tuple(inputs)).with_schedule(events=events)
+
+
+def _function(aten: AtenGraph, results: Sequence[Use]) -> Function:
+    """Plain Python code for those values, which `torch.compile` can take too."""
+    graph = fx.Graph()
+    constants: dict[str, Tensor] = {}
+    varying, inputs = (fx.Proxy(graph.placeholder(name)) for name in ("varying", "inputs"))
+    nodes: dict[int, fx.Node] = {}
+
+    def node(x: Use | Tensor) -> fx.Node:
+        if isinstance(x, Tensor):
+            constants[f"constant{len(constants)}"] = x
+            return graph.get_attr(f"constant{len(constants) - 1}")
+        return nodes[x.value] if x.live else graph.call_method("detach", (nodes[x.value],))
+
+    for index in aten.behind(results):
+        call = aten.values[index].call
+        place = aten.values[index].place
+        if call is None:
+            nodes[index] = (varying[index] if place is None else inputs[place]).node  # type: ignore[index]
+        elif index not in nodes:
+            whole = partial(call.function)
+            args = (*whole.args, *replace(call.args, Use | Tensor, node))
+            kwargs = whole.keywords | {key: replace(x, Use | Tensor, node) for key, x in call.kwargs.items()}
+            made = graph.call_function(whole.func, args, kwargs)
+            parts = _members(made, len(call.results)) if returns_several(whole.func) else [made]
+            nodes.update(zip(call.results, parts, strict=True))
+    graph.output([node(use) for use in results])
+    return fx.GraphModule(constants, graph)
+
+
+def _members(node: fx.Node, count: int) -> list[Any]:
+    tensors = fx.Proxy(node.graph.call_function(_tensors, (node,)))
+    return [tensors[at].node for at in range(count)]  # type: ignore[index]
+
+
+def _tensors(results: Sequence[Tensor | None]) -> list[Tensor]:
+    return [result for result in results if result is not None]

@@ -1,0 +1,99 @@
+"""The dispatcher: its modes, its schemas, and what PyTorch's own Python code does around it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_POWER_ITERATIONS = {"torch.nn.utils.spectral_norm": "compute_weight"}
+_POWER_ITERATIONS["torch.nn.utils.parametrizations"] = "_power_method"
+
+CUSTOM_FUNCTION = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+"""The code that runs whenever a custom autograd function is called, or a module has a backward hook."""
+
+undispatched = torch._C._DisableTorchDispatch
+"""A context that hides the calls inside from every dispatch mode."""
+
+transforms_are_active = torch._C._are_functorch_transforms_active
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that is quick to enter, and whose first use does not import the compiler."""
+
+    def __init__(self) -> None:
+        pass
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def is_observed() -> bool:
+    """Whether a mode or the JIT tracer is looking at each operation. A default device does not count."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    depth = torch._C._len_torch_function_stack()
+    return not all(isinstance(torch._C._get_function_stack_at(at), DeviceContext) for at in range(depth))
+
+
+def in_power_iteration() -> bool:
+    """Whether the caller was reached from the update of a spectral norm's singular vectors."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _POWER_ITERATIONS.get(frame.f_globals.get("__name__", "")) != frame.f_code.co_name:
+        frame = frame.f_back
+    return frame is not None
+
+
+def arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Every argument of an ATen call in the order of its schema, with the defaults filled in."""
+    rest = operator._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def writes(operator: Any) -> list[int]:
+    """The positions of the arguments that an ATen operator writes into."""
+    aliases = [argument.alias_info for argument in operator._schema.arguments]
+    return [position for position, alias in enumerate(aliases) if alias is not None and alias.is_write]
+
+
+def returns_several(function: Any) -> bool:
+    """Whether it is an ATen operator whose result is a tuple or a list."""
+    returns = function._schema.returns if isinstance(function, torch._ops.OpOverload) else []
+    return len(returns) > 1 or any(isinstance(result.type, torch.ListType) for result in returns)
+
+
+def decomposition(operator: Any, borrowed: bool) -> Callable[..., Any] | None:
+    """PyTorch's own definition of an operator in terms of simpler ones, if it has one.
+
+    Args:
+        borrowed: Whether to take one that PyTorch wrote for its compiler, and never differentiates.
+    """
+    from torch._decomp import decomposition_table
+
+    if operator.namespace == "prims":
+        return getattr(operator, "impl_aten", None)
+    if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return operator.decompose
+    return decomposition_table.get(operator) if borrowed else None
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A key that a tensor shares with its views."""
+    return tensor.untyped_storage()._cdata
+
+
+def extension_path() -> str:
+    """The shared library through which PyTorch's own dependencies, such as OpenMP, can be found."""
+    return str(torch._C.__file__)
