@@ -10,10 +10,9 @@ from torch import nn
 
 import odeflow
 import odeflow.torchdiffeq as dropin
-from odeflow.backends.native.compiler.lower import lower
-from odeflow.backends.native.compiler.recording import record
 from odeflow.problem.tree import leaves_of
 from odeflow.workflows import density, series
+from tests.native.compare import program
 from tests.support import DEVICE, HAS_FLOAT64, close
 
 
@@ -164,15 +163,15 @@ def test_convolutions_are_as_precise_as_the_tolerance_needs(gradient):
 
 
 def test_the_native_compiler_keeps_constants_on_their_device():
-    def field(k, y):
+    def field(t, y, k):
         rates = torch.zeros_like(y)
         rates[:, [1, 0]] = y[:, torch.tensor([0, 2], device=y.device)]
         matrix = y.new_zeros(3, 3)
         matrix[0] = k
-        return [rates + y @ (matrix + torch.ones(3, device=y.device))]
+        return rates + y @ (matrix + torch.ones(3, device=y.device))
 
     k = torch.arange(3.0, device=DEVICE)
-    lowered = lower(record(field, [k, torch.ones(4, 3, device=DEVICE)], {1}), None, [1], set(), k.dtype, 4)
+    lowered = program(field, torch.ones(4, 3, device=DEVICE), k)
     (matrix,) = lowered.hoisted.run([k], False).tensors
     close(matrix, [[1, 2, 3], [1, 1, 1], [1, 1, 1]])
 

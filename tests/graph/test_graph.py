@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import odeflow
-from odeflow.backends.choice import COMPILED
 from tests.support import close
 
 
@@ -46,23 +45,14 @@ def test_no_change_gives_a_stale_result(monkeypatch):
     assert_like_eager(field, torch.randn(5, 2, 4, 4), **options)
 
 
-@pytest.mark.parametrize(("layer", "reason"), [(nn.Dropout(), "random"), (nn.BatchNorm1d(2), "own tensors")])
+@pytest.mark.parametrize(("layer", "reason"), [(nn.Dropout(), "random"), (nn.BatchNorm1d(2), "tensor of its own")])
 def test_fields_that_a_step_could_not_repeat_are_refused_untouched(layer, reason):
     with pytest.raises(odeflow.BackendError, match=reason):
         odeflow.solve(lambda t, y: layer(y), torch.randn(4, 2), [0, 1], step_size=0.5, backend="graph")
     assert getattr(layer, "num_batches_tracked", 0) == 0
 
 
-def test_auto_explains_each_refusal(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with torch.no_grad():
-        solution = odeflow.solve(lambda t, y: -y, torch.ones(2**17, 2), [0, 0.1], backend="auto")
-    assert solution.backend == "eager"
-    assert "native cannot" in solution.backend_reason and "graph cannot" in solution.backend_reason
-
-
-@pytest.mark.parametrize("drop_in", [False, True])
-def test_auto_falls_back_when_a_step_fails_to_compile(drop_in, monkeypatch):
+def test_a_step_that_fails_to_compile_is_tried_once(monkeypatch):
     attempts = []
 
     def broken(graph, examples):
@@ -70,22 +60,11 @@ def test_auto_falls_back_when_a_step_fails_to_compile(drop_in, monkeypatch):
         raise FileNotFoundError("Python.h")
 
     monkeypatch.setattr("odeflow.backends.graph._compiler", lambda: broken)
-    monkeypatch.setattr(COMPILED.candidates[1], "least_entries", 1)
-    field, y0, t = Convolutional(), torch.randn(3, 2, 4, 4), torch.tensor([0, 0.5])
-
-    def solved(backend):
-        if drop_in:
-            return odeflow.torchdiffeq.odeint(field, y0, t, rtol=1e-4, options={"backend": backend})
-        solution = odeflow.solve(field, y0, t, backend=backend)
-        assert solution.backend == "eager"
-        assert ("torch.compile failed" in solution.backend_reason) == (backend == "auto")
-        return solution.ys
-
+    field, y0 = Convolutional(), torch.randn(3, 2, 4, 4)
     for _ in range(2):
-        close(*(torch.autograd.grad(solved(name).sum(), field.conv.bias)[0] for name in ("auto", "eager")))
+        with pytest.raises(odeflow.BackendError, match=r"graph backend cannot.*torch.compile failed"):
+            odeflow.solve(field, y0, [0, 0.5], backend="graph")
     assert len(attempts) == 1
-    with pytest.raises(odeflow.BackendError, match=r"graph backend cannot.*torch.compile failed"):
-        solved("graph")
 
 
 def test_backprop_recomputes_nothing_and_has_second_derivatives(monkeypatch):

@@ -147,6 +147,25 @@ def batch_norm(x):
     return F.batch_norm(x, mean, variance, mean, variance)
 
 
+def level(x):
+    """An index from 0 to 3 that depends on the entries."""
+    return x.detach().nan_to_num(0).clamp(-1, 2).long() + 1
+
+
+def edges(x):
+    return torch.tensor([-6, -1, 0, 0, 0.5, 2, 20], dtype=x.dtype)
+
+
+LOOKUPS = {
+    "searchsorted": lambda x: torch.searchsorted(edges(x), x) + 8 * torch.searchsorted(edges(x), x, side="right"),
+    "bucketize": lambda x: torch.bucketize(x, edges(x)) + 8 * torch.bucketize(x, edges(x), right=True),
+    "a table": lambda x: edges(x)[level(x) - 2] + matrix(x)[level(x), level(x.flip(1))],
+    "embedding": lambda x: F.embedding(level(x), matrix(x)),
+    "gather": lambda x: x.gather(1, level(x)),
+    "scatter_add": lambda x: x.clamp(-9, 9).scatter_add(1, level(x), x.clamp(-9, 9).flip(1)),
+    "index_add": lambda x: x.clamp(-9, 9).index_add(1, torch.tensor([1, 1, 3]), x[:, :3].clamp(-9, 9), alpha=2),
+}
+
 SUMS = {
     **{name: along(function) for name, function in named(torch, "sum mean cumsum nansum").items()},
     "cumsum across": lambda x: square(x).cumsum(1),
@@ -176,6 +195,9 @@ PRODUCTS = {
     "linear": lambda x: F.linear(x, matrix(x).T, matrix(x)[0]),
     "mv": lambda x: torch.addmv(x[:, 0], x, matrix(x)[:, 0]) + x.mv(matrix(x)[:, 1]),
     "bmm": lambda x: torch.baddbmm(square(x), square(x), square(x)) + square(x) @ square(x),
+    "conv1d": lambda x: F.conv1d(x[:, None], matrix(x).view(10, 1, 2), matrix(x).flatten()[:10], 2, 1, 3),
+    "conv2d": lambda x: F.conv2d(F.conv2d(square(x)[:, None], matrix(x).view(5, 1, 2, 2), padding=1), matrix(x).view(1, 5, 2, 2)),
+    "grouped conv": lambda x: F.conv1d(square(x), matrix(x)[:, :3, None].mT, groups=2, padding="same"),
     "attention": lambda x: F.scaled_dot_product_attention(*[square(x).tanh()] * 3),
     **{
         f"derivative of {name}": lambda x, function=function: pulled(function)(x, x.detach().sign().flip(1))
@@ -193,6 +215,7 @@ PRODUCTS = {
 OF_ONE_SYSTEM = {
     "dot": lambda x: torch.dot(x[0], x[0].flip(0)) + torch.vdot(x[0], x[0]),
     "trace": lambda x: x.view(2, 2).trace() + x.view(2, 2).diag(),
+    "sparse": lambda x: torch.sparse.mm(matrix(x).T, x.T),
     "dist": lambda x: torch.dist(x[0, :2], x[0, 2:]),
     "whole": lambda x: torch.stack([x.max(), x.min(), x.prod(), x.mean()]),
 }

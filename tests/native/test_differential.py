@@ -123,6 +123,7 @@ GROUPS = {
     "binary": (cases.BINARY, special, 2, unit),
     "derivatives": (cases.DERIVATIVES, special, 2, lambda x, g: 1),
     "moves": (cases.MOVES, special, 1, unit),
+    "lookups": (cases.LOOKUPS, special, 1, unit),
     "extremes": (cases.EXTREMES, special, 1, unit),
     "sums": (cases.SUMS, special, 1, largest_entry),
     "products": (cases.PRODUCTS, moderate, 1, largest_entry),

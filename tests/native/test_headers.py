@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import odeflow
-from odeflow.backends.native.compiler.source import Passes, kernel_source
+from odeflow.backends.native.compiler.source import Passes, headers, kernel_source
 from odeflow.backends.native.runtime.build import compiler_name
 from odeflow.backends.native.runtime.job import packed
 from odeflow.control import steps
@@ -34,15 +34,17 @@ def test_no_headers_include_each_other_in_a_circle(field):
 
 @pytest.mark.skipif(not shutil.which(compiler_name()), reason="there is no C++ compiler")
 def test_each_header_compiles_by_itself(field, tmp_path):
-    for passes, own in [(Passes.REVERSIBLE, False), (Passes.ADJOINT, True)]:
-        files = kernel_source(field, TSIT5, passes).files()
+    together = program(lambda t, y: y.tanh(), torch.ones(4, 40), one_clock=True)
+    own = {
+        (field, Passes.ADJOINT): {"adjoint.h", "augment.h", "changes.h"},
+        (together, Passes.ADJOINT): {"lockstep_adjoint.h"},
+        (together, Passes.REVERSIBLE): {"batch.h", "lockstep.h"},
+    }
+    rest = {name for name in headers() if not CUDA_ONLY.match(name)}.difference(*own.values())
+    for (lowered, passes), names in {**own, (field, Passes.REVERSIBLE): rest}.items():
+        files = kernel_source(lowered, TSIT5, passes).files()
         for name, text in files.items():
             (tmp_path / name).write_text(text, "utf-8")
-        names = [
-            name
-            for name in files
-            if not CUDA_ONLY.match(name) and own == (name in ("adjoint.h", "augment.h"))
-        ]
         command = [compiler_name(), "-std=c++17", "-fsyntax-only", "-w", "-xc++", *names]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -182,10 +182,10 @@ def test_failed_rows_leave_the_others_alone():
     def field(t, y):
         return y * y + 0.01 * layer((y + 0.5).sqrt()).tanh()
 
-    solution = native(field, y0, [0, 0.5, 1.5], on_failure="status", **TIGHT)
+    solution = native(field, y0, [0, 0.5, 1.5], on_failure="status", per_sample=True, **TIGHT)
     assert solution.status.tolist() == [0, Status.STEP_UNDERFLOW, Status.BAD_START, 0, Status.NOT_FINITE]
     assert solution.ys[:, 1, 0].isnan().tolist() == [False, False, True]
-    healthy = native(field, y0[[0, 3]], [0, 0.5, 1.5], **TIGHT)
+    healthy = native(field, y0[[0, 3]], [0, 0.5, 1.5], per_sample=True, **TIGHT)
     wrt = [y0, *layer.parameters()]
     pairs = zip(
         *(torch.autograd.grad(ys.sum(), wrt) for ys in (solution.ys[:, [0, 3]], healthy.ys)), strict=True
@@ -237,7 +237,7 @@ def test_a_float32_state_keeps_time_far_from_zero():
     solution = native(
         lambda t, y: torch.ones_like(y), torch.zeros(2, 1), [1.7e9, 1.7e9 + 10], step_size=0.125
     )
-    assert solution.stats.accepted.tolist() == [80] * 2
+    assert solution.stats.accepted.tolist() == [80]
     close(solution.ys[-1], 10)
 
 
@@ -249,7 +249,7 @@ def test_states_of_every_shape():
         return {"v": -state["x"][0], "x": [state["v"]]}
 
     assert agree(lorenz, randn(3), [0, 0.5], tolerance=1e-7)[0].status.shape == (1,)
-    assert agree(spring, {"x": [randn(4)], "v": randn(4)}, [0, 1], step_size=0.2)[0].status.shape == (4,)
+    assert agree(spring, {"x": [randn(4)], "v": randn(4)}, [0, 1], step_size=0.2)[0].status.shape == (1,)
     agree(lambda t, y: -y * t, double(2.0, grad=True), [0.5], step_size=0.2)
     y0 = randn(2, 3, 4).detach().transpose(0, 2).requires_grad_()
     agree(

@@ -1,32 +1,21 @@
-"""Picks the backend for a problem, and logs the choice."""
+"""Picks the backend for a problem."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from odeflow.backends.eager.forward import EAGER
+from odeflow.backends.eager.short import ShortFirst
 from odeflow.backends.graph import GraphBackend
+from odeflow.backends.log import log_choice
 from odeflow.backends.native.forward import NativeBackend
 from odeflow.backends.protocol import Backend, Keep, Residuals
-from odeflow.field.tracing.outline import name_of
 from odeflow.integrate.options import Options
 from odeflow.problem.errors import BackendError, InputError
 from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
 
 _FASTEST = "it is the fastest that accepts this problem"
-
-_LOG = logging.getLogger("odeflow")
-if os.environ.get("ODEFLOW_LOG", "0") not in ("", "0"):
-    _LOG.setLevel(logging.INFO)
-    _LOG.addHandler(logging.StreamHandler())
-
-
-@lru_cache(maxsize=1024)
-def _log_once(field: str, backend: str, reason: str) -> None:
-    _LOG.info("odeflow: %s runs on the %s backend: %s", field, backend, reason)
 
 
 @dataclass
@@ -55,8 +44,7 @@ class FirstAccepting(Backend):
                 refusals.append(f"{backend.name} cannot run this problem: {error}")
             else:
                 reason = "; ".join(refusals) or (_FASTEST if self.name == "auto" else outcome.reason)
-                if _LOG.isEnabledFor(logging.INFO):
-                    _log_once(name_of(problem.terms.field), backend.name, reason)
+                log_choice(problem, backend.name, reason)
                 return outcome._replace(backend=backend.name, reason=reason), residuals
         raise BackendError("; ".join(refusals))
 
@@ -83,7 +71,7 @@ _BACKENDS: dict[str, Backend] = {
     "eager": EAGER,
     "native": FirstAccepting("native", [NativeBackend(is_optional=False)]),
     "graph": FirstAccepting("graph", [GraphBackend()]),
-    "auto": FirstAccepting("auto", [NativeBackend(is_optional=True), EAGER]),
+    "auto": ShortFirst(FirstAccepting("auto", [NativeBackend(is_optional=True), EAGER])),
 }
 _TURNED_OFF = FirstAccepting("auto", [Refusing("native", "ODEFLOW_COMPILE is 0"), EAGER])
 

@@ -1,6 +1,5 @@
 """What the compiled backends need of a problem and its options, before they look at its field."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,5 +47,5 @@ def with_grid_as_stops(problem: Problem, options: Options) -> tuple[Problem, Opt
     if options.grid is None:
         return problem, options
     stops = inner_points(options.grid(problem))
-    longest = 2 * float(np.abs(problem.schedule.times[-1] - problem.schedule.times[0]).max())
+    longest = 2 * abs(problem.schedule.times.item(-1) - problem.schedule.times.item(0))
     return problem.with_schedule(stops=stops, is_smooth=True), options._replace(grid=None, step_size=longest)

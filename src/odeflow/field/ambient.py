@@ -9,10 +9,16 @@ import torch
 from torch import Tensor
 
 from odeflow.field.watch import Mapper
-from odeflow.torch_private.switches import FULL_FLOAT32, uncompiled
+from odeflow.problem.errors import BackendError
+from odeflow.torch_private.switches import FULL_FLOAT32, break_graph, uncompiled
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+_NO_GRAPH = (
+    "A solve chooses its steps as it runs, so odeflow does not work with torch.export or with fullgraph=True. "
+    "Use torch.compile without that option, or export the field alone."
+)
 
 
 def outside_compile(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -20,8 +26,12 @@ def outside_compile(function: Callable[_Arguments, _Result]) -> Callable[_Argume
 
     @functools.wraps(function)
     def called(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        opaque = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-        return opaque(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+            raise BackendError(_NO_GRAPH)
+        break_graph(_NO_GRAPH)
+        return torch.compiler.disable(function)(*args, **kwargs)
 
     return called
 

@@ -16,7 +16,7 @@ from odeflow.integrate.stepper import Stepper
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.methods.base import Point, Step, Trial
 from odeflow.problem.devices import in_float64
-from odeflow.torch_private.transforms import to_host
+from odeflow.torch_private.transforms import is_transformed, to_host
 
 _START = np.zeros(1)
 _YES = np.ones(1, bool)
@@ -28,6 +28,9 @@ def inner_points(grid: Tensor) -> Tensor | None:
     if len(grid) == 2:
         return None
     points = to_host(grid)
+    is_strict = (points[1:] > points[:-1]).all() or (points[1:] < points[:-1]).all()
+    if is_strict and grid.is_cpu and not (grid.requires_grad or is_transformed()):
+        return torch.from_numpy(points[1:-1, None].astype(np.float64))
     inside = (points - points[-1]) * np.sign(points[-1] - points[0]) < 0
     (index,) = np.nonzero(inside[1:] & (points[1:] != points[:-1]))
     return in_float64(grid[torch.from_numpy(index + 1), None])

@@ -143,6 +143,19 @@ class Stops:
         return cls(times, directions(times), [_on_host(stops), _on_host(jump_times)], 0)
 
     @classmethod
+    def of_grid(cls, times: np.ndarray, points: Tensor) -> "Stops":
+        """The same for points `[K, 1]` that are in order, and strictly between the ends. It sorts nothing."""
+        stops = cls.__new__(cls)
+        count = len(points)
+        stops._sizes = [count, 0, 1]
+        stops.positions = np.concatenate([to_host(points), times[-1:]])
+        stops.positions *= -1 if times.item(-1) < times.item(0) else 1
+        stops.source = np.arange(count + 1)[:, None]
+        stops.changes = np.full((count + 1, 1), -1)
+        stops.last = np.array([count])
+        return stops
+
+    @classmethod
     def backward(cls, schedule: Schedule, outputs: np.ndarray) -> "Stops":
         """The same in reverse, for the adjoint. Its changes are the `outputs`, and then the jumps."""
         groups = [_on_host(schedule.stops), outputs, _on_host(schedule.jump_times)]

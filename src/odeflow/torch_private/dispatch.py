@@ -19,7 +19,7 @@ CUSTOM_FUNCTION = torch.autograd.Function.apply.__func__.__code__  # type: ignor
 undispatched = torch._C._DisableTorchDispatch
 """A context that hides the calls inside from every dispatch mode."""
 
-transforms_are_active = torch._C._are_functorch_transforms_active
+_is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class DispatchMode(TorchDispatchMode):
@@ -38,6 +38,20 @@ class DispatchMode(TorchDispatchMode):
 
     def __exit__(self, *_: Any) -> None:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+def is_wrapped(args: Sequence[Any]) -> bool:
+    """Whether a `torch.func` transform is under way, or a call is on tensors that one has left, as `vjp` does."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    first = args[0] if args else None
+    first = first[0] if type(first) in (tuple, list) and first else first
+    return isinstance(first, Tensor) and _is_wrapper(first)
+
+
+def with_memory(operator: Any) -> Any:
+    """Forward mode's zero tangent has none, which operations that are called from a mode would read."""
+    return torch.ops.aten.zeros.default if operator is torch.ops.aten._efficientzerotensor.default else operator
 
 
 def is_observed() -> bool:

@@ -59,6 +59,11 @@ def uncompiled() -> AbstractContextManager[Any]:
     return _UNCOMPILED if _FRAMES in sys.modules else nullcontext()
 
 
+def break_graph(reason: str) -> None:
+    """Ends the graph that `torch.compile` is tracing. Where that is an error, it gives this reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def _use_all_of_float32() -> Undo:
     """PyTorch has older switches beside the newer ones, and refuses to read those while they differ."""
     get = torch._C._get_fp32_precision_getter

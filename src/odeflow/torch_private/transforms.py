@@ -1,6 +1,7 @@
 """What autograd and `torch.func` are doing around a solve."""
 
 import zlib
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -80,3 +81,9 @@ def has_hooks(tensor: Tensor) -> bool:
 def graph_is_retained() -> bool:
     """Inside a backward pass, whether it was asked to keep the graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def pulled_back(outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
+    """`torch.autograd.grad` with its graph kept, but without the checks for which that imports SymPy."""
+    run = torch.autograd.Variable._execution_engine.run_backward
+    return run(tuple(outputs), tuple(cotangents), True, False, tuple(inputs), True, accumulate_grad=False)

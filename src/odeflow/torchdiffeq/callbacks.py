@@ -82,7 +82,7 @@ class Reporter:
 @torch.no_grad()
 def _check_resolved(start: Tensor, euler: Tensor, end: Tensor) -> None:
     """Warns of a step whose higher terms swamp the first two."""
-    *leading, rest = to_host(torch.stack([start, euler, end - start - euler]).abs().flatten(1).amax(1))
+    *leading, rest = to_host(torch.stack([start, euler, end - start - euler]).abs().reshape(3, -1).amax(1))
     if 0 < 2 * max(leading) < rest:
         warn(
             "This method takes one step from each output time to the next, and those steps are too long "

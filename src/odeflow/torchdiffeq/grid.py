@@ -30,15 +30,15 @@ class TimeGrid:
         return self.step_size is None and self.constructor is None
 
     def __call__(self, problem: Problem) -> Tensor:
-        t = problem.schedule.t.to(self.dtype)
-        first, last = problem.schedule.times[[0, -1], 0]
+        t = problem.schedule.t if problem.schedule.t.dtype == self.dtype else problem.schedule.t.to(self.dtype)
         if self.step_size is not None:
+            first, last = problem.schedule.times[[0, -1], 0]
             count = math.ceil(abs(last - first) / self.step_size)
             multiples = torch.arange(count, dtype=t.dtype, device=t.device)
             return torch.cat([t[0] + multiples * math.copysign(self.step_size, last - first), t[-1:]])
         grid = t if self.constructor is None else _constructed(self.constructor, problem, t)
-        lengths = np.diff(np.unique(to_host(grid))) if self.must_be_even else np.zeros(0)
-        if len(lengths) > 2 and lengths.max() > 1.01 * lengths.min():
+        lengths = np.diff(np.unique(to_host(grid))) if self.must_be_even else None
+        if lengths is not None and len(lengths) > 2 and lengths.max() > 1.01 * lengths.min():
             warn("The Adams formulas hold for even steps, and these are uneven. Give a step_size.")
         return grid
 

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from odeflow.control.controller import Controller
 from odeflow.integrate.options import Observer, Options
@@ -39,6 +39,9 @@ _HEUN3 = Tableau([[1 / 3], [0, 2 / 3]], [1 / 4, 0, 3 / 4], name="heun3")
 _THREE_EIGHTHS = Tableau([[1 / 3], [-1 / 3, 1], [1, -1, 1]], [1 / 8, 3 / 8, 3 / 8, 1 / 8], name="rk4")
 
 
+_CONTROLLER = Controller()
+_NO_CALLBACKS = Callbacks()
+
 _PATIENCE = 100_000
 """The steps that chatter may take, unless `max_num_steps` is given."""
 
@@ -55,13 +58,13 @@ class Recipe:
     method: Method
     grid: TimeGrid | None = None
     dtype: torch.dtype | None = None
-    controller: Controller = field(default_factory=Controller)
+    controller: Controller = _CONTROLLER
     norm: Norm = state_norm
     min_step: float = 0.0
     max_num_steps: int = UNLIMITED
     stops: Tensor | None = None
     perturb: bool = False
-    callbacks: Callbacks = field(default_factory=Callbacks)
+    callbacks: Callbacks = _NO_CALLBACKS
 
     @property
     def is_scipy(self) -> bool:
@@ -108,7 +111,8 @@ def _adaptive(method: Callable[[], Method], options: Given, t_dtype: torch.dtype
     names = {"safety": "safety", "dfactor": "min_factor", "ifactor": "max_factor"}
     names |= {"first_step": "first_step", "max_step": "max_step"}
     given = {ours: options.pop(theirs, None) for theirs, ours in names.items()}
-    controller = Controller(**{name: float(value) for name, value in given.items() if value is not None})
+    given = {name: float(value) for name, value in given.items() if value is not None}
+    controller = Controller(**given) if given else _CONTROLLER
     return Recipe(
         method(),
         dtype=options.pop("dtype", None),
@@ -215,9 +219,19 @@ def read_recipe(
     recipe = SOLVERS[method](rest, t_dtype)
     if rest:
         warn(f"{method}: Unexpected arguments {sorted(rest)}. This method ignores them; leave them out.")
-    found = {name: getattr(func, f"callback_{name}{suffix}", None) for name in Callbacks._fields}
+    found = {name: _attribute(func, f"callback_{name}{suffix}") for name in Callbacks._fields}
+    if not any(found.values()):
+        return recipe
     supported = Callbacks._fields[: 0 if recipe.is_scipy else 1 if recipe.is_fixed else None]
     unsupported = [f"callback_{name}{suffix}" for name in found if found[name] and name not in supported]
     if unsupported:
         warn(f"Solver '{method}' does not support callbacks {unsupported}. Use an adaptive method for them.")
     return replace(recipe, callbacks=Callbacks(*(found[name] for name in supported)))
+
+
+def _attribute(func: Any, name: str) -> Any:
+    """`getattr` with None as the default, without the exception by which a plain module says it has none."""
+    is_plain = getattr(type(func), "__getattr__", None) is nn.Module.__getattr__
+    if is_plain and not (name in vars(func) or hasattr(type(func), name)):
+        return func._modules.get(name)
+    return getattr(func, name, None)

@@ -71,7 +71,7 @@ def solve_backward(
 def _job(residuals: Residuals, run: Run, backward: BackwardSolve, rtol: float, atol: float) -> Job:
     schedule = residuals.problem.schedule
     like = run.leaves[0]
-    options, stops = _stops(residuals.problem, backward)
+    options, stops = _stops(residuals.problem, backward, run.field.one_clock)
     arrays = {name: run.job.arrays[name] for name in ("deltas", "numbers")}
     arrays["tensors"] = [*run.job.arrays["tensors"][: run.field.hoisted.size], *blank_notes(run.field, like)]
     arrays["y0"] = [leaf[-1] for leaf in run.job.arrays["ys"]]
@@ -86,12 +86,13 @@ def _job(residuals: Residuals, run: Run, backward: BackwardSolve, rtol: float, a
     return Job(run.field, options, schedule.times[::-1], stops, arrays, numbers)
 
 
-def _stops(problem: Problem, backward: BackwardSolve) -> tuple[Options, Stops]:
+def _stops(problem: Problem, backward: BackwardSolve, one_clock: bool) -> tuple[Options, Stops]:
     """Those of the forward solve, its outputs, and the backward solve's own; and options that land on each."""
     schedule = problem.schedule
     options = backward.options
-    outputs = schedule.times * np.ones(backward.checks.shape[1])
-    outputs[backward.checks, np.arange(backward.checks.shape[1])] = np.nan  # They are passed between steps.
+    outputs = schedule.times.copy()
+    if one_clock:  # Its checks never fall on a jump, so it can pass them between steps.
+        outputs[backward.checks[:, 0]] = np.nan
     more = [] if backward.stops is None else [backward.stops.detach()]
     if options.grid:
         for times in pairwise(np.unique(outputs[~np.isnan(outputs)])[:: -1 if outputs[0] < outputs[-1] else 1]):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from odeflow.backends.compiled import compiled_refusal, kernel_refusal, with_grid_as_stops
-from odeflow.backends.native.compiler.program import MAX_SYSTEM_CELLS
+from odeflow.backends.native.compiler.program import MAX_CELLS, MAX_SYSTEM_CELLS
 from odeflow.backends.native.compiler.rewrites import simplifier
 from odeflow.backends.native.residuals import KernelResiduals
 from odeflow.backends.native.run import Run
@@ -23,9 +23,6 @@ from odeflow.problem.errors import BackendError
 from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
 from odeflow.problem.tree import leaves_of
-
-_MOST_ENTRIES = 32 * MAX_SYSTEM_CELLS
-"""In one evaluation on the whole batch. Recording a field and lowering it take several times their memory."""
 
 _REFUSED = RefusedFields()
 
@@ -56,7 +53,7 @@ class NativeBackend(Backend):
         tolerance = tightest(options.rtol) if options.is_adaptive else 0.0
         posed, plain = with_grid_as_stops(problem, options)
         try:
-            with Trace(posed, simplifier, tolerance, self.is_optional, _MOST_ENTRIES) as trace:
+            with Trace(posed, simplifier, tolerance, self.is_optional, _most_entries(problem)) as trace:
                 run = Run(trace, posed, plain, keep, self.is_optional)
                 if options.grid and run.outcome.status.any():
                     raise BackendError("the solve meets NaN or infinity, which only eager passes on")
@@ -67,6 +64,13 @@ class NativeBackend(Backend):
             raise
         run.warn()
         return run.outcome, KernelResiduals.of(run, trace, keep) if run.is_reversible else None
+
+
+def _most_entries(problem: Problem) -> int:
+    """Recording keeps all that a field computes. Views and copies take no cells, hence the margin."""
+    shape = leaves_of(problem.y0)[0].shape
+    rows = shape[:1].numel() if len(shape) != 3 else shape[:2].numel()
+    return 4 * max(rows * MAX_CELLS, MAX_SYSTEM_CELLS)
 
 
 def _catch_up(trace: Trace, run: Run, keep: Keep) -> None:

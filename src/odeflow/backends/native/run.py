@@ -21,7 +21,7 @@ from odeflow.integrate.guards import warn_of_stiffness
 from odeflow.integrate.options import Options
 from odeflow.problem.checks import tightest
 from odeflow.problem.problem import Problem
-from odeflow.problem.schedule import Stops
+from odeflow.problem.schedule import Schedule, Stops
 from odeflow.problem.solution import Outcome, Stats
 
 _USUAL_BUDGET = 64
@@ -42,7 +42,7 @@ class Run:
         self.options = options
         self.leaves = trace.caller.leaves
         self._duties = getattr(options.observer, "duties", None)
-        most_steps = _USUAL_STEPS if options.is_adaptive else self._most_attempts() + 2
+        most_steps = _USUAL_STEPS
         while True:
             self._prepare(trace, keep, is_optional)
             report = self._launch(trace, keep, most_steps)
@@ -85,9 +85,8 @@ class Run:
         numbers["nudges_stops"] = self.options.perturb or not schedule.is_smooth
         if self.is_reversible:
             numbers |= self._tape(arrays, keep, most_steps)
-        stops = Stops.forward(schedule.times, schedule.stops, schedule.jump_times) if schedule.has_stops else None
-        self.job = Job(self.field, self.options, schedule.times, stops, arrays, numbers)
-        self.kernel.forward(self.job.packed, self.job.report)
+        self.job = Job(self.field, self.options, schedule.times, _stops(schedule), arrays, numbers)
+        self._nfe = self.kernel.forward(self.job.packed, self.job.report)
         return self.job.read_report()
 
     def _tape(self, arrays: dict[str, Any], keep: Keep, most_steps: int) -> dict[str, float]:
@@ -95,6 +94,7 @@ class Run:
         budget = self._budget(keep)
         arrays["tape"] = like.new_empty(self.kernel.tape_bytes(self.field.rows, budget), dtype=torch.uint8)
         if self.field.one_clock:
+            most_steps = most_steps if self.options.is_adaptive else max(most_steps, self._most_attempts() + 2)
             arrays["steps"] = np.empty(most_steps)
         rtol = tightest(self.options.rtol)
         reach = rest.reach(rtol, self.options.method.order)
@@ -104,7 +104,7 @@ class Run:
         schedule = self.problem.schedule
         if self.options.step_size is None:
             return self.options.max_steps
-        span = float(np.abs(schedule.times[-1] - schedule.times[0]).max())
+        span = max(map(abs, (schedule.times[-1] - schedule.times[0]).tolist()))
         stops = sum(len(times) for times in (schedule.stops, schedule.jump_times) if times is not None)
         return int(min(self.options.max_steps, span / self.options.step_size + stops + 1))
 
@@ -122,7 +122,7 @@ class Run:
         if len(report.status) > 1 and not self.problem.schedule.per_sample:
             report = report.as_one_clock()
             ys = [leaf.where(_all_reached(ys).view(-1, *[1] * (leaf.ndim - 1)), torch.nan) for leaf in ys]
-        stats = Stats(int(report.evaluations.max()), *map(torch.from_numpy, (report.accepted, report.rejected)))
+        stats = Stats(self._nfe, torch.from_numpy(report.accepted), torch.from_numpy(report.rejected))
         has_rows = report.status[0] and first.ndim and len(first) > 1
         return Outcome(ys, report.status, report.reached, stats, int(report.culprit[0]) if has_rows else None)
 
@@ -145,6 +145,12 @@ class Run:
             pairs = zip(self.job.arrays["ends"], self.outcome.ys, strict=True)
             members = [torch.cat([ends[1:], ys[-1:]]).reshape(3, -1) for ends, ys in pairs]
             self._duties.check_last_step(*torch.cat(members, 1))
+
+
+def _stops(schedule: Schedule) -> Stops | None:
+    if schedule.is_smooth and schedule.stops is not None:
+        return Stops.of_grid(schedule.times, schedule.stops)
+    return Stops.forward(schedule.times, schedule.stops, schedule.jump_times) if schedule.has_stops else None
 
 
 def _all_reached(ys: list[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ its calls, and keeping its latest values on itself.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -143,8 +143,12 @@ class Caller:
         key = t.requires_grad, leaves[0].requires_grad, t.is_cpu, *probe.signature
         return Observation(probe, key, outputs, changes, effects.scripts)
 
+    def _ambient(self) -> AbstractContextManager[Any]:
+        is_usual = not (self.needs_autograd or torch.is_inference_mode_enabled())
+        return uncompiled() if is_usual else self._with_autograd()
+
     @contextmanager
-    def _ambient(self) -> Iterator[None]:
+    def _with_autograd(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(uncompiled())
             if torch.is_inference_mode_enabled():  # Operations then reach the dispatcher in another form.

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from odeflow.field.tracing.calls import Observation
 from odeflow.field.tracing.effects import Change, Place
+from odeflow.field.tracing.frames import Script
 from odeflow.field.tracing.refusal import Line, Refusal, user_line
+
+_REFLECTION = ("getattr", "setattr", "vars", "__dict__")
 
 
 def _reads_a_counter(line: Line | None) -> Refusal:
@@ -43,8 +46,20 @@ class _Count:
     __lt__ = __le__ = __gt__ = __ge__ = __mod__ = __mul__ = __rmul__ = __rsub__ = _misuse
 
 
+def _plainly_counts(change: Change, scripts: list[Script]) -> bool:
+    """Whether no code that ran can see the number, other than to add to it."""
+    name = change.place.key
+    naming = [script for script in scripts if not script.names.isdisjoint((name, *_REFLECTION))]
+    is_integer = type(change.old) is type(change.new) is int
+    return is_integer and bool(naming) and all(name in x.counts and x.names.isdisjoint(_REFLECTION) for x in naming)
+
+
 class Counters:
-    """What each call of a field adds to numbers and tensors of its own."""
+    """What each call of a field adds to numbers and tensors of its own.
+
+    Attributes:
+        needs_a_call: Whether its effects in Python are more than plain counts, so that `learn` must run.
+    """
 
     def __init__(self, observation: Observation) -> None:
         self._changes = [change for change in observation.changes if isinstance(change, Change)]
@@ -53,11 +68,9 @@ class Counters:
         for tensor, _, line in self._tensors:
             if observation.probe.reads({id(tensor)}):
                 raise _reads_a_counter(line)
-
-    @property
-    def needs_a_call(self) -> bool:
-        """Whether the field has effects in Python."""
-        return bool(self._changes)
+        self.needs_a_call = not all(_plainly_counts(change, observation.scripts) for change in self._changes)
+        if not self.needs_a_call:
+            self._numbers = [(change.place, change.new - change.old) for change in self._changes]
 
     def learn(self, call: Callable[[], None]) -> None:
         """Makes a real call, which leaves the field's latest values, and shows which numbers only count."""

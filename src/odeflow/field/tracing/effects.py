@@ -219,7 +219,7 @@ class Effects:
             if base.__module__.partition(".")[0] in ("torch", "builtins", "types", "numpy"):
                 return
             for name in vars(base).keys() & self._names:
-                if not hasattr(vars(base)[name], "__get__"):  # It is no method or property.
+                if not (name.startswith("__") or hasattr(type(vars(base)[name]), "__get__")):  # A plain value.
                     if name in self._stores:
                         self._note(Place(base, name), self._stores[name])
                     self._walk(vars(base)[name])

@@ -1,11 +1,12 @@
 """Sees each of the user's Python functions start during one call of a field."""
 
 import dis
+import logging
 import math
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, CodeType, FrameType, MappingProxyType, ModuleType
 from typing import Any, NoReturn, Protocol
@@ -13,14 +14,18 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from odeflow.field.tracing.numbers import SUBSTITUTES, Number
-from odeflow.field.tracing.refusal import Line, is_library
+from odeflow.field.tracing.refusal import Line, is_library, is_standard
 from odeflow.torch_private.dispatch import CUSTOM_FUNCTION
 
 _READERS = {*dir(tuple), *dir(frozenset), *dir(MappingProxyType)}
 _MUTATORS = {*dir(list), *dir(dict), *dir(set), *dir(deque), "setattr", "delattr", "next", "fill"} - _READERS
 _WRITES = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF"}
 _ITEM_WRITES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
+_LOGGING = logging.Handler.handle.__code__
 _MOST_SCRIPTS = 8192
+
+PAUSES_HOOK = sys.version_info < (3, 12)
+"""Whether a trace function slows all code down, and is cheap to take off while the probe's own runs."""
 
 _SUBSTITUTING = threading.RLock()
 _ABSENT = object()
@@ -33,22 +38,29 @@ class Script:
     Attributes:
         stores: The attributes, globals and enclosing variables that it assigns, each with its line.
         mutation: The first line that may change a container, if any may.
+        counts: The attributes that it names only to add a constant to them.
         converts: Whether it has been seen to turn t or y into a Python number.
+        is_standard: Whether it is Python's own. It then counts as the user's only where their code calls it.
     """
 
     code: CodeType
     names: frozenset[str]
     stores: dict[str, Line] = field(default_factory=dict)
     mutation: Line | None = None
+    counts: frozenset[str] = frozenset()
     converts: bool = False
+    is_standard: bool = False
 
 
 _scripts: dict[int, tuple[CodeType, Script | None]] = {}
 
 
-def _read(code: CodeType) -> Script:
-    script = Script(code, frozenset(code.co_names))
-    for step in dis.get_instructions(code):
+def _read(frame: FrameType) -> Script:
+    code = frame.f_code
+    script = Script(code, frozenset(code.co_names), is_standard=is_standard(frame))
+    steps = list(dis.get_instructions(code))
+    script.counts = _counted(steps)
+    for step in steps:
         line = Line(code.co_filename, (step.positions and step.positions.lineno) or code.co_firstlineno)
         is_augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
         names_a_mutator = step.opcode in dis.hasname and step.argval in _MUTATORS
@@ -59,14 +71,29 @@ def _read(code: CodeType) -> Script:
     return script
 
 
+def _counted(steps: list[dis.Instruction]) -> frozenset[str]:
+    uses = Counter(step.argval for step in steps if step.opcode in dis.hasname)
+    for load, constant, add, swap, store in zip(*(steps[at:] for at in range(5)), strict=False):
+        is_addition = constant.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and add.argrepr == "+="
+        if is_addition and (load.opname, swap.opname, store.opname) == ("LOAD_ATTR", "SWAP", "STORE_ATTR"):
+            uses[store.argval] -= 2
+    return frozenset(name for name, count in uses.items() if not count)
+
+
 def script_of(frame: FrameType) -> Script | None:
     """None for PyTorch's code and our own, which has no effects that matter."""
     code = frame.f_code
     if id(code) not in _scripts:
         if len(_scripts) == _MOST_SCRIPTS:
             _scripts.clear()
-        _scripts[id(code)] = code, None if is_library(frame) else _read(code)
+        _scripts[id(code)] = code, None if is_library(frame) else _read(frame)
     return _scripts[id(code)][1]
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 class _Module:
@@ -95,6 +122,7 @@ class Frames:
     def __init__(self, visit: Callable[[FrameType, Script], None], probe: _Probe) -> None:
         self._visit = visit
         self._probe = probe
+        self._import: FrameType | None = None
         self._replaced: list[tuple[dict[str, Any], str, Any]] = []
 
     def __enter__(self) -> None:
@@ -113,19 +141,34 @@ class Frames:
             _SUBSTITUTING.release()
 
     def _event(self, frame: FrameType, event: str, _: Any) -> None:
-        known = _scripts.get(id(frame.f_code))
+        code = frame.f_code
+        known = _scripts.get(id(code))
         script = known[1] if known else script_of(frame)
         if script is None:
-            if frame.f_code is CUSTOM_FUNCTION:
+            if code is CUSTOM_FUNCTION:
                 self._probe.refuse(
                     "uses a custom autograd function or a backward hook", "Write it with plain operations"
                 )
-        elif event == "call" and not self._probe.is_inside:
+        elif event == "call" and not self._probe.is_inside and self._is_users(frame, script):
+            if frame.f_code is _LOGGING:
+                self._probe.refuse("writes to a log", "Log outside the solve")
             if script.converts:
                 self._substitute(frame, script)
             if "print" in script.names and "print" not in frame.f_globals:
                 self._replace(frame.f_globals, "print", self._print)
             self._visit(frame, script)
+
+    def _is_users(self, frame: FrameType, script: Script) -> bool:
+        """Not what an import runs, nor Python's own code where PyTorch has called it."""
+        if self._import and self._import not in _callers(frame):
+            self._import = None
+        if self._import or script.code.co_filename.startswith("<frozen importlib"):
+            self._import = self._import or frame
+            return False
+        if not script.is_standard:
+            return True
+        scripts = map(script_of, _callers(frame))
+        return next((x for x in scripts if not x or not x.is_standard), None) is not None
 
     def _print(self, *args: Any, **kwargs: Any) -> None:
         if sys.gettrace() == self._event or sys.getprofile() == self._event:

@@ -25,6 +25,8 @@ ARITHMETIC = {
 } | FILLS
 """The functions that take a 0-d tensor wherever they take a number as an operand."""
 
+BINARY = ARITHMETIC - FILLS
+
 _OPERANDS = {"other", "exponent", "min", "max", "weight", "value", "fill_value"}
 _NOT_OPERANDS = {"__setitem__": 1, "full": 0, "new_full": 1}
 

@@ -7,6 +7,7 @@ call, and can never be stale, whatever Python code led to those operations.
 import zlib
 from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
+from sys import gettrace, settrace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from odeflow.field.tracing import idioms
-from odeflow.field.tracing.frames import script_of
+from odeflow.field.tracing.frames import PAUSES_HOOK, script_of
 from odeflow.field.tracing.graph import find
 from odeflow.field.tracing.kinds import Kind, kind_of
 from odeflow.field.tracing.numbers import Number
@@ -25,18 +26,21 @@ from odeflow.field.watch import NeedsAutograd
 from odeflow.torch_private.dispatch import (
     DispatchMode,
     in_power_iteration,
+    is_wrapped,
     storage_of,
-    transforms_are_active,
     undispatched,
+    with_memory,
     writes,
 )
 from odeflow.torch_private.transforms import unobserved
 
-_LITERALS = (str, range, complex, type, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_LITERALS = (str, range, complex, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _LARGEST_DENSIFIED = 2**18
 """Entries. A sparse matrix up to this size is multiplied as a dense one."""
 
 _NO_KEYWORDS: dict[str, Any] = {}
+_METADATA = Kind.METADATA
+_PLAIN = Kind.PLAIN
 
 
 class Retry(Exception):
@@ -50,12 +54,10 @@ class Inputs:
         self.tensors: list[Tensor] = list(others.tensors) if others else []
         self.places: dict[int, int] = dict(others.places) if others else {}
 
-    def place(self, tensor: Tensor) -> int:
-        if id(tensor) not in self.places:
-            self.places[id(tensor)] = len(self.tensors)
-            with undispatched():
-                self.tensors.append(tensor if tensor.layout is torch.strided else tensor.to_dense())
-        return self.places[id(tensor)]
+
+def _densified(sparse: Tensor) -> Tensor:
+    with undispatched():
+        return sparse.to_dense()
 
 
 class Recording(NamedTuple):
@@ -143,9 +145,9 @@ class Probe(TorchFunctionMode):
             self._varies |= id(x) in self.varying
             return slot
         kind = type(x)
-        if kind is int or kind is bool or x is None or x is ...:
+        if kind is int or kind is type or kind is bool or x is None or x is ...:
             return (x,)
-        if isinstance(x, Tensor):
+        if kind is nn.Parameter or isinstance(x, Tensor):
             return self._outside(x)
         if kind is Number:
             self._has_number = True
@@ -158,8 +160,6 @@ class Probe(TorchFunctionMode):
             return repr(x)
         if kind is np.ndarray:
             return x.dtype, x.shape, x.tobytes()
-        if kind is dict:
-            return dict, tuple(x), self._describe(list(x.values()))
         if kind is torch.Generator:
             self.refuse("draws from a generator of its own", "Draw the numbers before the solve")
         if not isinstance(x, _LITERALS):
@@ -172,7 +172,9 @@ class Probe(TorchFunctionMode):
         if not is_plain or not (is_dense or (x.numel() <= _LARGEST_DENSIFIED and not x.requires_grad)):
             remedy = "Use plain dense tensors; for a graph, an index of its edges and index_add"
             self.refuse("reads a subclass of Tensor, or a sparse one that is large or learned", remedy)
-        place = self.inputs.place(x)
+        place = self.inputs.places.setdefault(id(x), len(self.inputs.tensors))
+        if place == len(self.inputs.tensors):
+            self.inputs.tensors.append(x if is_dense else _densified(x))
         self.read.append(x)
         self._slots[id(x)] = ~place
         tensor = self.inputs.tensors[place]
@@ -180,34 +182,59 @@ class Probe(TorchFunctionMode):
             self._recording.recorder.declare(tensor, place)
         return place, x.shape, x.dtype, x.requires_grad, tensor.stride(), x.is_cpu
 
-    def _bind(self, result: Any) -> None:
-        for tensor in (result,) if isinstance(result, Tensor) else find(result, Tensor):
-            self.signature += tensor.shape, tensor.dtype
-            if id(tensor) not in self._slots:
-                self._slots[id(tensor)] = len(self.made)
-                self.made.append(tensor)
+    def _bind(self, result: Any, name: str = "") -> None:
+        if type(result) is Tensor or isinstance(result, Tensor):
+            self.signature += result.shape, result.dtype
+            identity = id(result)
+            if identity not in self._slots:
+                self._slots[identity] = len(self.made)
+                self.made.append(result)
                 if self._varies:
-                    self.varying.add(id(tensor))
+                    self.varying.add(identity)
+        elif isinstance(result, tuple | list):
+            for member in result:
+                self._bind(member, name)
+        elif self._varies and result is not None and result is not NotImplemented:
+            self._refuse_reading(name)
 
     def _note(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._varies = self._has_number = False
-        keywords = self._describe(kwargs) if kwargs else None
+        keywords = (tuple(kwargs), *map(self._describe, kwargs.values())) if kwargs else None
         self.signature += func, torch.is_grad_enabled(), keywords, *map(self._describe, args), None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, name = kind_of(func)
         kwargs = kwargs or _NO_KEYWORDS
-        if kind is Kind.METADATA:
+        if kind is _METADATA:
             return func(*args, **kwargs)
+        hook = gettrace() if PAUSES_HOOK else None
         try:
-            if transforms_are_active():  # The tensors are wrappers here, so the tripwire takes the notes.
+            if hook:
+                settrace(None)
+            if is_wrapped(args):  # The tripwire sees the tensors inside, so it takes the notes.
                 return self._escape(func, name, args, kwargs) if kind is Kind.READ else func(*args, **kwargs)
             self.is_inside = True
+            if kind is _PLAIN and not (self._recording or "out" in kwargs):
+                return self._plain_call(func, name, args, kwargs)
             return self._call(func, kind, name, args, kwargs)
         except Refusal as refusal:
             self._raise(refusal)
         finally:
             self.is_inside = False
+            if hook:
+                settrace(hook)
+
+    def _plain_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """What `_call` comes to for most. Every warm solve spends its time here."""
+        if len(args) == 2 and type(args[1]) in (float, int) and not kwargs and name in idioms.BINARY:
+            self.numbers.append(args[1])
+            self._note(func, (args[0], type(args[1])), kwargs)
+        else:
+            self._note_call(func, name, args, kwargs)
+        with undispatched():
+            result = idioms.with_tensors(func, name, args, kwargs) if self._has_number else func(*args, **kwargs)
+        self._bind(result, name)
+        return result
 
     def _call(self, func: Any, kind: Kind, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if kind is not Kind.PLAIN or kwargs:
@@ -223,14 +250,10 @@ class Probe(TorchFunctionMode):
         if kind is Kind.LIKE:  # Only its first argument gives it any values, and perhaps none does.
             valued = args[:1] if name.endswith(("_as", "to")) else [*args[1:], *kwargs.values()]
             self._varies = self._has_number or any(id(x) in self.varying for x in find(valued, Tensor))
-        varies = self._varies
         result = self._run(func, name, args, kwargs)
-        self._varies = varies
-        self._bind(result)
-        if varies and target is not None:
+        self._bind(result, name)
+        if self._varies and target is not None:
             self._spread(target)
-        elif varies and not (result is None or isinstance(result, Tensor | tuple | list)):
-            self._refuse_reading(name)
         return result
 
     def _note_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -259,12 +282,12 @@ class Probe(TorchFunctionMode):
 
     def _run(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._recording:
-            dense = [self._densified(x) for x in args]
+            dense = [self._as_dense(x) for x in args]
             return idioms.with_tensors(func, name, dense, kwargs)
         with undispatched():
             return idioms.with_tensors(func, name, args, kwargs) if self._has_number else func(*args, **kwargs)
 
-    def _densified(self, x: Any) -> Any:
+    def _as_dense(self, x: Any) -> Any:
         is_sparse = isinstance(x, Tensor) and x.layout is not torch.strided and id(x) in self.inputs.places
         return self.inputs.tensors[self.inputs.places[id(x)]] if is_sparse else x
 
@@ -352,7 +375,7 @@ class Probe(TorchFunctionMode):
         return outcome
 
     def _escape(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if transforms_are_active():
+        if is_wrapped(args):
             self._refuse_reading(name)
         with undispatched():
             return func(*args, **kwargs)
@@ -366,6 +389,7 @@ class Probe(TorchFunctionMode):
 
     def dispatched(self, func: Any, args: Any, kwargs: dict[str, Any], is_part: bool) -> Any:
         """An ATen call: a part of a torch function, or else one from TorchScript, C++ or a transform."""
+        func = with_memory(func)
         run: Callable[[], Any] = lambda: func(*args, **kwargs)  # noqa: E731
         if self._recording:
             recorder = self._recording.recorder
@@ -379,7 +403,7 @@ class Probe(TorchFunctionMode):
             raise changes_own_tensor(func.__name__)
         self._note(func, args, kwargs)
         result = run()
-        self._bind(result)
+        self._bind(result, func.__name__)
         if self._varies:
             self._spread(targets)
         return result

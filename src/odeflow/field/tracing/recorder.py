@@ -14,7 +14,7 @@ from torch import Tensor
 
 from odeflow.field.tracing.graph import AtenGraph, Call, Guard, Path, Use, Value, find, replace
 from odeflow.field.tracing.refusal import Refusal, user_line
-from odeflow.torch_private.dispatch import DispatchMode, storage_of, writes
+from odeflow.torch_private.dispatch import DispatchMode, storage_of, with_memory, writes
 
 Simplifier: TypeAlias = Callable[[Any, str], Callable[..., Any] | None]
 """From an operator and its name to a function that computes it from simpler ones, if it is to be replaced."""
@@ -132,6 +132,7 @@ class Recorder(DispatchMode):
                 self._revive(use.value)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = with_memory(func)
         name = func.overloadpacket.__name__
         kwargs = kwargs or {}
         if func.namespace != "aten":  # Another library's operator may have the same name and other arguments.
@@ -140,9 +141,6 @@ class Recorder(DispatchMode):
             raise draws_random_numbers()
         if torch.Tag.data_dependent_output in func.tags:
             self._check_constant(args)
-        if name == "_efficientzerotensor":  # It has no memory, which operations called from here would read.
-            func = torch.ops.aten.zeros.default
-            name = "zeros"
         if writes(func):
             return self._mutate(func, name, args, kwargs)
         return self._call(func, name, args, kwargs)

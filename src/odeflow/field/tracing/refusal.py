@@ -1,13 +1,15 @@
 """Why a field is not compiled, with the line of the user's code that is the cause."""
 
 import linecache
+import os
 import sys
 from types import FrameType
 from typing import NamedTuple
 
 from odeflow.problem.errors import BackendError
 
-_LIBRARIES = {"torch", "odeflow", "contextlib", "functools", "typing", "abc", "enum", "warnings", "importlib"}
+_LIBRARIES = ("torch", "odeflow")
+_STANDARD_FOLDER = os.path.dirname(linecache.__file__)
 
 
 class Line(NamedTuple):
@@ -19,15 +21,25 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}" + (f" (`{text}`)" if text else "")
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def is_library(frame: FrameType) -> bool:
-    """Whether the frame runs PyTorch's code, our own, or a part of Python that those are built on."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+    """Whether the frame runs PyTorch's code or our own."""
+    return package_of(frame) in _LIBRARIES
+
+
+def is_standard(frame: FrameType) -> bool:
+    """Whether it runs a part of Python's own library, and no module of the user's that has such a name."""
+    file = frame.f_code.co_filename
+    return file.startswith((_STANDARD_FOLDER, "<frozen")) and package_of(frame) in sys.stdlib_module_names
 
 
 def user_frame() -> FrameType | None:
     """The innermost frame that runs the user's code."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame):
+    while frame is not None and (is_library(frame) or is_standard(frame)):
         frame = frame.f_back
     return frame
 

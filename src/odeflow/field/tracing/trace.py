@@ -93,6 +93,8 @@ class Trace:
                 raise carries_over(calls[0])
             site = SITES.get((self._simplifier, now.key))
             is_known = site is not None and now.is_quiet and site.values == now.values
+            if site is None and now.probe.entries() > self._most_entries:
+                raise Refusal("is too large for a kernel", "Leave it to the eager backend, or make it narrower")
             drew = not (is_known and not calls) and self.caller.drew()
             if is_known or (calls and not drew and _repeats(calls[-1], now)):
                 break
@@ -200,8 +202,6 @@ class Trace:
         places = {at: place for place, at in enumerate(promoted, len(paths[-1][1].probe.inputs.tensors))}
         inputs = None
         for point, call in paths:
-            if call.probe.entries() > self._most_entries:
-                raise Refusal("is too large for a kernel to be faster", "Leave it to the eager backend")
             with self.caller.aside():
                 again = self.caller.observe(point, inputs, Recording(recorder, places))
             if self.caller.drew():
@@ -224,6 +224,8 @@ class Trace:
         with torch.no_grad():
             rates = pure.rates(self.caller.time_tensor(point.time), moved, inputs)
         is_same_path = any(call.values == other.values for _, other in paths)
+        # At NaN, PyTorch's derivative formulas and the simpler operations that replace them may differ.
+        rates = None if any(tensor.isnan().any() for tensor in inputs) else rates
         if not is_same_path or (rates and _difference(call.outputs, rates) > 1e-3):
             raise Refusal("computes something where PyTorch cannot see it", "Use torch's functions for that")
 

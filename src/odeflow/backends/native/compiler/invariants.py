@@ -11,6 +11,7 @@ from odeflow.backends.native.compiler.program import NumberAt
 from odeflow.field.quarantine import Axis, are_finite, axes_of_size, check_unspoiled, find_cure, with_donors
 from odeflow.field.tracing.graph import AtenGraph, Call, Use, Value
 from odeflow.problem.solution import Outcome
+from odeflow.torch_private.transforms import pulled_back
 
 
 class Prepared(NamedTuple):
@@ -129,7 +130,7 @@ class Invariants:
             found = dict(pairs)
             return [found.get(leaf) for leaf in leaves]
         outputs, cotangents = zip(*pairs, strict=True)
-        return torch.autograd.grad(outputs, leaves, cotangents, retain_graph=True, allow_unused=True)
+        return pulled_back(outputs, leaves, cotangents)
 
     def _pull_quarantined(
         self, prepared: Prepared, gradients: Sequence[Tensor | None], unstarted: np.ndarray

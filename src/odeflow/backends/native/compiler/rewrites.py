@@ -13,8 +13,12 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.native.compiler.operations import is_primitive
+from odeflow.backends.native.compiler.program import too_large
 from odeflow.field.tracing.recorder import changes_own_tensor
 from odeflow.torch_private.dispatch import arguments, decomposition
+
+_MOST_WINDOWS = 2**23
+"""Entries in all the windows of a convolution. The compiler numbers each."""
 
 _SIXTH = 0.1666666716337204  # PyTorch's is a float32 in either type.
 
@@ -176,6 +180,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
     for dim, size in enumerate(weight.shape[2:]):
         reach = (size - 1) * dilations[dim] + 1
         windows = windows.unfold(2 + dim, reach, strides[dim])[..., :: dilations[dim]]
+    if windows.numel() > _MOST_WINDOWS:
+        raise too_large()
     windows = windows.movedim(1, 1 + count)
     grid = windows.shape[: 1 + count]
     pairs = zip(windows.chunk(groups, 1 + count), weight.chunk(groups), strict=True)
