@@ -84,6 +84,6 @@ def test_chatter_that_the_tolerance_can_afford_gives_the_right_path():
     ids=["a square wave", "an oscillator that crosses", "a state that slows down"],
 )
 def test_a_field_that_only_switches_often_is_no_chatter(field, end):
-    options = {"backend": "native", "rtol": 1e-7, "max_steps": 200_000}
+    options = {"backend": "native", "rtol": 1e-7, "max_steps": 200_000, "per_sample": True}
     solution = odeflow.solve(field, double([[1, 0.5], [2, 0.3]]), [0, end], **options)
     assert (solution.stats.accepted + solution.stats.rejected > 20_000).all()

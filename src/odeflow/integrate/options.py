@@ -33,11 +33,12 @@ class Duties(NamedTuple):
     """All that an observer does, if a kernel can do it in its place.
 
     Attributes:
-        steps_per_output: The most attempts from one output to the next.
+        most_steps: The most attempts from one of the times `outputs` to the next.
         check_last_step: Is given that step's start, the change by an Euler step, and its end.
     """
 
-    steps_per_output: int
+    most_steps: int
+    outputs: np.ndarray
     check_last_step: Callable[[Tensor, Tensor, Tensor], None] | None
 
 

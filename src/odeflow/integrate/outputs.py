@@ -64,7 +64,8 @@ class LocalInterpolation:
         else:
             mix = self._differentiable_mix(index, elapsed, h, variation)
         if self.system.clocks == 1:
-            return torch.addmm(self.y, mix, slopes[:, 0])
+            # Not addmm, which on some processors rounds each term to y's last place, so that the path wavers.
+            return self.y + mix @ slopes[:, 0]
         return self.y[index] + (mix.T[..., None] * slopes[:, index]).sum(0)
 
     def _differentiable_mix(

@@ -94,7 +94,7 @@ class Timeline:
 
         They lie one unit in the last place inside the stops, where the field may be discontinuous.
         """
-        if not perturb and (self.schedule.is_smooth or not self.schedule.has_stops):
+        if not perturb and (self.schedule.stops_are_grid or not self.schedule.has_stops):
             return self.starts, self.stops
         kind = np.float32 if self.schedule.time_dtype == torch.float32 else np.float64
         segment = np.arange(len(self.starts))[:, None]

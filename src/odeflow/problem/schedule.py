@@ -72,7 +72,7 @@ class Schedule(NamedTuple):
         jump_times: Likewise.
         jump_deltas: Per leaf of `y0`, a tensor `[K, *leaf.shape]`.
         time_scale: For a solve whose end is out of reach, the least length that stands in for its span.
-        is_smooth: Whether the stops are only the points of a grid, on which the field may be called.
+        stops_are_grid: Whether they are only the points of a grid, on which the field may be called.
     """
 
     t: Tensor
@@ -85,7 +85,7 @@ class Schedule(NamedTuple):
     events: Sequence[Event] = ()
     dense: bool = False
     time_scale: float | None = None
-    is_smooth: bool = False
+    stops_are_grid: bool = False
 
     @property
     def has_stops(self) -> bool:

@@ -96,3 +96,14 @@ def _use_all_of_float32() -> Undo:
 
 FULL_FLOAT32 = Override(_use_all_of_float32)
 """Keeps convolutions and matrix products from rounding float32 to TF32 or bfloat16."""
+
+
+class UnoptimizedScripts:
+    """Runs TorchScript operation by operation. An optimised script hides from autograd what it does inside."""
+
+    def __enter__(self) -> None:
+        self._before = torch._C._get_graph_executor_optimize()  # type: ignore[attr-defined]
+        torch._C._set_graph_executor_optimize(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_graph_executor_optimize(self._before)

@@ -73,6 +73,11 @@ def node_number(node: Node | None) -> int:
     return -1 if node is None else node._sequence_nr()
 
 
+def is_opaque(node: Node) -> bool:
+    """Whether an autograd node is that of a custom function in C++, or of an optimised script."""
+    return type(node).__name__ == "CppFunction"
+
+
 def has_hooks(tensor: Tensor) -> bool:
     """Whether `register_hook` has put a function on its gradient."""
     return bool(tensor._backward_hooks)

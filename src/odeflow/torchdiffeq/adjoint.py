@@ -90,7 +90,7 @@ class RecipeAdjoint(Gradient):
             return shown([state[0], *(member * scale for member in state[1:])])
 
         reporter = Reporter(recipe.callbacks, recipe.dtype, recipe.max_num_steps, self.outputs, False, scaled)
-        is_default = self.options["norm"] is self.default_norm
+        is_default = self.default_norm is not None and self.options["norm"] is self.default_norm
         maker = NormMaker(norm, ROW_ALLOWANCE if is_default else None)
         return BackwardSolve(
             options=recipe.options(self.tolerances, reporter.if_needed())._replace(norm=maker),

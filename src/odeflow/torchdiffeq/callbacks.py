@@ -53,7 +53,7 @@ class Reporter:
     @property
     def duties(self) -> Duties | None:
         checked = _check_resolved if self.checks_grid else None
-        return None if any(self.callbacks) else Duties(self.max_num_steps, checked)
+        return None if any(self.callbacks) else Duties(self.max_num_steps, self.outputs, checked)
 
     def before(self, attempt: Attempt) -> None:
         self._call(self.callbacks.step, attempt)

@@ -97,8 +97,8 @@ class KernelResiduals(Replayable):
 
     def solve_backward(self, cotangents: Sequence[Tensor], backward: BackwardSolve) -> Inputs:
         """Python does what the kernel lacks."""
-        if self.problem.schedule.is_smooth:  # The backward solve has a grid of its own.
-            problem = self.problem.with_schedule(stops=None, is_smooth=False)
+        if self.problem.schedule.stops_are_grid:  # The backward solve has a grid of its own.
+            problem = self.problem.with_schedule(stops=None, stops_are_grid=False)
             return replace(self, problem=problem).solve_backward(cotangents, backward)
         kernel = adjoint.adjoint_kernel(self.run, self.problem, backward)
         if kernel is None:

@@ -82,7 +82,7 @@ class Run:
         if self.field.one_clock and (trace.counters.needs_a_call or self._checks_last_step()):
             arrays["ends"] = [like.new_empty((3, *leaf.shape)) for leaf in self.leaves]
         numbers = {"time_rounding": 2 * EPSILON[schedule.t.dtype]}
-        numbers["nudges_stops"] = self.options.perturb or not schedule.is_smooth
+        numbers["nudges_stops"] = self.options.perturb or not schedule.stops_are_grid
         if self.is_reversible:
             numbers |= self._tape(arrays, keep, most_steps)
         self.job = Job(self.field, self.options, schedule.times, _stops(schedule), arrays, numbers)
@@ -148,7 +148,7 @@ class Run:
 
 
 def _stops(schedule: Schedule) -> Stops | None:
-    if schedule.is_smooth and schedule.stops is not None:
+    if schedule.stops_are_grid and schedule.stops is not None:
         return Stops.of_grid(schedule.times, schedule.stops)
     return Stops.forward(schedule.times, schedule.stops, schedule.jump_times) if schedule.has_stops else None
 

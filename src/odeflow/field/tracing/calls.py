@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from odeflow.field.ambient import autograd_on, random_state, set_random_state
-from odeflow.field.tracing.effects import MISSING, Change, Effects, Rearrangement
+from odeflow.field.tracing.effects import MISSING, Change, Draw, Effect, Effects
 from odeflow.field.tracing.frames import Frames, Script
 from odeflow.field.tracing.numbers import ACTIVE, Number
 from odeflow.field.tracing.outline import unwrapped
-from odeflow.field.tracing.probe import Inputs, Probe, Recording, Retry
+from odeflow.field.tracing.probe import Inputs, Probe, Recording, Retry, Tripwire
 from odeflow.field.tracing.recorder import draws_random_numbers
-from odeflow.field.tracing.refusal import Refusal
+from odeflow.field.tracing.refusal import Line, Refusal
 from odeflow.field.watch import NeedsAutograd
 from odeflow.problem.errors import OdeflowError
 from odeflow.problem.layout import Layout
 from odeflow.problem.problem import Problem
 from odeflow.problem.tree import leaves_like, leaves_of, rebuild
-from odeflow.torch_private.switches import uncompiled
+from odeflow.torch_private.switches import uncompiled, UnoptimizedScripts
 
 _MOST_RETRIES = 16
 _NO_STATE = "Pass what it needs in args, and read solution.ys or solution.stats afterwards"
@@ -45,7 +45,7 @@ class Observation:
     probe: Probe
     key: tuple[Any, ...]
     outputs: list[Tensor]
-    changes: list[Change | Rearrangement]
+    changes: list[Effect]
     scripts: list[Script]
 
     @property
@@ -54,16 +54,22 @@ class Observation:
         return self.probe.numbers, self.probe.data
 
     @property
+    def line(self) -> Line | None:
+        """Where the user's code begins."""
+        code = self.scripts[0].code if self.scripts else None
+        return code and Line(code.co_filename, code.co_firstlineno)
+
+    @property
     def is_quiet(self) -> bool:
         """Whether it plainly leaves nothing for the next call to find."""
         if not self.changes:
             return not self.probe.iterated
         pairs = [(x.old, x.new) if isinstance(x, Change) else (None, None) for x in self.changes]
-        is_alike = all(all(map(_is_number, pair)) or all(map(torch.is_tensor, pair)) for pair in pairs)
+        is_alike = all(all(map(is_number, pair)) or all(map(torch.is_tensor, pair)) for pair in pairs)
         return is_alike and not self.probe.iterated and not self.probe.reads({id(old) for old, _ in pairs})
 
     @property
-    def setting_up(self) -> Change | Rearrangement | None:
+    def setting_up(self) -> Effect | None:
         """A change that the next call would not simply make again, if there is one."""
         for change in self.changes:
             if not isinstance(change, Change) or any(map(_is_switch, (change.old, change.new))):
@@ -82,11 +88,11 @@ class Observation:
     def keeps_a_graph(self) -> bool:
         """Whether it may leave on the field a tensor that has a gradient by t or y."""
         kept = [leaf for x in self.changes if isinstance(x, Change) for leaf in leaves_of(x.new)]
-        tracked = (x for x in kept if not (_is_number(x) or _is_switch(x)) and getattr(x, "requires_grad", True))
+        tracked = (x for x in kept if not (is_number(x) or _is_switch(x)) and getattr(x, "requires_grad", True))
         return any(id(x) in self.probe.varying or not torch.is_tensor(x) for x in tracked)
 
 
-def _is_number(x: Any) -> bool:
+def is_number(x: Any) -> bool:
     return isinstance(x, int | float) and not isinstance(x, bool)
 
 
@@ -106,8 +112,8 @@ class Caller:
         self.leaves = leaves_of(problem.y0)
         self.needs_autograd = False
         self.generators = self._latest_generators = random_state(self.leaves[0].device)
-        self._changes: list[Change | Rearrangement] = []
-        self._iterated: list[tuple[Tensor, Tensor]] = []
+        self._changes: list[Effect] = []
+        self.iterated: list[tuple[Tensor, Tensor]] = []
 
     def observe(self, point: Point, inputs: Inputs | None, recording: Recording | None = None) -> Observation:
         """One call. Its counts are taken back at once, and all its other changes by `undo`."""
@@ -129,15 +135,15 @@ class Caller:
                 probe.begin(t, leaves)
                 y = rebuild(self.problem.y0, leaves)
                 ACTIVE.tracer = probe
-                with probe.tripwire, probe, Frames(effects.visit, probe):
+                with UnoptimizedScripts(), Tripwire(probe), probe, Frames(effects.visit, probe):
                     result = field(t, y, *args)
         except Exception as error:
             _raise_as_refusal(probe.refusal or error)
         finally:
             ACTIVE.tracer = None
             changes = self._take(effects.changes(), probe)
-        if probe.refusal or effects.refusal:
-            _raise_as_refusal(probe.refusal or effects.refusal)
+        if probe.refusal:
+            raise probe.refusal
         outputs = self._outputs(result)
         probe.end(outputs)
         key = t.requires_grad, leaves[0].requires_grad, t.is_cpu, *probe.signature
@@ -180,14 +186,14 @@ class Caller:
             Layout(self.problem.y0).flat(result, "The field's output")
         return outputs
 
-    def _take(self, changes: list[Change | Rearrangement], probe: Probe) -> list[Change | Rearrangement]:
+    def _take(self, changes: list[Effect], probe: Probe) -> list[Effect]:
         for change in changes:
-            if isinstance(change, Change) and _is_number(change.old) and _is_number(change.new):
+            if isinstance(change, Change) and is_number(change.old) and is_number(change.new):
                 change.undo()
             elif isinstance(change, Change) and type(change.new) is Number:
                 change.place.set(change.new.__int__() if change.new.is_int else change.new.__float__())
         self._changes += changes
-        self._iterated += probe.iterated
+        self.iterated += probe.iterated
         return changes
 
     def drew(self) -> bool:
@@ -209,11 +215,16 @@ class Caller:
         while len(self._changes) > done:
             self._changes.pop().undo()
 
+    def rewind(self, iterations: int) -> None:
+        """Takes each spectral norm back to where it was after so many updates."""
+        while len(self.iterated) > iterations:
+            tensor, value = self.iterated.pop()
+            tensor.data.copy_(value)
+
     def undo(self) -> None:
         """Leaves the field and the generators as they were before the first call."""
         self.undo_since(0)
-        for tensor, value in reversed(self._iterated):
-            tensor.data.copy_(value)
+        self.rewind(0)
         set_random_state(self.leaves[0].device, self.generators)
 
     def call(self, point: Point) -> None:
@@ -233,18 +244,17 @@ def _raise_as_refusal(error: Any) -> NoReturn:
     raise refusal from error
 
 
-def unsteady(before: Observation, after: Observation, drew: bool) -> Refusal:
+def unsteady(before: Observation, after: Observation) -> Refusal:
     """Why a field's calls never come to repeat each other."""
-    change = after.setting_up or next(iter(after.changes), None)
-    if drew:
-        return draws_random_numbers()
-    if after.setting_up and change:
-        return Refusal("changes a Python object at every call", _NO_STATE, change.line)
-    if change and before.key == after.key and before.values == after.values:
+    if isinstance(after.setting_up, Draw):
+        return draws_random_numbers(after.setting_up.line)
+    if after.setting_up:
+        return Refusal("changes a Python object at every call", _NO_STATE, after.setting_up.line)
+    if after.changes and before.key == after.key and before.values == after.values:
         return carries_over(after)
-    return Refusal("computes with other numbers at every call", "Draw or read them before the solve")
+    return Refusal("computes with other numbers at every call", "Draw or read them before the solve", after.line)
 
 
 def carries_over(observation: Observation) -> Refusal:
-    line = next((change.line for change in observation.changes), None)
+    line = next((change.line for change in observation.changes), observation.line)
     return Refusal("reads what an earlier call of it has left behind", _NO_STATE, line)

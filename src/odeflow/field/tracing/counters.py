@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from odeflow.field.tracing.calls import Observation
+from odeflow.field.tracing.calls import Observation, is_number
 from odeflow.field.tracing.effects import Change, Place
 from odeflow.field.tracing.frames import Script
 from odeflow.field.tracing.refusal import Line, Refusal, user_line
@@ -52,6 +52,15 @@ def _plainly_counts(change: Change, scripts: list[Script]) -> bool:
     naming = [script for script in scripts if not script.names.isdisjoint((name, *_REFLECTION))]
     is_integer = type(change.old) is type(change.new) is int
     return is_integer and bool(naming) and all(name in x.counts and x.names.isdisjoint(_REFLECTION) for x in naming)
+
+
+def uncount_setup(earlier: list[Observation], steady: Observation) -> None:
+    """A call that has made a counter, as `counts[name] += 1` may, has counted itself. That is taken back."""
+    changes = [change for call in earlier for change in call.changes if isinstance(change, Change)]
+    made = {change.place.identity for change in changes if not is_number(change.old)}
+    for change in steady.changes if made else ():
+        if isinstance(change, Change) and change.place.identity in made and type(change.new) in (int, float):
+            change.place.set(change.old - (change.new - change.old))
 
 
 class Counters:

@@ -4,12 +4,14 @@ Only a function that has an instruction to write is looked at. Whatever it can r
 is noted as it starts, and compared after the call.
 """
 
+import pickle
+import random
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from operator import is_
-from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from torch import Tensor, nn
@@ -82,6 +84,31 @@ class Rearrangement(NamedTuple):
             (self.container.update if isinstance(self.container, set) else self.container.extend)(self.old)
 
 
+class Draw(NamedTuple):
+    """A random generator of Python's or NumPy's, and its state before."""
+
+    generator: Any
+    old: Any
+    line: Line | None
+
+    def undo(self) -> None:
+        if isinstance(self.generator, random.Random):
+            self.generator.setstate(self.old)
+        elif isinstance(self.generator, np.random.RandomState):
+            self.generator.set_state(self.old)
+        else:
+            self.generator.bit_generator.state = self.old
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state() if isinstance(generator, np.random.RandomState) else generator.bit_generator.state
+
+
+Effect: TypeAlias = Change | Rearrangement | Draw
+
+
 class Effects:
     """Collects the changes of one call.
 
@@ -101,7 +128,7 @@ class Effects:
         self._places: dict[tuple[int, Any], tuple[Place, Any, Line]] = {}
         self._copies: dict[int, tuple[Any, Any, Line]] = {}
         self._closures: set[CodeType] = set()
-        self.refusal: Refusal | None = None
+        self._generators: dict[int, Draw] = {}
 
     def visit(self, frame: FrameType, script: Script) -> None:
         """Looks around as a function starts. Once one may write, it can be handed anything by the others."""
@@ -135,7 +162,7 @@ class Effects:
         is_local = any(script.code in other.code.co_consts for other in self.scripts)
         if script.code not in self._closures and not is_local:
             line = next(line for name, line in script.stores.items() if name in script.code.co_freevars)
-            self.refusal = Refusal("assigns to a nonlocal variable", "Keep it in an attribute", line)
+            raise Refusal("assigns to a nonlocal variable", "Keep it in an attribute", line)
 
     def _walk(self, thing: Any) -> None:
         if type(thing) in _ATOMS or id(thing) in self._visited or id(thing) in self._made:
@@ -153,10 +180,16 @@ class Effects:
             self._function(thing)
         elif isinstance(thing, MethodType):
             self._walk_all([thing.__func__, thing.__self__])
+        elif isinstance(thing, BuiltinFunctionType):
+            self._walk(None if isinstance(thing.__self__, ModuleType) else thing.__self__)
+        elif isinstance(thing, random.Random | np.random.RandomState | np.random.Generator):
+            self._generators.setdefault(id(thing), Draw(thing, _state_of(thing), self._mutation))
         elif isinstance(thing, partial):
             self._walk_all([thing.func, thing.args, thing.keywords])
         elif isinstance(thing, ModuleType):
-            if thing.__name__.partition(".")[0] not in ("torch", "numpy", "math"):
+            if thing is np and "random" in self._names:
+                self._walk(np.random.rand)
+            elif thing.__name__.partition(".")[0] not in ("torch", "math") and thing is not np:
                 self._attributes(vars(thing), self._names)
         else:
             self._object(thing)
@@ -204,7 +237,7 @@ class Effects:
             return
         if isinstance(thing, Iterator) and "next" in self._names:
             remedy = "Look the value up by t, or read solution.stats.nfe"
-            self.refusal = Refusal("takes values from an iterator", remedy, self._mutation)
+            raise Refusal("takes values from an iterator", remedy, self._mutation)
         if isinstance(getattr(thing, "__dict__", None), dict):
             self._attributes(thing.__dict__, self._names)
         self._class(type(thing))
@@ -224,9 +257,9 @@ class Effects:
                         self._note(Place(base, name), self._stores[name])
                     self._walk(vars(base)[name])
 
-    def changes(self) -> list[Change | Rearrangement]:
+    def changes(self) -> list[Effect]:
         """All that differs by now."""
-        found: dict[tuple[int, Any], Change | Rearrangement] = {}
+        found: dict[tuple[int, Any], Effect] = {}
         for container, old, line in self._copies.values():
             for change in _differences(container, old, line):
                 found[change.place.identity if isinstance(change, Change) else (id(container), None)] = change
@@ -234,12 +267,13 @@ class Effects:
             if place.get() is not old:
                 found[identity] = Change(place, old, place.get(), line)
         self._waiting = []
-        return list(found.values())
+        draws = self._generators.values()
+        return [*found.values(), *(x for x in draws if pickle.dumps(x.old) != pickle.dumps(_state_of(x.generator)))]
 
 
-def _differences(container: Any, old: Any, line: Line) -> list[Change | Rearrangement]:
+def _differences(container: Any, old: Any, line: Line) -> list[Effect]:
     """A dict's entries, and one entry of a list, are places. Any other change is one of the whole."""
-    whole: list[Change | Rearrangement] = [Rearrangement(container, old, line)]
+    whole: list[Effect] = [Rearrangement(container, old, line)]
     if isinstance(container, dict):
         places = [Place(container, key) for key in old.keys() | container.keys()]
         pairs = [(place, old.get(place.key, MISSING), place.get()) for place in places]

@@ -14,11 +14,12 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from odeflow.field.tracing.numbers import SUBSTITUTES, Number
-from odeflow.field.tracing.refusal import Line, is_library, is_standard
+from odeflow.field.tracing.refusal import Line, Refusal, is_library, is_standard
 from odeflow.torch_private.dispatch import CUSTOM_FUNCTION
 
 _READERS = {*dir(tuple), *dir(frozenset), *dir(MappingProxyType)}
 _MUTATORS = {*dir(list), *dir(dict), *dir(set), *dir(deque), "setattr", "delattr", "next", "fill"} - _READERS
+_MUTATORS |= {"random", "normal", "standard_normal", "uniform", "gauss", "randint", "choice", "integers"}
 _WRITES = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF"}
 _ITEM_WRITES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
 _LOGGING = logging.Handler.handle.__code__
@@ -111,6 +112,8 @@ class _Probe(Protocol):
 
     def refuse(self, cause: str, remedy: str) -> NoReturn: ...
 
+    def give_up(self, error: Exception) -> NoReturn: ...
+
 
 class Frames:
     """A context that hands `visit` each frame of the user's code as it starts.
@@ -156,7 +159,10 @@ class Frames:
                 self._substitute(frame, script)
             if "print" in script.names and "print" not in frame.f_globals:
                 self._replace(frame.f_globals, "print", self._print)
-            self._visit(frame, script)
+            try:
+                self._visit(frame, script)
+            except Refusal as refusal:
+                self._probe.give_up(refusal)
 
     def _is_users(self, frame: FrameType, script: Script) -> bool:
         """Not what an import runs, nor Python's own code where PyTorch has called it."""

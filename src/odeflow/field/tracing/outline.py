@@ -68,7 +68,7 @@ def outline(thing: Any, seen: set[int]) -> Any:
     if is_container:
         # A list that the field appends to must not look new each time.
         members = islice(thing.values() if isinstance(thing, dict) else thing, 32)
-        return kind, *dict.fromkeys([outline(member, seen) for member in members])
+        return kind, *dict.fromkeys([outline(member, seen) for member in members if type(member) not in (int, float)])
     if isinstance(thing, FunctionType):
         kind = thing.__code__
         names = {} if str(thing.__module__).startswith("torch.") else thing.__globals__

@@ -93,7 +93,6 @@ class Probe(TorchFunctionMode):
         self.read: list[Tensor] = []
         self.made: list[Tensor] = []
         self.varying: set[int] = set()
-        self.tripwire = _Tripwire(self)
         self._recording = recording
         self._expects_autograd = expects_autograd
         self._slots: dict[int, int] = {}
@@ -111,9 +110,9 @@ class Probe(TorchFunctionMode):
             self._recording.recorder.end(outputs)
 
     def refuse(self, cause: str, remedy: str) -> NoReturn:
-        self._raise(Refusal(cause, remedy))
+        self.give_up(Refusal(cause, remedy))
 
-    def _raise(self, error: Exception) -> NoReturn:
+    def give_up(self, error: Exception) -> NoReturn:
         if isinstance(error, Refusal):
             error.line = error.line or user_line()
         self.refusal = self.refusal or error
@@ -136,7 +135,7 @@ class Probe(TorchFunctionMode):
         script = frame and script_of(frame)
         if script and not script.converts:
             script.converts = True
-            self._raise(Retry())
+            self.give_up(Retry())
 
     def _describe(self, x: Any) -> Any:
         """An argument as a part of the signature. A tensor is its number among those of this call."""
@@ -218,7 +217,7 @@ class Probe(TorchFunctionMode):
                 return self._plain_call(func, name, args, kwargs)
             return self._call(func, kind, name, args, kwargs)
         except Refusal as refusal:
-            self._raise(refusal)
+            self.give_up(refusal)
         finally:
             self.is_inside = False
             if hook:
@@ -284,8 +283,9 @@ class Probe(TorchFunctionMode):
         if self._recording:
             dense = [self._as_dense(x) for x in args]
             return idioms.with_tensors(func, name, dense, kwargs)
+        is_rewritten = self._has_number or name in idioms.FROM_DATA
         with undispatched():
-            return idioms.with_tensors(func, name, args, kwargs) if self._has_number else func(*args, **kwargs)
+            return idioms.with_tensors(func, name, args, kwargs) if is_rewritten else func(*args, **kwargs)
 
     def _as_dense(self, x: Any) -> Any:
         is_sparse = isinstance(x, Tensor) and x.layout is not torch.strided and id(x) in self.inputs.places
@@ -299,7 +299,7 @@ class Probe(TorchFunctionMode):
                 raise changes_own_tensor(name)
         elif kind is Kind.GRADIENT and not self._expects_autograd:
             if not all(tensor.requires_grad for tensor in find(args[:2], Tensor)):
-                self._raise(NeedsAutograd())
+                self.give_up(NeedsAutograd())
 
     def _is_outside(self, target: Any) -> bool:
         """Whether it shares its memory with a tensor that the call did not make."""
@@ -417,7 +417,7 @@ class Probe(TorchFunctionMode):
         return any(id(tensor) in identities for tensor in self.read)
 
 
-class _Tripwire(DispatchMode):
+class Tripwire(DispatchMode):
     """Sees the operations that no torch function shows."""
 
     def __init__(self, probe: Probe) -> None:
@@ -430,6 +430,6 @@ class _Tripwire(DispatchMode):
             with unobserved():
                 return self.probe.dispatched(func, args, kwargs or _NO_KEYWORDS, was_inside)
         except Refusal as refusal:
-            self.probe._raise(refusal)
+            self.probe.give_up(refusal)
         finally:
             self.probe.is_inside = was_inside

@@ -94,7 +94,7 @@ def _function(aten: AtenGraph, results: Sequence[Use]) -> Function:
             parts = _members(made, len(call.results)) if returns_several(whole.func) else [made]
             nodes.update(zip(call.results, parts, strict=True))
     graph.output([node(use) for use in results])
-    return fx.GraphModule(constants, graph)
+    return fx.GraphModule(constants, graph).forward  # Global hooks have had their say in the graph.
 
 
 def _members(node: fx.Node, count: int) -> list[Any]:

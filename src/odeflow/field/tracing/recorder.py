@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from odeflow.field.tracing.graph import AtenGraph, Call, Guard, Path, Use, Value, find, replace
-from odeflow.field.tracing.refusal import Refusal, user_line
+from odeflow.field.tracing.refusal import Line, Refusal, user_line
 from odeflow.torch_private.dispatch import DispatchMode, storage_of, with_memory, writes
 
 Simplifier: TypeAlias = Callable[[Any, str], Callable[..., Any] | None]
@@ -53,10 +53,11 @@ def changes_own_tensor(name: str) -> Refusal:
     )
 
 
-def draws_random_numbers() -> Refusal:
+def draws_random_numbers(line: Line | None = None) -> Refusal:
     return Refusal(
         "draws random numbers at every call",
         "Draw them once, before the solve or in its first call; for dropout, call eval()",
+        line,
     )
 
 

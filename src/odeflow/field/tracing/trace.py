@@ -1,21 +1,24 @@
 """Finds the `PureField` of a problem by calling its field, and records one if there is none yet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from odeflow.field.tracing.calls import Caller, Observation, Point, carries_over, unsteady
-from odeflow.field.tracing.counters import Counters
+from odeflow.field.tracing.counters import Counters, uncount_setup
 from odeflow.field.tracing.memory import FAMILIES, SITES, Family, Site
 from odeflow.field.tracing.probe import Recording
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recorder import Recorder, Simplifier, draws_random_numbers
 from odeflow.field.tracing.refusal import Refusal
+from odeflow.field.watch import upstream
 from odeflow.problem.errors import OdeflowError
 from odeflow.problem.problem import Problem
+from odeflow.torch_private.transforms import is_opaque, next_node_number, node_number
 
 MOST_PATHS = 16
 _CALLS_TO_REPEAT = 4
@@ -99,15 +102,21 @@ class Trace:
             if is_known or (calls and not drew and _repeats(calls[-1], now)):
                 break
             if len(calls) == _CALLS_TO_REPEAT - 1:
-                raise unsteady(calls[-1], now, drew)
+                raise self._draws() if drew else unsteady(calls[-1], now)
             calls.append(now)
         if now.probe.iterated:
             now = self._settled(calls[-1], now)
         elif calls and _difference(calls[0].outputs, now.outputs):
             raise carries_over(calls[0])
+        uncount_setup(calls, now)
         site = site or SITES.put((self._simplifier, now.key), self._new_site(now))
         site.values = now.values
         return now, site
+
+    def _draws(self) -> Refusal:
+        """A recorder refuses a draw where it is made, and so names its line."""
+        self.caller.observe(self._start, None, Recording(Recorder(None), {}))
+        return draws_random_numbers()
 
     def _settled(self, before: Observation, now: Observation) -> Observation:
         """A spectral norm improves its estimate at each call. The solve takes it once it has converged."""
@@ -163,6 +172,7 @@ class Trace:
             raise carries_over(self.first)
 
     def _find(self) -> None:
+        iterations = len(self.caller.iterated)
         paths = self._paths() if self._site.witnesses else [(self._start, self.first)]
         key = tuple([call.key for _, call in paths[1:]])
         numbers = [number for _, call in paths for number in call.probe.numbers]
@@ -174,6 +184,7 @@ class Trace:
             pure = self._new_field(key, paths, numbers, sorted(changed.union(pure.promoted if pure else ())))
         else:
             self.family.note_solve()
+        self.caller.rewind(iterations)
         self.pure = pure
         self.inputs = _inputs(paths[-1][1], [numbers[at] for at in pure.promoted])
         time_dtype = self._problem.schedule.time_dtype
@@ -202,12 +213,15 @@ class Trace:
         places = {at: place for place, at in enumerate(promoted, len(paths[-1][1].probe.inputs.tensors))}
         inputs = None
         for point, call in paths:
+            first_node = next_node_number()
             with self.caller.aside():
                 again = self.caller.observe(point, inputs, Recording(recorder, places))
             if self.caller.drew():
                 raise draws_random_numbers()
             if (again.key, again.values) != (call.key, call.values):
-                raise unsteady(call, again, False)
+                raise unsteady(call, again)
+            if any(is_opaque(node) and node_number(node) >= first_node for node in _nodes(again)):
+                raise Refusal("has a gradient that C++ code defines", "Write it with plain operations", call.line)
             inputs = call.probe.inputs
             places = {at - len(call.probe.numbers): place for at, place in places.items()}
         return recorder
@@ -227,7 +241,12 @@ class Trace:
         # At NaN, PyTorch's derivative formulas and the simpler operations that replace them may differ.
         rates = None if any(tensor.isnan().any() for tensor in inputs) else rates
         if not is_same_path or (rates and _difference(call.outputs, rates) > 1e-3):
-            raise Refusal("computes something where PyTorch cannot see it", "Use torch's functions for that")
+            raise Refusal("computes something where PyTorch cannot see it", "Use torch's functions", call.line)
+
+
+def _nodes(call: Observation) -> Iterator[Node]:
+    """Autograd's, back to the tensors that the call has read."""
+    return upstream(call.probe.made, {tensor.grad_fn for tensor in call.probe.read})
 
 
 def _inputs(last: Observation, numbers: Sequence[float]) -> list[Tensor]:

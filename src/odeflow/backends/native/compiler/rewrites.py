@@ -145,6 +145,14 @@ def _boolean(operation: Callable[..., Tensor]) -> Callable[..., Any]:
     )
 
 
+def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """From the nearer end, so that both are exact."""
+    if not isinstance(weight, Tensor):
+        return start + weight * (end - start) if abs(weight) < 0.5 else end + (weight - 1) * (end - start)
+    is_near = weight.abs() < 0.5
+    return torch.where(is_near, start, end) + torch.where(is_near, weight, weight - 1) * (end - start)
+
+
 def _gelu(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
         return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
@@ -210,6 +218,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "baddbmm": lambda bias, a, b, beta, alpha: _affine(bias, a.bmm(b), beta, alpha),
     "addmv": lambda bias, a, b, beta, alpha: _affine(bias, a.mv(b), beta, alpha),
     "mv": lambda a, b: a.mm(b.unsqueeze(1)).squeeze(1),
+    "lerp": _lerp,
+    "addcmul": lambda x, a, b, value: x + _scaled(a, value) * b,
+    "addcdiv": lambda x, a, b, value: x + _scaled(a, value) / b,
     "dot": lambda a, b: (a * b).sum(),
     "copy": lambda target, source, _: source.to(target.dtype).expand(target.shape).clone(),
     "fill": lambda target, level: torch.zeros_like(target) + level,
@@ -251,20 +262,21 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "tanh_backward": lambda g, r: g * (1 - r * r),
     "sigmoid_backward": lambda g, r: g * (r * (1 - r)),
     "threshold_backward": lambda g, x, threshold: g.masked_fill(x <= threshold, 0),
+    "leaky_relu_backward": lambda g, x, slope, _: torch.where(x > 0, g, g * slope),
+    "hardtanh_backward": lambda g, x, low, high: g.masked_fill((x <= low) | (x >= high), 0),
     "softplus_backward": _softplus_backward,
     "elu_backward": _elu_backward,
 }
 """Each takes the operator's arguments in the order of its schema."""
 
 BORROWED = {
-    *("addcdiv", "addcmul", "deg2rad", "div", "frac", "lerp", "logaddexp", "logaddexp2", "logit"),
+    *("deg2rad", "div", "frac", "logaddexp", "logaddexp2", "logit"),
     *("heaviside", "isinf", "isneginf", "isposinf", "nan_to_num", "rad2deg", "round", "mse_loss"),
     *("_prelu_kernel", "_safe_softmax", "glu", "hardshrink", "softshrink", "threshold"),
     *("all", "aminmax", "any", "count_nonzero", "cumprod", "linalg_cross", "nansum", "norm"),
     *("_unsafe_index", "pixel_shuffle", "pixel_unshuffle", "rot90", "upsample_linear1d"),
     *("_log_softmax_backward_data", "_softmax_backward_data", "_prelu_kernel_backward", "gelu_backward"),
-    *("glu_backward", "hardtanh_backward", "leaky_relu_backward"),
-    *("native_batch_norm_backward", "native_layer_norm_backward", "diagonal_copy", "trace", "vdot", "dist"),
+    *("glu_backward", "native_batch_norm_backward", "native_layer_norm_backward", "diagonal_copy", "trace", "vdot", "dist"),
 }
 """Operations whose decomposition in PyTorch has the operation's own gradient. No other is used."""
 

@@ -16,7 +16,7 @@ struct Batch {
   const Array<Cells> cells{team.parts};
   const Array<S> squares{job.rows * WIDTH};  // from OFFSETS[member]·rows on, a sum for each row of the norm
   Long evaluations = 0, steps = 0, status = SUCCESS, culprit = 0, is_stiff = 0;
-  Long outputs_passed = 0, attempts_then = 0;
+  Long leg = 0, leg_start = 0;
 
   Batch(const Job& job, int threads)
       : job(job), team(threads, CELLS >= CELLS_PER_PART ? size : 1 + (size - 1) * CELLS / CELLS_PER_PART) {}
@@ -45,11 +45,9 @@ struct Batch {
     gather();
   }
 
-  FN Long since_output(Long attempts) {
-    const Clocks& c = lead().clocks;
-    const Long passed = LANE(c.saved, 0) + (LANE(c.due, 0) <= LANE(c.position, 0));
-    if (passed != outputs_passed) outputs_passed = passed, attempts_then = attempts;
-    return attempts - attempts_then;
+  FN bool is_out_of_steps(Long attempts) {
+    for (; job.legs && job.legs[leg] <= LANE(lead().clocks.position, 0); leg++) leg_start = attempts;
+    return attempts >= job.max_steps || (job.legs && attempts - leg_start >= job.steps_per_leg);
   }
 
   // Takes in what the blocks have found by themselves: failures, and evaluations.

@@ -13,7 +13,7 @@ struct Job {
   Long most_steps;            // how many there is room for in `steps`
   Long nudges_stops;          // whether the field is called just inside each stop
   Long nudges_ends;           // and just inside the ends
-  Long steps_per_output;      // on one clock, the most attempts from one output to the next
+  Long steps_per_leg;         // on one clock, the most attempts from one of `legs` to the next
   Long is_lenient;            // whether stiffness is only reported
   double stiff_steps;         // from here to row_allowance, as in Options
   double chatter_steps;
@@ -39,6 +39,7 @@ struct Job {
   const double* stops;        // [segments, stop_columns], the positions of Stops; null for the end alone
   const Long* changes;        // [segments, stop_columns]
   const Long* last;           // [stop_columns]
+  const double* legs;         // rising positions, of which the last is infinite; or null
   Long* report;               // [members, clocks], the Report of job.py
   double* reached;            // [clocks], within the report
   double* steps;              // on one clock with a tape, the position at which each step ends

@@ -72,7 +72,7 @@ template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end)
       });
     }
     b.gather();
-    if (!b.status && (attempts >= job.max_steps || b.since_output(attempts) >= job.steps_per_output)) b.status = MAX_STEPS;
+    if (!b.status && b.is_out_of_steps(attempts)) b.status = MAX_STEPS;
     if (b.status || b.team.interrupted()) return false;
     const Interval interval = next_interval(job, b.lead(), longest);
     end = LANE(interval.end, 0);

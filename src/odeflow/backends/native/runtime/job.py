@@ -12,7 +12,7 @@ from torch import Tensor
 from odeflow.backends.native.compiler.lower import Lowered
 from odeflow.backends.native.compiler.source import array_sizes, headers
 from odeflow.integrate.options import Options
-from odeflow.problem.schedule import Stops
+from odeflow.problem.schedule import Stops, directions
 
 EPSILON = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
 
@@ -106,6 +106,8 @@ class Job:
             arrays["changes"] = self._uploaded(stops.changes)
             arrays["last"] = self._uploaded(stops.last)
         duties = getattr(options.observer, "duties", None)
+        if duties and duties.most_steps < _MOST_STEPS:
+            arrays["legs"] = np.append(np.sort(duties.outputs * directions(times)), np.inf)
         own = {
             "rows": field.rows,
             "rows_per_norm": max(field.rows // len(like), 1) if field.rows > 1 else 1,
@@ -113,7 +115,7 @@ class Job:
             "time_columns": times.shape[1],
             "stop_columns": len(stops.last) if stops else 1,
             "max_steps": min(options.max_steps, _MOST_STEPS),
-            "steps_per_output": duties.steps_per_output if duties else _MOST_STEPS,
+            "steps_per_leg": duties.most_steps if duties else 0,
             "stiff_steps": options.stiff_steps,
             "chatter_steps": options.chatter_steps,
             "is_lenient": options.patience is not None,
