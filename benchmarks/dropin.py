@@ -1,6 +1,6 @@
 """The drop-in beside torchdiffeq, with the same arguments, on each workload.
 
-    python -m benchmarks.dropin [--backend auto] [--workloads small,wide] [--methods dopri5,rk4] [--cpu-time]
+    python -m benchmarks.dropin [--backend eager] [--workloads small,wide] [--methods dopri5,rk4] [--cpu-time]
 
 The error is the largest over the outputs, against a tighter solve in float64. Fixed-step methods take 100
 steps (20 where there are only two outputs).
@@ -36,10 +36,14 @@ def run(library: Any, task: str, field: nn.Module, y0: Tensor, t: Tensor, **argu
 
 
 def evaluations(field: nn.Module, call: Callable[[], Tensor]) -> int:
-    calls: list[None] = []
-    with field.register_forward_pre_hook(lambda *_: calls.append(None)):
+    count = [0]
+
+    def counted(*_: object) -> None:
+        count[0] += 1
+
+    with field.register_forward_pre_hook(counted):
         call()
-    return len(calls)
+    return count[0]
 
 
 def least_cpu_time(call: Callable[[], Tensor]) -> float:
@@ -64,8 +68,7 @@ def compare(name: str, method: str, backend: str, seconds: Callable[[Callable[[]
         ours = functools.partial(call, dropin, method=method, options={**options, "backend": backend})
         errors = [float((solve() - exact).abs().max()) for solve in (theirs, ours)]
         before, after = seconds(theirs), seconds(ours)
-        # A compiled solve does not call the module.
-        counts = evaluations(field, theirs), evaluations(field, ours) if backend == "eager" else "-"
+        counts = evaluations(field, theirs), evaluations(field, ours)
         print(
             f"| {name} | {method} | {task} | {1e3 * before:.1f} | {1e3 * after:.1f} | {before / after:.2f} "
             f"| {counts[0]} / {counts[1]} | {errors[0]:.0e} / {errors[1]:.0e} |",
@@ -75,7 +78,7 @@ def compare(name: str, method: str, backend: str, seconds: Callable[[Callable[[]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--backend", default="eager")
+    parser.add_argument("--backend", default="auto")
     parser.add_argument("--workloads", default=",".join([*MLPS, "lorenz", "conv"]))
     parser.add_argument("--methods", default="dopri5")
     parser.add_argument("--cpu-time", action="store_true", help="process time instead of wall-clock time")

@@ -232,7 +232,9 @@ class Burgers(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("stencils", torch.tensor([[[-0.5, 0, 0.5]], [[1.0, -2, 1]]]))
-        self.correction = nn.Sequential(nn.Conv1d(1, 8, 5, padding=2), nn.Tanh(), nn.Conv1d(8, 1, 5, padding=2))
+        self.correction = nn.Sequential(
+            nn.Conv1d(1, 8, 5, padding=2), nn.Tanh(), nn.Conv1d(8, 1, 5, padding=2)
+        )
 
     def forward(self, t: Tensor, u: Tensor) -> Tensor:
         slope, curvature = functional.conv1d(functional.pad(u, (1, 1), "circular"), self.stencils).chunk(2, 1)
@@ -252,7 +254,9 @@ def times(end: float, count: int = 10) -> Tensor:
 
 def _cde() -> Case:
     path = spline(32, 20, 3)
-    return Case(torchcde.solver._VectorField(path, Controlled(8, 3), True, False), torch.randn(32, 8), path.interval)
+    return Case(
+        torchcde.solver._VectorField(path, Controlled(8, 3), True, False), torch.randn(32, 8), path.interval
+    )
 
 
 def _reaction() -> Case:

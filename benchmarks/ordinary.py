@@ -30,9 +30,13 @@ from odeflow.problem.tree import leaves_of, rebuild
 TOLERANCES = {"rtol": 1e-5, "atol": 1e-7}
 
 
-def by_solve(func: Any, y0: Any, t: Tensor, *, method: str | None = None, options: Any = None, **rest: Any) -> Any:
+def by_solve(
+    func: Any, y0: Any, t: Tensor, *, method: str | None = None, options: Any = None, **rest: Any
+) -> Any:
     """`odeflow.solve` with torchdiffeq's arguments: its own default method, and its own default gradient."""
-    fixed = {"method": method, "stops": t, "step_size": float((t[-1] - t[0]).detach().abs())} if method else {}
+    fixed = (
+        {"method": method, "stops": t, "step_size": float((t[-1] - t[0]).detach().abs())} if method else {}
+    )
     tolerances = {name: rest[name] for name in TOLERANCES if name in rest}
     return odeflow.solve(func, y0, t, **fixed, **tolerances).ys
 
@@ -43,7 +47,9 @@ def _tightened(odeint: Callable[..., Any], *args: Any, rtol: float, atol: float,
 
 
 SOLVE = SimpleNamespace(odeint=by_solve, odeint_adjoint=by_solve)
-TIGHT = SimpleNamespace(**dict.fromkeys(["odeint", "odeint_adjoint"], partial(_tightened, torchdiffeq.odeint)))
+TIGHT = SimpleNamespace(
+    **dict.fromkeys(["odeint", "odeint_adjoint"], partial(_tightened, torchdiffeq.odeint))
+)
 LIBRARIES = [torchdiffeq, SOLVE, dropin]
 
 
@@ -82,7 +88,9 @@ def built(make: Callable[[], Any], dtype: torch.dtype = torch.float32) -> Any:
     if isinstance(made, nn.Module):
         return made.to(dtype)
     y0 = rebuild(made.y0, [leaf.to(dtype) for leaf in leaves_of(made.y0)])
-    case = Case(made.field.to(dtype), y0, made.t.detach().to(dtype).requires_grad_(made.t.requires_grad), made.method)
+    case = Case(
+        made.field.to(dtype), y0, made.t.detach().to(dtype).requires_grad_(made.t.requires_grad), made.method
+    )
     for _ in range(100):  # A spectral norm converges, as in any model that has been trained a little.
         case.field(case.t[0].detach(), rebuild(y0, [leaf.clone() for leaf in leaves_of(y0)]))
     return case
@@ -100,14 +108,20 @@ def gradient(library: Any, case: Case) -> Sequence[Tensor]:
 
 
 def fields(names: Sequence[str], refusals: Refusals) -> None:
-    print("\nEach pair is value / value and gradient. Errors are those of torchdiffeq, solve and the drop-in.\n")
-    print("| Field | torchdiffeq, ms | `solve` | Drop-in | Errors of the value | Of the gradient | First call, s |")
+    print(
+        "\nEach pair is value / value and gradient. Errors are those of torchdiffeq, solve and the drop-in.\n"
+    )
+    print(
+        "| Field | torchdiffeq, ms | `solve` | Drop-in | Errors of the value | Of the gradient | First call, s |"
+    )
     print("| --- " * 7 + "|")
     ratios = []
     for name in names:
         cases = [built(CASES[name]) for _ in LIBRARIES]
         pairs = list(zip(LIBRARIES, cases, strict=True))
-        first = max(refusals.first_call(partial(task, *pair)) for task in (gradient, value) for pair in pairs[1:])
+        first = max(
+            refusals.first_call(partial(task, *pair)) for task in (gradient, value) for pair in pairs[1:]
+        )
         seconds = [in_turns([partial(task, *pair) for pair in pairs], 3) for task in (value, gradient)]
         ratios.append([[times[0] / times[at] for times in seconds] for at in (1, 2)])
         cells = [" / ".join(f"{1e3 * times[0]:.3g}" for times in seconds)]
@@ -117,7 +131,10 @@ def fields(names: Sequence[str], refusals: Refusals) -> None:
             cells.append(", ".join(error(flat(task(*pair)), truth) for pair in pairs))
         print(f"| {name} | {' | '.join(cells)} | {first:.1f} |", flush=True)
     for label, summary in [("Geometric mean", statistics.geometric_mean), ("Slowest", min)]:
-        pairs = [" / ".join(f"{summary([row[at][task] for row in ratios]):.3g}" for task in (0, 1)) for at in (0, 1)]
+        pairs = [
+            " / ".join(f"{summary([row[at][task] for row in ratios]):.3g}" for task in (0, 1))
+            for at in (0, 1)
+        ]
         print(f"| **{label}** | | {' | '.join(pairs)} | | | |")
 
 
@@ -143,16 +160,27 @@ def training(names: Sequence[str], refusals: Refusals) -> None:
             refusals.first_call(partial(loss_gradient, *pair))
         errors = ", ".join(error(loss_gradient(*pair), truth) for pair in pairs)
         # With no learning rate, each library keeps the same problem however many steps it is timed for.
-        steps = [partial(training_step, *pair, torch.optim.Adam(pair[1].parameters(), lr=0)) for pair in pairs]
+        steps = [
+            partial(training_step, *pair, torch.optim.Adam(pair[1].parameters(), lr=0)) for pair in pairs
+        ]
         theirs, *ours = in_turns(steps)
-        print(f"| {name} | {1e3 * theirs:.3g} | {theirs / ours[0]:.3g} | {theirs / ours[1]:.3g} | {errors} |", flush=True)
+        print(
+            f"| {name} | {1e3 * theirs:.3g} | {theirs / ours[0]:.3g} | {theirs / ours[1]:.3g} | {errors} |",
+            flush=True,
+        )
 
 
 def short() -> None:
     print("\n| One short solve | torchdiffeq, ms | `solve` | Drop-in |")
     print("| --- " * 4 + "|")
-    for label, count, method in [("Adaptive", 2, None), ("One RK4 step", 2, "rk4"), ("Four Euler steps", 5, "euler")]:
-        case = built(lambda: Case(Plain(mlp(20, 50, 20)), torch.randn(50, 20), torch.linspace(0, 0.1, count), method))  # noqa: B023
+    for label, count, method in [
+        ("Adaptive", 2, None),
+        ("One RK4 step", 2, "rk4"),
+        ("Four Euler steps", 5, "euler"),
+    ]:
+        case = built(
+            lambda: Case(Plain(mlp(20, 50, 20)), torch.randn(50, 20), torch.linspace(0, 0.1, count), method)
+        )
         calls = [[partial(task, library, case) for library in LIBRARIES] for task in (value, gradient)]
         seconds = [in_turns(turn) for turn in calls]
         cells = [" / ".join(f"{1e3 * times[0]:.3g}" for times in seconds)]

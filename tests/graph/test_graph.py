@@ -45,7 +45,9 @@ def test_no_change_gives_a_stale_result(monkeypatch):
     assert_like_eager(field, torch.randn(5, 2, 4, 4), **options)
 
 
-@pytest.mark.parametrize(("layer", "reason"), [(nn.Dropout(), "random"), (nn.BatchNorm1d(2), "tensor of its own")])
+@pytest.mark.parametrize(
+    ("layer", "reason"), [(nn.Dropout(), "random"), (nn.BatchNorm1d(2), "tensor of its own")]
+)
 def test_fields_that_a_step_could_not_repeat_are_refused_untouched(layer, reason):
     with pytest.raises(odeflow.BackendError, match=reason):
         odeflow.solve(lambda t, y: layer(y), torch.randn(4, 2), [0, 1], step_size=0.5, backend="graph")

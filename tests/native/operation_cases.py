@@ -157,13 +157,17 @@ def edges(x):
 
 
 LOOKUPS = {
-    "searchsorted": lambda x: torch.searchsorted(edges(x), x) + 8 * torch.searchsorted(edges(x), x, side="right"),
+    "searchsorted": lambda x: (
+        torch.searchsorted(edges(x), x) + 8 * torch.searchsorted(edges(x), x, side="right")
+    ),
     "bucketize": lambda x: torch.bucketize(x, edges(x)) + 8 * torch.bucketize(x, edges(x), right=True),
     "a table": lambda x: edges(x)[level(x) - 2] + matrix(x)[level(x), level(x.flip(1))],
     "embedding": lambda x: F.embedding(level(x), matrix(x)),
     "gather": lambda x: x.gather(1, level(x)),
     "scatter_add": lambda x: x.clamp(-9, 9).scatter_add(1, level(x), x.clamp(-9, 9).flip(1)),
-    "index_add": lambda x: x.clamp(-9, 9).index_add(1, torch.tensor([1, 1, 3]), x[:, :3].clamp(-9, 9), alpha=2),
+    "index_add": lambda x: x.clamp(-9, 9).index_add(
+        1, torch.tensor([1, 1, 3]), x[:, :3].clamp(-9, 9), alpha=2
+    ),
 }
 
 SUMS = {
@@ -196,7 +200,9 @@ PRODUCTS = {
     "mv": lambda x: torch.addmv(x[:, 0], x, matrix(x)[:, 0]) + x.mv(matrix(x)[:, 1]),
     "bmm": lambda x: torch.baddbmm(square(x), square(x), square(x)) + square(x) @ square(x),
     "conv1d": lambda x: F.conv1d(x[:, None], matrix(x).view(10, 1, 2), matrix(x).flatten()[:10], 2, 1, 3),
-    "conv2d": lambda x: F.conv2d(F.conv2d(square(x)[:, None], matrix(x).view(5, 1, 2, 2), padding=1), matrix(x).view(1, 5, 2, 2)),
+    "conv2d": lambda x: F.conv2d(
+        F.conv2d(square(x)[:, None], matrix(x).view(5, 1, 2, 2), padding=1), matrix(x).view(1, 5, 2, 2)
+    ),
     "grouped conv": lambda x: F.conv1d(square(x), matrix(x)[:, :3, None].mT, groups=2, padding="same"),
     "attention": lambda x: F.scaled_dot_product_attention(*[square(x).tanh()] * 3),
     **{

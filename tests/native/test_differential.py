@@ -161,4 +161,9 @@ def test_every_operation_of_the_compiler_has_a_case(monkeypatch):
     ]:
         for function in group.values():
             graph_of(function, *[torch.ones(1, WIDTH)] * count)
-    assert {*ELEMENTWISE, *MOVES, *OTHERS, *REWRITES, *BORROWED} - met == {"within", "position", "read", "write"}
+    assert {*ELEMENTWISE, *MOVES, *OTHERS, *REWRITES, *BORROWED} - met == {
+        "within",
+        "position",
+        "read",
+        "write",
+    }

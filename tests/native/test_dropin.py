@@ -50,7 +50,9 @@ def assert_same(ours, theirs, tolerance=1e-9):
 )
 @pytest.mark.parametrize("times", [UNEVEN, UNEVEN[::-1]])
 def test_adaptive_steps(arguments, times):
-    (ours, count), (theirs, true_count) = (on(name, "odeint", times, **arguments) for name in ("native", "eager"))
+    (ours, count), (theirs, true_count) = (
+        on(name, "odeint", times, **arguments) for name in ("native", "eager")
+    )
     assert_same(ours, theirs)
     assert count == true_count
 
@@ -66,15 +68,22 @@ def test_the_adjoint_stays_an_adjoint(timed, norm, monkeypatch):
     ours, count = on("native", "odeint_adjoint", [0, 1], timed, **arguments)
     assert_same(ours, theirs)
     assert (ours[2] - exact[2]).abs().max() > 1e-6
-    assert count == (true_count[0], true_count[1] - 2 - 3 * timed)  # Eager also checks that the field is the same.
+    assert count == (
+        true_count[0],
+        true_count[1] - 2 - 3 * timed,
+    )  # Eager also checks that the field is the same.
 
 
 def squares(func, y0, t):
     return torch.lerp(t[0], t[-1], torch.linspace(0, 1, 30).double() ** 2)
 
 
-@pytest.mark.parametrize("options", [{}, {"step_size": 0.07}, {"grid_constructor": squares}, {"perturb": True}])
-@pytest.mark.parametrize(("function", "timed"), [("odeint", False), ("odeint", True), ("odeint_adjoint", False)])
+@pytest.mark.parametrize(
+    "options", [{}, {"step_size": 0.07}, {"grid_constructor": squares}, {"perturb": True}]
+)
+@pytest.mark.parametrize(
+    ("function", "timed"), [("odeint", False), ("odeint", True), ("odeint_adjoint", False)]
+)
 def test_fixed_steps_are_torchdiffeqs(options, function, timed):
     ours, count = on("native", function, UNEVEN, timed, method="rk4", options=options)
     theirs, true_count = solved(torchdiffeq, function, UNEVEN, timed, method="rk4", options=options)
@@ -86,7 +95,9 @@ def test_a_learned_grid_has_first_and_second_derivatives():
     inner, results = double([0.2, 0.3, 0.7], grad=True), []
     for odeint, options in [(dropin.odeint, {"backend": "native"}), (torchdiffeq.odeint, {})]:
         options["grid_constructor"] = lambda func, y0, t: torch.cat([t[:1], inner, t[1:]])
-        end = odeint(lambda t, y: (t - y).sin(), double([1, 2]), double([0, 1]), method="midpoint", options=options)
+        end = odeint(
+            lambda t, y: (t - y).sin(), double([1, 2]), double([0, 1]), method="midpoint", options=options
+        )
         (plain,) = torch.autograd.grad(end[-1].sum(), inner, retain_graph=True)
         (first,) = torch.autograd.grad(end[-1].sum(), inner, create_graph=True)
         results.append([plain, first, *torch.autograd.grad(first.square().sum(), inner)])
@@ -107,7 +118,9 @@ def test_a_parameter_that_is_not_listed_gets_no_gradient():
     field = Field()
     listed = [field.net[2].bias]
     y0 = (torch.ones(21, 3).double().requires_grad_(), torch.ones(21).double())
-    ys = dropin.odeint_adjoint(field, y0, double([0, 1]), adjoint_params=listed, options={"backend": "native"})
+    ys = dropin.odeint_adjoint(
+        field, y0, double([0, 1]), adjoint_params=listed, options={"backend": "native"}
+    )
     ys[0].sum().backward()
     assert [parameter.grad is not None for parameter in field.parameters()] == [False, False, False, True]
 
@@ -115,7 +128,9 @@ def test_a_parameter_that_is_not_listed_gets_no_gradient():
 def test_warnings_and_errors():
     def decay(rate, times, **arguments):
         options = {**arguments.pop("options", {}), "backend": "native"}
-        return dropin.odeint(lambda t, y: -rate * y, double([1, 2]), double(times), options=options, **arguments)
+        return dropin.odeint(
+            lambda t, y: -rate * y, double([1, 2]), double(times), options=options, **arguments
+        )
 
     with pytest.raises(AssertionError, match="max_num_steps exceeded"):
         decay(3.0, [0, 0.1, 5], options={"max_num_steps": 5})

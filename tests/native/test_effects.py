@@ -129,7 +129,9 @@ def test_noise_that_the_first_call_draws():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("norms", [nn.utils, nn.utils.parametrizations])
 def test_weight_and_spectral_norm(norms):
-    layers = nn.Sequential(norms.weight_norm(nn.Linear(3, 8)), nn.Tanh(), norms.spectral_norm(nn.Linear(8, 3)))
+    layers = nn.Sequential(
+        norms.weight_norm(nn.Linear(3, 8)), nn.Tanh(), norms.spectral_norm(nn.Linear(8, 3))
+    )
     layers, results = layers.double(), []
     for backend in ("native", "eager"):
         ys = odeflow.solve(lambda t, y: layers(y), Y0, T, backend=backend, rtol=1e-9, atol=1e-9).ys
@@ -219,7 +221,13 @@ class Stateful:
 
     def state(self):
         numbers = [self.n, self.k, self.latest, self.is_dosed, next(self.ticks), self.random.random()]
-        tensors = [self.scale, self.total, self.norm.running_mean, self.norm.num_batches_tracked, torch.rand(())]
+        tensors = [
+            self.scale,
+            self.total,
+            self.norm.running_mean,
+            self.norm.num_batches_tracked,
+            torch.rand(()),
+        ]
         return [*numbers, *self.times, *self.recent, *self.array, *(x.tolist() for x in tensors)]
 
 
@@ -234,7 +242,9 @@ def test_a_field_with_a_state_runs_as_on_eager(name, capsys, caplog):
         with torch.no_grad():
             options = {"method": "heun", "step_size": 0.2, "backend": backend}
             solutions = [odeflow.solve(getattr(owner, name), Y0, T, **options) for _ in range(2)]
-        results.append([[x.ys.tolist() for x in solutions], owner.state(), capsys.readouterr(), len(caplog.records)])
+        results.append(
+            [[x.ys.tolist() for x in solutions], owner.state(), capsys.readouterr(), len(caplog.records)]
+        )
         assert solutions[0].backend == "eager"
         assert backend == "eager" or f"{__file__}:" in solutions[0].backend_reason
     assert results[0] == results[1]

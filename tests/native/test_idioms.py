@@ -51,7 +51,9 @@ def test_lookups_by_time(options):
         i = torch.searchsorted(times, t.detach()).clamp(1, 8)
         if options:
             return shared[i[:, 0]] * (t - times[i]) + own[torch.arange(11), i[:, 0] - 9] * y
-        return shared[i] * (t - times[i]) + own[..., i - 9, :] * y + own[:, torch.bucketize(t, times), [2, 0, 1]]
+        return (
+            shared[i] * (t - times[i]) + own[..., i - 9, :] * y + own[:, torch.bucketize(t, times), [2, 0, 1]]
+        )
 
     agree(field, randn(11, 3), [0, 1], [shared, own], **STEPS, **options)
 
@@ -91,7 +93,9 @@ def test_a_branch_on_the_state_is_recorded_where_it_is_met():
     def field(t, y):
         return torch.tensor([y[1], -y[0]]) + k if y[0] < 1.5 else -y * k.abs()
 
-    native, eager = agree(field, torch.tensor([1.0, 3.0]).double().requires_grad_(), [0, 0.5, 1], [k], **STEPS)
+    native, eager = agree(
+        field, torch.tensor([1.0, 3.0]).double().requires_grad_(), [0, 0.5, 1], [k], **STEPS
+    )
     assert eager.ys[1:, 0].min() < 2.4 and native.stats.nfe == eager.stats.nfe
 
 
@@ -112,7 +116,7 @@ def test_python_numbers_from_time():
         return layers[int(2 * t)](y) * forcing + table[math.floor(5 * now)] + columns
 
     agree(field, randn(5, 2), [0, 1], [table, *layers.parameters()], 1e-7, **STEPS)
-    assert (math.sin.__name__, cos.__name__, float) == ("sin", "cos", type(1.0)) and "float" not in globals()
+    assert (math.sin.__name__, cos.__name__, float) == ("sin", "cos", float) and "float" not in globals()
 
 
 def test_python_numbers_keep_their_precision_in_float32():
@@ -141,7 +145,9 @@ def test_rows_that_mix_and_a_member_without_rows():
 
     def field(t, state):
         h, total = state
-        return layers(links @ h / 9) + h.mean(0) + torch.sparse.mm(sparse, h).tanh(), h.square().mean() - total
+        return layers(links @ h / 9) + h.mean(0) + torch.sparse.mm(
+            sparse, h
+        ).tanh(), h.square().mean() - total
 
     native, eager = agree(field, (randn(19, 6), randn()), [0, 0.5], [links, *layers.parameters()], 1e-8)
     assert native.stats.nfe == eager.stats.nfe

@@ -29,12 +29,16 @@ def test_the_steps_are_eagers(gradient, threads):
         solutions = agree(field, randn(203, 3), [0, 3], list(LAYERS.parameters()), 1e-8, **options)
     finally:
         torch.set_num_threads(before)
-    ours, theirs = ([x.stats.nfe, *x.stats.accepted, *x.stats.rejected, *x.stats.backward_accepted] for x in solutions)
+    ours, theirs = (
+        [x.stats.nfe, *x.stats.accepted, *x.stats.rejected, *x.stats.backward_accepted] for x in solutions
+    )
     assert ours == theirs
 
 
 def test_rows_at_rest_shorten_the_steps_as_on_eager():
-    native, eager = agree(lambda t, y: -y, torch.zeros(9, 2).double().requires_grad_(), [0, 5], tolerance=1e-7)
+    native, eager = agree(
+        lambda t, y: -y, torch.zeros(9, 2).double().requires_grad_(), [0, 5], tolerance=1e-7
+    )
     assert native.stats.nfe == eager.stats.nfe
 
 

@@ -108,7 +108,9 @@ def test_a_refusal_names_the_line_and_is_remembered(reason, field, monkeypatch):
     assert any(f"{__file__}:{line} (`" in str(refusal.value) for line in (first, first + 1))
     for _ in range(2):
         solution = odeflow.solve(field, Y0, [0, 0.1], step_size=0.1)
-        assert solution.backend == "eager" and solution.backend_reason.endswith(str(refusal.value.__context__))
+        assert solution.backend == "eager" and solution.backend_reason.endswith(
+            str(refusal.value.__context__)
+        )
         monkeypatch.setattr(Caller, "observe", None)
 
 
@@ -209,7 +211,9 @@ def test_a_tensor_that_comes_to_need_a_gradient_gets_it():
 
 def test_numbers_that_change_become_inputs(traces, compilations):
     def field(t, y, rate, count):
-        return -(rate * y).clamp(max=10 + rate) / count + torch.full_like(y, rate) * 0 + torch.tensor(rate) * 0
+        return (
+            -(rate * y).clamp(max=10 + rate) / count + torch.full_like(y, rate) * 0 + torch.tensor(rate) * 0
+        )
 
     for count in range(3, 40):
         rate = 0.11 + count / 7
@@ -318,7 +322,9 @@ def test_a_first_call_imports_no_compiler_of_pytorch_and_a_switch_logs_it():
         "odeflow.solve(lambda t, y: k.exp() * y.lerp(-y, t), torch.ones(3, 2), [0, 1]).ys.sum().backward()\n"
         "assert not {'torch._dynamo', 'sympy'} & set(sys.modules)"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, env=os.environ | {"ODEFLOW_LOG": "1"})
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, env=os.environ | {"ODEFLOW_LOG": "1"}
+    )
     assert done.returncode == 0 and b"runs on the native backend" in done.stderr, done.stderr
 
 

@@ -48,4 +48,6 @@ def with_grid_as_stops(problem: Problem, options: Options) -> tuple[Problem, Opt
         return problem, options
     stops = inner_points(options.grid(problem))
     longest = 2 * abs(problem.schedule.times.item(-1) - problem.schedule.times.item(0))
-    return problem.with_schedule(stops=stops, stops_are_grid=True), options._replace(grid=None, step_size=longest)
+    return problem.with_schedule(stops=stops, stops_are_grid=True), options._replace(
+        grid=None, step_size=longest
+    )

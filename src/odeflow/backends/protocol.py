@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from odeflow.integrate.options import Options
+from odeflow.methods.base import Method
 from odeflow.problem.problem import Inputs, Problem
 from odeflow.problem.solution import Outcome
 
@@ -21,11 +22,13 @@ class Keep(NamedTuple):
         states: The most checkpoints.
         everything: As much as spares the reverse pass any recomputation.
         path: The dense output too, if the backend has one.
+        backward: The method of a backward solve that is to follow, for which a backend may get ready.
     """
 
     states: int = 0
     everything: bool = False
     path: bool = False
+    backward: Method | None = None
 
 
 class Cotangents(NamedTuple):

@@ -66,7 +66,7 @@ class Adjoint(Gradient):
         own = self._options(options)
         drift = None if options.is_adaptive and own.is_adaptive else FIXED_STEP_DRIFT
         backward = BackwardSolve(own, self.seminorm, self.interpolated, drift)
-        keep = Keep(self.states, path=self.interpolated)
+        keep = Keep(self.states, path=self.interpolated, backward=None if self.interpolated else own.method)
         checks = 0 if self.interpolated else self.states // 2
         return solve_guarded(problem, options, backend, keep, checks, lambda *_: backward)
 

@@ -98,7 +98,9 @@ class Guards:
             return clocks
         *_, radii = stiffness.growth_rates(self._field_at(clocks), self.norm, point.y)
         at_the_limit = size * self.system.per_clock(radii) > stiffness.NEAR_THE_LIMIT * method.stability_limit
-        stiff = suspect & at_the_limit & (self.timeline.end - clocks.position > size * self.options.stiff_steps)
+        stiff = (
+            suspect & at_the_limit & (self.timeline.end - clocks.position > size * self.options.stiff_steps)
+        )
         if not stiff.any():
             return clocks
         if self.options.patience is None:

@@ -39,9 +39,7 @@ def checked_state(y0: Tree, t: Any) -> tuple[Tree, list[Tensor]]:
     return rebuild(y0, leaves), leaves
 
 
-def checked_clocks(
-    per_sample: bool | None, leaves: Sequence[Tensor], times: Mapping[str, Any]
-) -> bool:
+def checked_clocks(per_sample: bool | None, leaves: Sequence[Tensor], times: Mapping[str, Any]) -> bool:
     """Whether each row has its own clock, given the times by name, of which some may have a column each."""
     columns = {name: t.shape[1] for name, t in times.items() if t is not None and t.ndim == 2}
     if per_sample is False and columns:

@@ -51,7 +51,9 @@ def is_wrapped(args: Sequence[Any]) -> bool:
 
 def with_memory(operator: Any) -> Any:
     """Forward mode's zero tangent has none, which operations that are called from a mode would read."""
-    return torch.ops.aten.zeros.default if operator is torch.ops.aten._efficientzerotensor.default else operator
+    return (
+        torch.ops.aten.zeros.default if operator is torch.ops.aten._efficientzerotensor.default else operator
+    )
 
 
 def is_observed() -> bool:

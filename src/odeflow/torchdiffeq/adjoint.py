@@ -69,12 +69,15 @@ class RecipeAdjoint(Gradient):
     def can_compile(self) -> bool:
         """Whether the backward solve can run in a kernel."""
         recipe = self.recipe
-        return bool(self.default_norm and recipe.method.tableau and not (any(recipe.callbacks) or recipe.min_step))
+        return bool(
+            self.default_norm and recipe.method.tableau and not (any(recipe.callbacks) or recipe.min_step)
+        )
 
     def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
         # A check is one more output time, and those can be the grid.
         checks = 0 if self.is_fixed else Adjoint.states // 2
-        return solve_guarded(problem, options, backend, Keep(Adjoint.states), checks, self._backward_solve)
+        keep = Keep(Adjoint.states, backward=self.recipe.method)
+        return solve_guarded(problem, options, backend, keep, checks, self._backward_solve)
 
     def _backward_solve(self, residuals: Residuals, scale: float) -> BackwardSolve:
         recipe = self.recipe

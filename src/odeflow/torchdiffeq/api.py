@@ -222,7 +222,9 @@ def _tightest(given: Any) -> Any:
 def _without_span(problem: Problem) -> Tree:
     """Every output is y0, but has a gradient by the times. Any method's step of no length gives it."""
     field = LenientField(problem.terms.field, problem.y0, None)
-    return solve(field, problem.y0, problem.schedule.t, step_size=1.0, gradient="backprop", backend="eager").ys
+    return solve(
+        field, problem.y0, problem.schedule.t, step_size=1.0, gradient="backprop", backend="eager"
+    ).ys
 
 
 def _result(call: Request, event_fn: Callable[..., Tensor] | None) -> Any:

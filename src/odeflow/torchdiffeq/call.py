@@ -61,7 +61,9 @@ class Request:
         if self.adjoint is None or self.adjoint.can_compile:
             backend = resolve_backend(self.backend)
         else:
-            backend = ruled_out(self.backend, "the adjoint's method, norm or callbacks need the eager backend")
+            backend = ruled_out(
+                self.backend, "the adjoint's method, norm or callbacks need the eager backend"
+            )
         return backend if self.listed is None else _Listing(backend, self.listed)
 
 

@@ -30,7 +30,11 @@ class TimeGrid:
         return self.step_size is None and self.constructor is None
 
     def __call__(self, problem: Problem) -> Tensor:
-        t = problem.schedule.t if problem.schedule.t.dtype == self.dtype else problem.schedule.t.to(self.dtype)
+        t = (
+            problem.schedule.t
+            if problem.schedule.t.dtype == self.dtype
+            else problem.schedule.t.to(self.dtype)
+        )
         if self.step_size is not None:
             first, last = problem.schedule.times[[0, -1], 0]
             count = math.ceil(abs(last - first) / self.step_size)

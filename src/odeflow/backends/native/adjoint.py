@@ -95,7 +95,9 @@ def _stops(problem: Problem, backward: BackwardSolve, one_clock: bool) -> tuple[
         outputs[backward.checks[:, 0]] = np.nan
     more = [] if backward.stops is None else [backward.stops.detach()]
     if options.grid:
-        for times in pairwise(np.unique(outputs[~np.isnan(outputs)])[:: -1 if outputs[0] < outputs[-1] else 1]):
+        for times in pairwise(
+            np.unique(outputs[~np.isnan(outputs)])[:: -1 if outputs[0] < outputs[-1] else 1]
+        ):
             span = np.array(times)
             interval = problem.with_schedule(t=torch.from_numpy(span), times=span[:, None])
             more.append(options.grid(interval).detach()[1:-1].double())
@@ -108,7 +110,9 @@ def _stops(problem: Problem, backward: BackwardSolve, one_clock: bool) -> tuple[
 
 
 @torch.no_grad()
-def of_times(system: System, ys: Sequence[Tensor], cotangents: Sequence[Tensor], of_y0: Sequence[Tensor]) -> Tensor:
+def of_times(
+    system: System, ys: Sequence[Tensor], cotangents: Sequence[Tensor], of_y0: Sequence[Tensor]
+) -> Tensor:
     """`[T, 1]`: an output's time moves it along the field, and the first time moves y0 against it."""
     times = system.problem.schedule.times
     states, weights = (system.layout.pack(leaves, (len(times),)).clone() for leaves in (ys, cotangents))

@@ -83,7 +83,9 @@ def _catch_up(trace: Trace, run: Run, keep: Keep) -> None:
             cause = "keeps a function of y, whose gradient needs this method's last stage"
             raise Refusal(cause, 'Keep it detached, or use "dopri5" or "tsit5"', line, lasts=False)
         has_failed = np.count_nonzero(run.outcome.status)
-        point = Point(run.problem.schedule.times.item(0), trace.caller.leaves) if has_failed else run.last_call()
+        point = (
+            Point(run.problem.schedule.times.item(0), trace.caller.leaves) if has_failed else run.last_call()
+        )
         with torch.set_grad_enabled(keep.everything):
             trace.counters.learn(lambda: trace.caller.call(point))
     trace.counters.add(run.outcome.stats.nfe)

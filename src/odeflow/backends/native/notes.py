@@ -31,7 +31,9 @@ def missed_point(field: Lowered, tensors: list[Tensor], leaves: list[Tensor]) ->
     if field.rows > 1:  # Then no guard depends on y.
         return Point(float(time[0]), ())
     pairs = zip(parts, leaves, strict=True)
-    return Point(float(time[0]), [torch.from_numpy(part).view(leaf.shape).to(leaf.device) for part, leaf in pairs])
+    return Point(
+        float(time[0]), [torch.from_numpy(part).view(leaf.shape).to(leaf.device) for part, leaf in pairs]
+    )
 
 
 def with_gradients(field: Lowered, tensors: list[Tensor]) -> set[int]:

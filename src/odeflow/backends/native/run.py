@@ -1,5 +1,6 @@
 """One forward solve in a kernel. A warm call runs little Python but this and the trace, so it is kept short."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from odeflow.backends.native.compiler.frontend import lowered
 from odeflow.backends.native.compiler.source import Passes
 from odeflow.backends.native.notes import blank_notes, missed_point
 from odeflow.backends.native.runtime.job import EPSILON, Job, Report, copied, dense
-from odeflow.backends.native.runtime.kernel import kernel_for
+from odeflow.backends.native.runtime.kernel import building_adjoint, kernel_for
 from odeflow.backends.protocol import Keep
 from odeflow.control import rest
 from odeflow.field.tracing.calls import Point
@@ -37,7 +38,9 @@ _OUT_OF_ROOM = -1
 class Run:
     """Solves as it is made. Where the field takes a branch that the kernel lacks, it solves again with it."""
 
-    def __init__(self, trace: Trace, problem: Problem, options: Options, keep: Keep, is_optional: bool) -> None:
+    def __init__(
+        self, trace: Trace, problem: Problem, options: Options, keep: Keep, is_optional: bool
+    ) -> None:
         self.problem = problem
         self.options = options
         self.leaves = trace.caller.leaves
@@ -66,7 +69,9 @@ class Run:
         self.parameters = field.hoisted.parameters(self.inputs) if any(keep) else []
         self.is_reversible = bool(self.parameters) or (any(keep) and self.problem.inputs(()).need_gradients())
         passes = Passes.REVERSIBLE if self.is_reversible else Passes.FORWARD
-        self.kernel = kernel_for(field, self.options.method, passes, like, trace.family)
+        backward = keep.backward if self.is_reversible else None
+        with building_adjoint(field, backward, like) if backward else nullcontext():
+            self.kernel = kernel_for(field, self.options.method, passes, like, trace.family)
         self.prepared = field.hoisted.run(self.inputs, self.is_reversible)
 
     def _launch(self, trace: Trace, keep: Keep, most_steps: int) -> Report:
@@ -94,11 +99,18 @@ class Run:
         budget = self._budget(keep)
         arrays["tape"] = like.new_empty(self.kernel.tape_bytes(self.field.rows, budget), dtype=torch.uint8)
         if self.field.one_clock:
-            most_steps = most_steps if self.options.is_adaptive else max(most_steps, self._most_attempts() + 2)
+            most_steps = (
+                most_steps if self.options.is_adaptive else max(most_steps, self._most_attempts() + 2)
+            )
             arrays["steps"] = np.empty(most_steps)
         rtol = tightest(self.options.rtol)
         reach = rest.reach(rtol, self.options.method.order)
-        return {"budget": budget, "most_steps": most_steps, "rest_visibility": rest.visibility(rtol), "rest_reach": reach}
+        return {
+            "budget": budget,
+            "most_steps": most_steps,
+            "rest_visibility": rest.visibility(rtol),
+            "rest_reach": reach,
+        }
 
     def _most_attempts(self) -> int:
         schedule = self.problem.schedule

@@ -25,7 +25,7 @@ from odeflow.problem.errors import OdeflowError
 from odeflow.problem.layout import Layout
 from odeflow.problem.problem import Problem
 from odeflow.problem.tree import leaves_like, leaves_of, rebuild
-from odeflow.torch_private.switches import uncompiled, UnoptimizedScripts
+from odeflow.torch_private.switches import UnoptimizedScripts, uncompiled
 
 _MOST_RETRIES = 16
 _NO_STATE = "Pass what it needs in args, and read solution.ys or solution.stats afterwards"
@@ -88,7 +88,9 @@ class Observation:
     def keeps_a_graph(self) -> bool:
         """Whether it may leave on the field a tensor that has a gradient by t or y."""
         kept = [leaf for x in self.changes if isinstance(x, Change) for leaf in leaves_of(x.new)]
-        tracked = (x for x in kept if not (is_number(x) or _is_switch(x)) and getattr(x, "requires_grad", True))
+        tracked = (
+            x for x in kept if not (is_number(x) or _is_switch(x)) and getattr(x, "requires_grad", True)
+        )
         return any(id(x) in self.probe.varying or not torch.is_tensor(x) for x in tracked)
 
 
@@ -252,7 +254,9 @@ def unsteady(before: Observation, after: Observation) -> Refusal:
         return Refusal("changes a Python object at every call", _NO_STATE, after.setting_up.line)
     if after.changes and before.key == after.key and before.values == after.values:
         return carries_over(after)
-    return Refusal("computes with other numbers at every call", "Draw or read them before the solve", after.line)
+    return Refusal(
+        "computes with other numbers at every call", "Draw or read them before the solve", after.line
+    )
 
 
 def carries_over(observation: Observation) -> Refusal:

@@ -51,7 +51,11 @@ def _plainly_counts(change: Change, scripts: list[Script]) -> bool:
     name = change.place.key
     naming = [script for script in scripts if not script.names.isdisjoint((name, *_REFLECTION))]
     is_integer = type(change.old) is type(change.new) is int
-    return is_integer and bool(naming) and all(name in x.counts and x.names.isdisjoint(_REFLECTION) for x in naming)
+    return (
+        is_integer
+        and bool(naming)
+        and all(name in x.counts and x.names.isdisjoint(_REFLECTION) for x in naming)
+    )
 
 
 def uncount_setup(earlier: list[Observation], steady: Observation) -> None:

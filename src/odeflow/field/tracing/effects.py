@@ -10,7 +10,15 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from operator import is_
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,6 +31,11 @@ MISSING: Any = object()
 
 _ATOMS = {int, float, bool, str, type(None), Tensor, nn.Parameter}
 _CONTAINERS = (dict, list, set, deque, bytearray, np.ndarray)
+_HOLDERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_ALL_CHILDREN = ["modules", "named_modules", "children", "named_children", "_modules", "apply", "getattr", "get_submodule"]
+_LARGEST_COPY = 2**14
+"""Members of a list or an array. A larger one is data, of which only the length is watched."""
+
 _LONGEST_FOLLOWED = 256
 """Members of a container. Those of a longer one are data, and are not looked into."""
 
@@ -70,14 +83,16 @@ class Change(NamedTuple):
 
 
 class Rearrangement(NamedTuple):
-    """A container whose members are no longer those of the copy `old`."""
+    """A container whose members are no longer those of the copy `old`, or no longer that many."""
 
     container: Any
     old: Any
     line: Line | None
 
     def undo(self) -> None:
-        if isinstance(self.container, np.ndarray):
+        if isinstance(self.old, int):
+            del self.container[self.old :]
+        elif isinstance(self.container, np.ndarray):
             self.container[...] = self.old
         else:
             self.container.clear()
@@ -103,7 +118,11 @@ class Draw(NamedTuple):
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
-    return generator.get_state() if isinstance(generator, np.random.RandomState) else generator.bit_generator.state
+    return (
+        generator.get_state()
+        if isinstance(generator, np.random.RandomState)
+        else generator.bit_generator.state
+    )
 
 
 Effect: TypeAlias = Change | Rearrangement | Draw
@@ -172,7 +191,10 @@ class Effects:
             self._attributes(vars(thing), self._names)
             for entries in (thing._buffers, thing._parameters):
                 self._attributes(entries, self._names if entries else frozenset())
-            self._walk_all(thing._modules.values())
+            takes_all = isinstance(thing, _HOLDERS) or not self._names.isdisjoint(_ALL_CHILDREN)
+            self._walk_all(
+                [child for name, child in thing._modules.items() if takes_all or name in self._names]
+            )
             self._class(type(thing))
         elif isinstance(thing, (*_CONTAINERS, tuple)):
             self._container(thing)
@@ -213,7 +235,11 @@ class Effects:
 
     def _copy(self, container: Any) -> None:
         if self._mutation and id(container) not in self._copies:
-            copy = dict(container) if isinstance(container, dict) else container.copy()
+            size = container.size if isinstance(container, np.ndarray) else len(container)
+            if size > _LARGEST_COPY and isinstance(container, list | np.ndarray):
+                copy = len(container)
+            else:
+                copy = dict(container) if isinstance(container, dict) else container.copy()
             self._copies[id(container)] = container, copy, self._mutation
 
     def _container(self, thing: Any) -> None:
@@ -252,7 +278,9 @@ class Effects:
             if base.__module__.partition(".")[0] in ("torch", "builtins", "types", "numpy"):
                 return
             for name in vars(base).keys() & self._names:
-                if not (name.startswith("__") or hasattr(type(vars(base)[name]), "__get__")):  # A plain value.
+                if not (
+                    name.startswith("__") or hasattr(type(vars(base)[name]), "__get__")
+                ):  # A plain value.
                     if name in self._stores:
                         self._note(Place(base, name), self._stores[name])
                     self._walk(vars(base)[name])
@@ -268,13 +296,20 @@ class Effects:
                 found[identity] = Change(place, old, place.get(), line)
         self._waiting = []
         draws = self._generators.values()
-        return [*found.values(), *(x for x in draws if pickle.dumps(x.old) != pickle.dumps(_state_of(x.generator)))]
+        return [
+            *found.values(),
+            *(x for x in draws if pickle.dumps(x.old) != pickle.dumps(_state_of(x.generator))),
+        ]
 
 
 def _differences(container: Any, old: Any, line: Line) -> list[Effect]:
     """A dict's entries, and one entry of a list, are places. Any other change is one of the whole."""
     whole: list[Effect] = [Rearrangement(container, old, line)]
+    if isinstance(old, int):
+        return [] if len(container) == old else whole
     if isinstance(container, dict):
+        if len(container) == len(old) and all(map(is_, container.values(), old.values())):
+            return []
         places = [Place(container, key) for key in old.keys() | container.keys()]
         pairs = [(place, old.get(place.key, MISSING), place.get()) for place in places]
         return [Change(*triple, line) for triple in pairs if triple[1] is not triple[2]]

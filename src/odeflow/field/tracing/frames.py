@@ -203,4 +203,6 @@ def _keeping_numbers(function: Any) -> Any:
     """What takes the place of one of Python's or NumPy's functions."""
     if isinstance(function, np.ufunc):
         return lambda *args, **kwargs: function(*map(Number.of, args), **kwargs)
-    return SUBSTITUTES.get(function, function) if isinstance(function, type | BuiltinFunctionType) else function
+    return (
+        SUBSTITUTES.get(function, function) if isinstance(function, type | BuiltinFunctionType) else function
+    )

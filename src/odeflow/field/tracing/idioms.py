@@ -25,7 +25,8 @@ ARITHMETIC = {
 } | FILLS
 """The functions that take a 0-d tensor wherever they take a number as an operand."""
 
-BINARY = ARITHMETIC - FILLS
+_POWERS = {name for name in ARITHMETIC if "pow" in name}
+BINARY = ARITHMETIC - FILLS - _POWERS
 
 _OPERANDS = {"other", "exponent", "min", "max", "weight", "value", "fill_value"}
 _NOT_OPERANDS = {"__setitem__": 1, "full": 0, "new_full": 1}
@@ -34,8 +35,14 @@ _NOT_OPERANDS = {"__setitem__": 1, "full": 0, "new_full": 1}
 def operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int | str]:
     """The positions and keywords at which one of `ARITHMETIC` is given a plain number."""
     skipped = _NOT_OPERANDS.get(name)
+    if (
+        name in _POWERS and type(args[-1]) is int
+    ):  # A whole power is a few products, which an input would not be.
+        return []
     places: list[int | str] = [at for at, x in enumerate(args) if _is_plain(x) and at != skipped]
-    return places + [key for key, x in kwargs.items() if key in _OPERANDS and _is_plain(x)] if kwargs else places
+    return (
+        places + [key for key, x in kwargs.items() if key in _OPERANDS and _is_plain(x)] if kwargs else places
+    )
 
 
 def _is_plain(x: Any) -> bool:

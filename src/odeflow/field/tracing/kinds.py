@@ -33,7 +33,7 @@ _NAMES = {
     Kind.PLAIN: "requires_grad_ requires_grad= .grad",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-_AUGMENTED = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor".split()}
+_AUGMENTED = {f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]}
 
 
 @lru_cache(maxsize=4096)

@@ -46,7 +46,9 @@ def _binary(function: Callable[[Any, Any], Tensor], keeps_integers: bool = True)
 def _compared(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Any]:
     def compare(a: "Number", b: Any) -> Any:
         is_scalar = isinstance(b, int | float) or getattr(b, "shape", None) == ()
-        return bool(function(a.tensor, _plain(b))) if is_scalar and not isinstance(b, Tensor) else NotImplemented
+        return (
+            bool(function(a.tensor, _plain(b))) if is_scalar and not isinstance(b, Tensor) else NotImplemented
+        )
 
     return compare
 

@@ -44,7 +44,9 @@ class RefusedFields:
         return outlines and outlines.get(hash(outline(problem.terms[:2], set())))
 
     def add(self, problem: Problem, reason: str) -> None:
-        self._kinds.obtain(_kind(problem), lambda: Recent(16)).put(hash(outline(problem.terms[:2], set())), reason)
+        self._kinds.obtain(_kind(problem), lambda: Recent(16)).put(
+            hash(outline(problem.terms[:2], set())), reason
+        )
 
 
 def _kind(problem: Problem) -> Any:
@@ -68,7 +70,9 @@ def outline(thing: Any, seen: set[int]) -> Any:
     if is_container:
         # A list that the field appends to must not look new each time.
         members = islice(thing.values() if isinstance(thing, dict) else thing, 32)
-        return kind, *dict.fromkeys([outline(member, seen) for member in members if type(member) not in (int, float)])
+        return kind, *dict.fromkeys(
+            [outline(member, seen) for member in members if type(member) not in (int, float)]
+        )
     if isinstance(thing, FunctionType):
         kind = thing.__code__
         names = {} if str(thing.__module__).startswith("torch.") else thing.__globals__

@@ -231,7 +231,9 @@ class Probe(TorchFunctionMode):
         else:
             self._note_call(func, name, args, kwargs)
         with undispatched():
-            result = idioms.with_tensors(func, name, args, kwargs) if self._has_number else func(*args, **kwargs)
+            result = (
+                idioms.with_tensors(func, name, args, kwargs) if self._has_number else func(*args, **kwargs)
+            )
         self._bind(result, name)
         return result
 

@@ -97,7 +97,9 @@ class Trace:
             site = SITES.get((self._simplifier, now.key))
             is_known = site is not None and now.is_quiet and site.values == now.values
             if site is None and now.probe.entries() > self._most_entries:
-                raise Refusal("is too large for a kernel", "Leave it to the eager backend, or make it narrower")
+                raise Refusal(
+                    "is too large for a kernel", "Leave it to the eager backend, or make it narrower"
+                )
             drew = not (is_known and not calls) and self.caller.drew()
             if is_known or (calls and not drew and _repeats(calls[-1], now)):
                 break
@@ -150,7 +152,9 @@ class Trace:
                 kept.append(witness)
             if len(paths) > MOST_PATHS:
                 remedy = "Use torch.where, or index a tensor"
-                raise Refusal(f"takes over {MOST_PATHS} different branches", remedy, call and call.probe.branch)
+                raise Refusal(
+                    f"takes over {MOST_PATHS} different branches", remedy, call and call.probe.branch
+                )
         self._site.witnesses = kept
         return paths
 
@@ -221,7 +225,9 @@ class Trace:
             if (again.key, again.values) != (call.key, call.values):
                 raise unsteady(call, again)
             if any(is_opaque(node) and node_number(node) >= first_node for node in _nodes(again)):
-                raise Refusal("has a gradient that C++ code defines", "Write it with plain operations", call.line)
+                raise Refusal(
+                    "has a gradient that C++ code defines", "Write it with plain operations", call.line
+                )
             inputs = call.probe.inputs
             places = {at - len(call.probe.numbers): place for at, place in places.items()}
         return recorder
@@ -241,7 +247,9 @@ class Trace:
         # At NaN, PyTorch's derivative formulas and the simpler operations that replace them may differ.
         rates = None if any(tensor.isnan().any() for tensor in inputs) else rates
         if not is_same_path or (rates and _difference(call.outputs, rates) > 1e-3):
-            raise Refusal("computes something where PyTorch cannot see it", "Use torch's functions", call.line)
+            raise Refusal(
+                "computes something where PyTorch cannot see it", "Use torch's functions", call.line
+            )
 
 
 def _nodes(call: Observation) -> Iterator[Node]:
@@ -250,7 +258,10 @@ def _nodes(call: Observation) -> Iterator[Node]:
 
 
 def _inputs(last: Observation, numbers: Sequence[float]) -> list[Tensor]:
-    return [*last.probe.inputs.tensors, *(torch.tensor(x, dtype=torch.float64, device="cpu") for x in numbers)]
+    return [
+        *last.probe.inputs.tensors,
+        *(torch.tensor(x, dtype=torch.float64, device="cpu") for x in numbers),
+    ]
 
 
 def _changed(before: Sequence[float], now: Sequence[float]) -> set[int]:

@@ -1,54 +1,81 @@
-"""Rough times for one evaluation of a field, by which a kernel that could not win is never built."""
+"""Rough times for one evaluation of a field, by which a kernel that could not win is never built.
+
+They are fitted to `python -m benchmarks.large`, and only their ratios matter.
+"""
 
 import math
 
 import torch
 
 from odeflow.backends.native.compiler.lower import Lowered
-from odeflow.backends.native.compiler.program import Dense, Reduce, Statement
+from odeflow.backends.native.compiler.program import Dense, Map, Reduce, Statement
 from odeflow.field.tracing.graph import AtenGraph
 
-_LANES = 8
-_CACHED_CELLS = 2**17
-"""Beyond so many numbers, the values of a block no longer stay in a core's cache."""
+_VECTOR_BYTES = 32
+_CACHED = 2**17
+"""Beyond so many numbers, a matrix or a block's values no longer stay in a core's cache."""
 
-# Seconds, on one core of a few years ago.
-_VECTOR_PRODUCT = 0.25e-9
-_VECTOR_CELL = 1.0e-9
+_BY_LANE = {"pow", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "fmod", "remainder"}
+
+# Seconds on one core.
+_PRODUCT = 0.25e-9  # a vector's multiplication and addition
+_CELL = 1e-9  # a vector's elementwise operation
+_TORCH_ENTRY = 0.8e-9
 _TORCH_OPERATION = 3e-6
 _TORCH_STAGE = 40e-6
-_TORCH_ENTRY = 0.5e-9
+
+_MARGIN = 1.1
+
+
+def _steps(field: Lowered) -> list[Statement]:
+    return max((branch.steps for branch in field.branches), key=len)
+
+
+def _lanes(field: Lowered) -> int:
+    return _VECTOR_BYTES // field.dtype.itemsize
 
 
 def _products(step: Statement) -> int:
-    if isinstance(step, Dense):
-        return step.result.size * step.operands[0].index.shape[1]
-    return 4 * step.operands[0].index.size if isinstance(step, Reduce) else 0
+    return step.result.size * step.operands[0].index.shape[1] if isinstance(step, Dense) else 0
+
+
+def _entries(step: Statement) -> int:
+    return step.operands[0].index.size if isinstance(step, Reduce) else step.result.size
+
+
+def _fills_vectors(step: Statement) -> bool:
+    """In a single system, where they run along the row."""
+    if not isinstance(step, Map):
+        return isinstance(step, Dense)
+    heads = [operand.index[:8] for operand in step.operands]
+    return step.name not in _BY_LANE and all(head[-1] - head[0] in (0, len(head) - 1) for head in heads)
 
 
 def kernel_seconds(field: Lowered, threads: int = 1) -> float:
-    steps = max((branch.steps for branch in field.branches), key=len)
-    cells = sum(step.result.size for step in steps) + 4 * sum(field.widths)
-    lanes = _LANES * torch.float32.itemsize // field.dtype.itemsize
-    is_cached = cells * (lanes if field.rows > 1 else 1) < _CACHED_CELLS
-    seconds = sum(map(_products, steps)) * _VECTOR_PRODUCT + cells * _VECTOR_CELL * (1 if is_cached else 2)
-    if field.rows == 1:  # Its vectors run along the row, and are less often full.
-        return 2 * seconds / lanes
-    return seconds * math.ceil(math.ceil(field.rows / lanes) / threads)
+    steps = _steps(field)
+    lanes = _lanes(field)
+    products = sum(
+        _products(x) * (1.7 if x.operands[0].index.size > _CACHED else 1) for x in steps if _products(x)
+    )
+    cells = sum(map(_entries, steps)) + 4 * sum(field.widths)
+    if field.rows == 1:
+        scalars = sum(_entries(step) for step in steps if not _fills_vectors(step))
+        return (1.5 * products * _PRODUCT + 2 * cells * _CELL) / lanes + scalars * _CELL / 2
+    block = products * _PRODUCT + cells * _CELL * (1 if cells * lanes < _CACHED else 2)
+    return block * math.ceil(math.ceil(field.rows / lanes) / threads)
 
 
 def eager_seconds(aten: AtenGraph, field: Lowered, threads: int) -> float:
-    calls = {id(value.call): value.call for value in aten.values if value.call}.values()
-    operations = len({(call.origin, call.line) for call in calls}) + len(calls) / 4
-    steps = max((branch.steps for branch in field.branches), key=len)
-    lanes = _LANES * torch.float32.itemsize // field.dtype.itemsize
-    products = sum(map(_products, steps)) * _VECTOR_PRODUCT / lanes
-    entries = (sum(step.result.size for step in steps) + 8 * sum(field.widths)) * _TORCH_ENTRY
+    operations = len({id(value.call) for value in aten.values}) / 2  # Many are parts of one, or views.
+    steps = _steps(field)
+    products = sum(map(_products, steps)) * _PRODUCT / _lanes(field)
+    entries = (sum(map(_entries, steps)) + 8 * sum(field.widths)) * _TORCH_ENTRY
     return _TORCH_STAGE + operations * _TORCH_OPERATION + field.rows * (products + entries) / threads
 
 
 def is_worth_a_kernel(aten: AtenGraph, field: Lowered) -> bool:
     threads = torch.get_num_threads()
     if threads not in field.is_worthwhile:
-        field.is_worthwhile[threads] = kernel_seconds(field, threads) < eager_seconds(aten, field, threads)
+        seconds = _MARGIN * kernel_seconds(field, threads)
+        field.is_worthwhile[threads] = seconds < eager_seconds(aten, field, threads)
     return field.is_worthwhile[threads]

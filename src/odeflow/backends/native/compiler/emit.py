@@ -131,7 +131,12 @@ class Emitter:
         return copies + lines if backward else lines + copies
 
     def _inputs(self) -> list[str]:
-        members = ["const S* tensors[TENSORS];", "S numbers[NUMBERS];", "double wide[NUMBERS];", "Long rows[L];"]
+        members = [
+            "const S* tensors[TENSORS];",
+            "S numbers[NUMBERS];",
+            "double wide[NUMBERS];",
+            "Long rows[L];",
+        ]
         members += [f"V row{buffer.start}[{buffer.size}];" for buffer in self.rows]
         prepare = ["for (int i = 0; i < TENSORS; i++) in.tensors[i] = tensors[i];"]
         prepare += ["for (int i = 0; i < NUMBERS; i++) in.numbers[i] = S(in.wide[i] = numbers[i]);"]
@@ -261,7 +266,9 @@ class Emitter:
         self.outers.add(name)
         return [f"sums.{name}.add<{shape}>({g}, {x}, on);"]
 
-    def _windows(self, step: Dense, name: str, starts: np.ndarray, places: np.ndarray, backward: bool) -> list[str]:
+    def _windows(
+        self, step: Dense, name: str, starts: np.ndarray, places: np.ndarray, backward: bool
+    ) -> list[str]:
         """A product whose vectors are scattered alike, as in a convolution. Each is gathered in turn."""
         x = step.operands[1]
         size = x.index.shape[1]
@@ -300,7 +307,9 @@ class Emitter:
     def _put(self, step: Put, backward: bool) -> list[str]:
         values, key = step.operands
         start = self.offsets[step.result]
-        header, (first, source, at), _ = self._entries([step.places + start, *map(self._index, step.operands)])
+        header, (first, source, at), _ = self._entries(
+            [step.places + start, *map(self._index, step.operands)]
+        )
         position = self._load(key.buffer, at)
         if backward:
             return [header + self._add(values.buffer, source, f"take(g + {first}, {step.pitch}, {position})")]
@@ -311,7 +320,9 @@ class Emitter:
 
     def _scalar(self, step: Scalar) -> list[str]:
         terms = [f"first_lane({self._load(x.buffer, str(self._index(x)[0]))})" for x in step.operands]
-        lines = [f"const double w{at} = {formula.format(*terms)};" for at, formula in enumerate(step.formulas)]
+        lines = [
+            f"const double w{at} = {formula.format(*terms)};" for at, formula in enumerate(step.formulas)
+        ]
         return _block("", [*lines, f"a[{self.offsets[step.result]}] = splat(S(w{len(lines) - 1}));"])
 
     def _reduce(self, step: Reduce, backward: bool) -> list[str]:

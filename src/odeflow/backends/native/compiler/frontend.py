@@ -32,7 +32,11 @@ def lowered(field: PureField, dtype: torch.dtype, per_sample: bool, one_clock: b
             field.compiled[key] = refusal.cause, refusal.remedy, refusal.line
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             cause = str(error).partition("\n")[0]
-            field.compiled[key] = f"could not be compiled ({type(error).__name__}: {cause})", "Report it", None
+            field.compiled[key] = (
+                f"could not be compiled ({type(error).__name__}: {cause})",
+                "Report it",
+                None,
+            )
     if isinstance(field.compiled[key], tuple):
         raise Refusal(*field.compiled[key])
     return field.compiled[key]

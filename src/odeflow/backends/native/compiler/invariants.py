@@ -62,7 +62,9 @@ class Invariants:
         if key not in self._derived:
             source = self._values[value]
             self._derived[key] = len(self._values)
-            call = Call("derived", "derived", function, [Use(value), *settings], {}, None, [len(self._values)])
+            call = Call(
+                "derived", "derived", function, [Use(value), *settings], {}, None, [len(self._values)]
+            )
             is_active = source.is_active and function is not Tensor.detach
             self._values.append(Value((), source.dtype, call, pure=source.pure, is_active=is_active))
         return self._derived[key]

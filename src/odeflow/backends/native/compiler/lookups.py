@@ -36,7 +36,9 @@ def take(rows: Rows, call: Call, stride: int | None) -> np.ndarray:
     if any(rows.values[use.value].dtype in (torch.bool, torch.uint8) for use in indices.values()):
         raise Refusal("selects by a mask", "Use torch.where, or multiply by the mask")
     others = [1 if dim in indices else size for dim, size in enumerate(shape)]
-    zeros = {dim: torch.zeros(rows.values[use.value].shape, dtype=torch.int64) for dim, use in indices.items()}
+    zeros = {
+        dim: torch.zeros(rows.values[use.value].shape, dtype=torch.int64) for dim, use in indices.items()
+    }
     rest = _applied(call, torch.arange(math.prod(others)).view(others), zeros)
     first, steps = rows.first_row(rest.reshape(-1, 1), stride)
     chosen = []
@@ -113,7 +115,9 @@ def search(rows: Rows, call: Call, stride: int | None) -> np.ndarray:
     buffer = rows.tensor(Kind.TABLE, rows.hoisted.derived(table.value, Tensor.detach), 1)
     operands = [Operand(buffer, start, False), rows.program.operand(-np.abs(rows.row(values, stride)))]
     length = rows.program.wide(known.shape[-1])
-    return rows.program.add(Search, start.size, operands, length, steps, stride is None, right or side == "right")
+    return rows.program.add(
+        Search, start.size, operands, length, steps, stride is None, right or side == "right"
+    )
 
 
 def scatter_add(rows: Rows, call: Call, stride: int | None) -> np.ndarray:
@@ -121,7 +125,10 @@ def scatter_add(rows: Rows, call: Call, stride: int | None) -> np.ndarray:
     shape = rows.values[base.value].shape
     given = rows.values[source.value].shape
     dim %= len(shape)
-    if given != rows.values[index.value].shape or given[:dim] + given[dim + 1 :] != shape[:dim] + shape[dim + 1 :]:
+    if (
+        given != rows.values[index.value].shape
+        or given[:dim] + given[dim + 1 :] != shape[:dim] + shape[dim + 1 :]
+    ):
         raise Refusal("scatters with an index of another shape", "Expand the index to the source's shape")
     length = shape[dim]
     inner = math.prod(shape[dim + 1 :])

@@ -126,7 +126,9 @@ def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, one_clock: bool) -> Lo
     lowering.hoisted.trim()
     program.prune_gradients(operand for branch in branches for _, operand in branch.outputs)
     norm_widths = widths if rows > 1 else [math.prod(shape[1:]) for shape in shapes]
-    return Lowered(program, lowering.hoisted, t, y, guards, branches, dtype, rows, one_clock, widths, norm_widths)
+    return Lowered(
+        program, lowering.hoisted, t, y, guards, branches, dtype, rows, one_clock, widths, norm_widths
+    )
 
 
 class _Lowering(Rows):
@@ -154,7 +156,9 @@ class _Lowering(Rows):
             return scalars.scalar(self, index, stride)
         is_other_float = value.dtype.is_floating_point and value.dtype not in (self.dtype, torch.float32)
         if is_other_float or value.dtype.is_complex:
-            raise Refusal(f"computes in {value.dtype}, but the state is {self.dtype}", "Use one real type for all")
+            raise Refusal(
+                f"computes in {value.dtype}, but the state is {self.dtype}", "Use one real type for all"
+            )
         if call.name not in ("read", "write") and not is_primitive(call.function):
             remedy = "Write it with the operations that docs/native.md lists"
             raise Refusal(f"uses {call.origin}, which has no native form", remedy)

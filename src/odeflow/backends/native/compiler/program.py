@@ -182,7 +182,10 @@ class Program:
 
     def allocate(self, kind: Kind, size: int, active: bool = False) -> Buffer:
         self._cells += size * (kind in (Kind.CELL, Kind.ROW))
-        if self._cells > (MAX_SYSTEM_CELLS if self.is_one_system else MAX_CELLS) or len(self.steps) > MAX_STEPS:
+        if (
+            self._cells > (MAX_SYSTEM_CELLS if self.is_one_system else MAX_CELLS)
+            or len(self.steps) > MAX_STEPS
+        ):
             raise too_large()
         start = self.buffers[-1].start + self.buffers[-1].size if self.buffers else 1
         self.buffers.append(Buffer(kind, start, size, active))
@@ -221,7 +224,9 @@ class Program:
     def stored(self, ids: np.ndarray) -> np.ndarray:
         """The same values, in cells of one buffer."""
         (_, first), *others = self.pieces(ids)
-        return self._once(self._gather, "gather", ids) if others or first.buffer.kind is not Kind.CELL else ids
+        return (
+            self._once(self._gather, "gather", ids) if others or first.buffer.kind is not Kind.CELL else ids
+        )
 
     def is_literal(self, ids: np.ndarray, value: float) -> bool:
         return bool((np.abs(ids) == self.number(value)[0]).all())

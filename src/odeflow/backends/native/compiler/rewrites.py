@@ -276,7 +276,15 @@ BORROWED = {
     *("all", "aminmax", "any", "count_nonzero", "cumprod", "linalg_cross", "nansum", "norm"),
     *("_unsafe_index", "pixel_shuffle", "pixel_unshuffle", "rot90", "upsample_linear1d"),
     *("_log_softmax_backward_data", "_softmax_backward_data", "_prelu_kernel_backward", "gelu_backward"),
-    *("glu_backward", "native_batch_norm_backward", "native_layer_norm_backward", "diagonal_copy", "trace", "vdot", "dist"),
+    *(
+        "glu_backward",
+        "native_batch_norm_backward",
+        "native_layer_norm_backward",
+        "diagonal_copy",
+        "trace",
+        "vdot",
+        "dist",
+    ),
 }
 """Operations whose decomposition in PyTorch has the operation's own gradient. No other is used."""
 

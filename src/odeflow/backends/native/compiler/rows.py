@@ -139,7 +139,9 @@ class Rows(ABC):
             return self.row(argument, stride)
         if self.size(argument.value) == 1:
             return self.row(argument, None).repeat(self.size(result, stride))
-        return self.gathered(argument, np.broadcast_to(self.entries(argument), self.values[result].shape), stride)
+        return self.gathered(
+            argument, np.broadcast_to(self.entries(argument), self.values[result].shape), stride
+        )
 
     def input(self, index: int, stride: int | None) -> np.ndarray:
         """A value that depends on neither t nor y."""

@@ -60,7 +60,9 @@ class _Expression:
         self.names: dict[int, str] = {}
 
     def refusal(self) -> Refusal:
-        return Refusal(f"computes in torch.float64, but the state is {self.rows.dtype}", "Use one type for all")
+        return Refusal(
+            f"computes in torch.float64, but the state is {self.rows.dtype}", "Use one type for all"
+        )
 
     def define(self, index: int) -> str:
         value = self.rows.values[index]

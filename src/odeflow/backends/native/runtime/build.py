@@ -18,7 +18,16 @@ from pathlib import Path
 from odeflow.problem.errors import BackendError
 from odeflow.torch_private.dispatch import extension_path
 
-_FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-w"]
+_FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-w",
+    "-Wno-psabi",
+]
 # None of these gives up NaN, infinity or the order of a sum, as -ffast-math would.
 _FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
 

@@ -48,9 +48,13 @@ def packed(name: str, field: Lowered, arrays: dict[str, Any], numbers: dict[str,
     for member, array in arrays.items():
         place = places[member]
         if type(array) is list:
-            values[place : place + len(array)] = [x.data_ptr() if type(x) not in _PLAIN else x or 0 for x in array]
+            values[place : place + len(array)] = [
+                x.data_ptr() if type(x) not in _PLAIN else x or 0 for x in array
+            ]
         else:
-            values[place] = array.__array_interface__["data"][0] if type(array) is np.ndarray else array.data_ptr()
+            values[place] = (
+                array.__array_interface__["data"][0] if type(array) is np.ndarray else array.data_ptr()
+            )
     return form.pack(*values)
 
 
@@ -100,7 +104,9 @@ class Job:
         self.stops = stops
         self.arrays = arrays
         arrays.update(report=self.report, times=self._uploaded(times))
-        arrays["rtol"], arrays["atol"] = (_per_leaf(x, len(field.widths)) for x in (options.rtol, options.atol))
+        arrays["rtol"], arrays["atol"] = (
+            _per_leaf(x, len(field.widths)) for x in (options.rtol, options.atol)
+        )
         if stops:
             arrays["stops"] = self._uploaded(stops.positions)
             arrays["changes"] = self._uploaded(stops.changes)

@@ -1,5 +1,8 @@
 """A compiled kernel on the CPU, and the choice between that and one on CUDA."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from ctypes import PyDLL, c_char_p, c_int, c_longlong
 from functools import lru_cache
 
@@ -12,6 +15,7 @@ from odeflow.backends.native.runtime.build import compiler_name, load_library
 from odeflow.backends.native.runtime.cuda import CudaKernel, cuda_kernel
 from odeflow.field.tracing.memory import Family
 from odeflow.methods.base import Method
+from odeflow.methods.tableau import Tableau
 from odeflow.problem.errors import BackendError
 
 
@@ -57,11 +61,13 @@ def cpu_kernel(source: Source, single_row: bool, compiler: str) -> CpuKernel:
     return CpuKernel(load_library(source.files(), source.entry, compiler, vectorise=single_row))
 
 
-def kernel_for(field: Lowered, method: Method, passes: Passes, state: Tensor, family: Family | None = None) -> Kernel:
+def kernel_for(
+    field: Lowered, method: Method, passes: Passes, state: Tensor, family: Family | None = None
+) -> Kernel:
     """The kernel for the device of `state`. A failure to build it is remembered too."""
     tableau = method.tableau
     assert tableau is not None
-    key = tableau, passes, compiler_name() if state.is_cpu else asked_layout()
+    key = _key(method, passes, state)
     kernel: Kernel | str | None = field.kernels.get(key)
     if kernel is None:
         try:
@@ -79,3 +85,18 @@ def kernel_for(field: Lowered, method: Method, passes: Passes, state: Tensor, fa
     if isinstance(kernel, str):
         raise BackendError(kernel)
     return kernel
+
+
+def _key(method: Method, passes: Passes, state: Tensor) -> tuple[Tableau | None, Passes, str]:
+    return method.tableau, passes, compiler_name() if state.is_cpu else asked_layout()
+
+
+@contextmanager
+def building_adjoint(field: Lowered, method: Method, state: Tensor) -> Iterator[None]:
+    """Builds the backward solve's kernel on another core meanwhile, unless it is there."""
+    if not (method.tableau and state.is_cpu) or _key(method, Passes.ADJOINT, state) in field.kernels:
+        yield
+        return
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kernel_for, field, method, Passes.ADJOINT, state)  # The backward pass meets any error.
+        yield
