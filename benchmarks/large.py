@@ -1,4 +1,4 @@
-"""Large fields, on which a kernel may lose to PyTorch's own operations: what "auto" picks, and if it is right.
+"""Large fields, on which a kernel may lose to PyTorch's own operations, and what "auto" picks for each.
 
 python -m benchmarks.large [NAME...]
 """
@@ -75,10 +75,8 @@ def main() -> None:
         run = partial(solved, *FIELDS[name]())
         seconds = []
         for differentiates in (False, True):
-            run("native", differentiates)
-            seconds.append(
-                in_turns([partial(run, backend, differentiates) for backend in ("eager", "native")], 1)
-            )
+            calls = [partial(run, backend, differentiates) for backend in ("eager", "native")]
+            seconds.append(in_turns(calls, 3))  # The median leaves out each one's first call.
         times = " / ".join(f"{1e3 * eager:.3g}" for eager, _ in seconds)
         ratios = " / ".join(f"{eager / native:.2f}" for eager, native in seconds)
         print(f"| {name} | {run('auto', False)} | {times} | {ratios} |", flush=True)

@@ -12,7 +12,7 @@ from benchmarks.idioms import Controlled, Counted, Flow, Plain, mlp, spline, tim
 
 
 class LatentODE(nn.Module):
-    """An ODE-RNN encodes the series, by a short solve between observations, and an ODE decodes three samples."""
+    """An ODE-RNN encodes the series, by short solves between observations. An ODE decodes three samples."""
 
     def __init__(self) -> None:
         super().__init__()

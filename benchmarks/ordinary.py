@@ -2,8 +2,8 @@
 
     python -m benchmarks.ordinary [fields] [training] [short] [--only NAME]
 
-Times are medians of warm calls that take turns. Errors are relative, by norm, against torchdiffeq in float64 at
-a thousandth of the tolerance; on a fixed grid, against the same steps in float64.
+Times are medians of warm calls that take turns. Errors are relative, by norm, against torchdiffeq in float64
+at a thousandth of the tolerance; on a fixed grid, against the same steps in float64.
 """
 
 import argparse
@@ -111,9 +111,7 @@ def fields(names: Sequence[str], refusals: Refusals) -> None:
     print(
         "\nEach pair is value / value and gradient. Errors are those of torchdiffeq, solve and the drop-in.\n"
     )
-    print(
-        "| Field | torchdiffeq, ms | `solve` | Drop-in | Errors of the value | Of the gradient | First call, s |"
-    )
+    print("| Field | torchdiffeq, ms | `solve` | Drop-in | Errors, value | Gradient | First call, s |")
     print("| --- " * 7 + "|")
     ratios = []
     for name in names:
@@ -170,6 +168,10 @@ def training(names: Sequence[str], refusals: Refusals) -> None:
         )
 
 
+def _short_case(count: int, method: str | None) -> Case:
+    return Case(Plain(mlp(20, 50, 20)), torch.randn(50, 20), torch.linspace(0, 0.1, count), method)
+
+
 def short() -> None:
     print("\n| One short solve | torchdiffeq, ms | `solve` | Drop-in |")
     print("| --- " * 4 + "|")
@@ -178,9 +180,7 @@ def short() -> None:
         ("One RK4 step", 2, "rk4"),
         ("Four Euler steps", 5, "euler"),
     ]:
-        case = built(
-            lambda: Case(Plain(mlp(20, 50, 20)), torch.randn(50, 20), torch.linspace(0, 0.1, count), method)
-        )
+        case = built(partial(_short_case, count, method))
         calls = [[partial(task, library, case) for library in LIBRARIES] for task in (value, gradient)]
         seconds = [in_turns(turn) for turn in calls]
         cells = [" / ".join(f"{1e3 * times[0]:.3g}" for times in seconds)]

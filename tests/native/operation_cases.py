@@ -214,6 +214,7 @@ PRODUCTS = {
             "group_norm": lambda x: F.group_norm(square(x), 1).flatten(1),
             "batch_norm": batch_norm,
             "glu": F.glu,
+            "conv1d": lambda x: F.conv1d(x[:, None], matrix(x)[:1, None, :3], padding=2, dilation=2)[:, 0],
         }.items()
     },
 }

@@ -1,4 +1,4 @@
-"""Through the drop-in, a kernel takes the eager backend's steps, and keeps its counts, warnings and errors."""
+"""Through the drop-in, a kernel takes eager's steps, and keeps its counts, warnings and errors."""
 
 import pytest
 import torch

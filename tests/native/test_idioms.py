@@ -191,3 +191,31 @@ def test_torchscript_and_a_compiled_module():
     layers = net(3)
     scripted, compiled = torch.jit.script(layers), torch.compile(layers, backend="eager")
     agree(lambda t, y: scripted(y) * compiled(y), randn(5, 3), [0, 1], list(layers.parameters()), **STEPS)
+
+
+def test_masks_and_indices_that_the_field_holds():
+    free, ends = torch.tensor([False, True, True, False]), torch.tensor([0, 3])
+
+    def field(t, y):
+        slope = -y * y[:, free].sum(1, keepdim=True)
+        slope[:, ends] = y[:, :2]
+        return slope
+
+    for _ in range(2):
+        agree(field, randn(5, 4), [0, 1], **STEPS)
+        free[0], ends[1] = True, 1
+
+
+def test_helpers_that_fill_containers_of_their_own():
+    cell = nn.GRUCell(3, 3).double()
+
+    def collect(parts, x, **options):
+        parts.append(x * options.pop("gain"))
+
+    def field(t, y):
+        parts = []
+        for half in y.tensor_split(2, 1):
+            collect(parts, cell(half, half.tanh()), gain=0.5)
+        return torch.cat(parts, 1)
+
+    agree(field, randn(5, 6), [0, 1], list(cell.parameters()), **STEPS)

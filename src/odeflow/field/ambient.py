@@ -16,8 +16,8 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _NO_GRAPH = (
-    "A solve chooses its steps as it runs, so odeflow does not work with torch.export or with fullgraph=True. "
-    "Use torch.compile without that option, or export the field alone."
+    "A solve chooses its steps as it runs, so odeflow does not work with torch.export or with "
+    "fullgraph=True. Use torch.compile without that option, or export the field alone."
 )
 
 

@@ -41,7 +41,7 @@ class DispatchMode(TorchDispatchMode):
 
 
 def is_wrapped(args: Sequence[Any]) -> bool:
-    """Whether a `torch.func` transform is under way, or a call is on tensors that one has left, as `vjp` does."""
+    """Whether a `torch.func` transform is under way, or a call is on tensors that one has left."""
     if torch._C._are_functorch_transforms_active():
         return True
     first = args[0] if args else None

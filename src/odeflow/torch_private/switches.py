@@ -99,10 +99,10 @@ FULL_FLOAT32 = Override(_use_all_of_float32)
 
 
 class UnoptimizedScripts:
-    """Runs TorchScript operation by operation. An optimised script hides from autograd what it does inside."""
+    """Runs TorchScript operation by operation. An optimised script hides its steps from autograd."""
 
     def __enter__(self) -> None:
-        self._before = torch._C._get_graph_executor_optimize()  # type: ignore[attr-defined]
+        self._before = torch._C._get_graph_executor_optimize()
         torch._C._set_graph_executor_optimize(False)
 
     def __exit__(self, *_: object) -> None:

@@ -1,7 +1,8 @@
 """Norms as torchdiffeq's callers write them: from the scaled error, shaped like the state, to one number."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -51,7 +52,8 @@ class WholeNorm(ErrorNorm):
         return int(to_host(self._latest.abs().amax(1)).argmax())
 
 
-class NormMaker(NamedTuple):
+@dataclass(frozen=True)
+class NormMaker:
     """The `norm` of `Options`. It has a `row_allowance` if the norm is the default, which kernels know."""
 
     norm: Norm

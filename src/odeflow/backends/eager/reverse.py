@@ -86,7 +86,7 @@ class _Successor:
 def _check_same(y: Tensor, stored: Tensor, record: Record, eps: float) -> None:
     """A repeated step must end where the next one began, up to rounding."""
     travel = (stored - record.state.carry.point.y).abs().amax(1)
-    # An event's state is read from the interpolant, whose terms are large and cancel; its action may undo the travel.
+    # An event's state comes from the interpolant, whose large terms cancel. Its action may undo the travel.
     rounding = (1024 if record.hits else 16) * eps
     differs = (y - stored).abs().amax(1) > eps**0.5 * travel + rounding * stored.abs().amax(1)
     if np.any(differs.numpy(force=True) & (record.state.clocks.status == 0)):

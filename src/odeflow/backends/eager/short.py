@@ -79,8 +79,8 @@ def _solve(problem: Problem, options: Options, points: np.ndarray) -> Outcome:
     if check and tableau.stages > 1:
         check(ys[-2], h * slopes[0].detach(), ys[-1])
     outputs = torch.stack(ys if len(problem.schedule.times) > 2 else [ys[0], ys[-1]])
-    counts = torch.from_numpy(np.array([[len(sizes)], [0]]))
-    return Outcome([outputs], np.zeros(1, np.int64), points[-1:], Stats(stage_times.size, *counts.unbind()))
+    accepted, rejected = torch.from_numpy(np.array([[len(sizes)], [0]])).unbind()
+    return Outcome([outputs], np.zeros(1, np.int64), points[-1:], Stats(stage_times.size, accepted, rejected))
 
 
 def _advanced(y: Tensor, h: float, weights: list[float], slopes: list[Tensor]) -> Tensor:

@@ -43,7 +43,7 @@ def adjoint_kernel(run: Run, problem: Problem, backward: BackwardSolve) -> Kerne
 def solve_backward(
     residuals: Residuals, run: Run, kernel: Kernel, arrays: dict[str, Any], backward: BackwardSolve
 ) -> Job:
-    """Fills the gradients among the `arrays` of a `Pullback`. Raises `Irreversible` if they cannot be trusted."""
+    """Fills the gradients among the `arrays` of a `Pullback`. It may be `Irreversible`."""
     guard = DriftGuard(residuals, backward, None)
     job = _job(residuals, run, backward, *guard.adjoint_tolerances())
     arrays["stored"] = list(run.job.arrays["ys"])
@@ -87,7 +87,7 @@ def _job(residuals: Residuals, run: Run, backward: BackwardSolve, rtol: float, a
 
 
 def _stops(problem: Problem, backward: BackwardSolve, one_clock: bool) -> tuple[Options, Stops]:
-    """Those of the forward solve, its outputs, and the backward solve's own; and options that land on each."""
+    """Those of the forward solve, its outputs, and the backward solve's own; and the options for them."""
     schedule = problem.schedule
     options = backward.options
     outputs = schedule.times.copy()

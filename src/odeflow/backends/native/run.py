@@ -1,4 +1,4 @@
-"""One forward solve in a kernel. A warm call runs little Python but this and the trace, so it is kept short."""
+"""One forward solve in a kernel. Every warm call runs this, so it is kept short."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -30,7 +30,7 @@ _TAPE_BYTES = 1 << 30
 """A larger budget than usual reserves at most this much."""
 
 _USUAL_STEPS = 1 << 13
-"""On one clock, the reverse pass needs each step's end. A solve that finds too little room for them runs again."""
+"""On one clock, the reverse pass needs each step's end. A solve with too little room for them runs again."""
 
 _OUT_OF_ROOM = -1
 

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from odeflow.field.ambient import autograd_on, random_state, set_random_state
-from odeflow.field.tracing.effects import MISSING, Change, Draw, Effect, Effects
+from odeflow.field.tracing.changes import MISSING, Change, Draw, Effect
+from odeflow.field.tracing.effects import Effects
 from odeflow.field.tracing.frames import Frames, Script
 from odeflow.field.tracing.numbers import ACTIVE, Number
 from odeflow.field.tracing.outline import unwrapped
-from odeflow.field.tracing.probe import Inputs, Probe, Recording, Retry, Tripwire
+from odeflow.field.tracing.probe import Probe, Retry, Tripwire
 from odeflow.field.tracing.recorder import draws_random_numbers
 from odeflow.field.tracing.refusal import Line, Refusal
+from odeflow.field.tracing.signature import Inputs, Recording
 from odeflow.field.watch import NeedsAutograd
 from odeflow.problem.errors import OdeflowError
 from odeflow.problem.layout import Layout
@@ -135,10 +137,9 @@ class Caller:
             with self._ambient():
                 t, leaves = self._arguments(point)
                 probe.begin(t, leaves)
-                y = rebuild(self.problem.y0, leaves)
                 ACTIVE.tracer = probe
                 with UnoptimizedScripts(), Tripwire(probe), probe, Frames(effects.visit, probe):
-                    result = field(t, y, *args)
+                    result = field(t, rebuild(self.problem.y0, leaves), *args)
         except Exception as error:
             _raise_as_refusal(probe.refusal or error)
         finally:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from odeflow.field.tracing.calls import Observation, is_number
-from odeflow.field.tracing.effects import Change, Place
+from odeflow.field.tracing.changes import Change, Place
 from odeflow.field.tracing.frames import Script
 from odeflow.field.tracing.refusal import Line, Refusal, user_line
 
@@ -42,7 +42,7 @@ class _Count:
         raise self.misuses[0]
 
     __radd__ = __add__
-    __eq__ = __bool__ = __hash__ = __repr__ = __index__ = __float__ = __getattr__ = _misuse  # type: ignore[assignment]
+    __eq__ = __bool__ = __hash__ = __repr__ = __index__ = __float__ = __getattr__ = _misuse
     __lt__ = __le__ = __gt__ = __ge__ = __mod__ = __mul__ = __rmul__ = __rsub__ = _misuse
 
 

@@ -4,12 +4,11 @@ Only a function that has an instruction to write is looked at. Whatever it can r
 is noted as it starts, and compared after the call.
 """
 
-import pickle
 import random
+import sys
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from operator import is_
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -19,113 +18,22 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from odeflow.field.tracing.changes import Change, Draw, Effect, Place, differences, snapshot, state_of
 from odeflow.field.tracing.frames import Script
 from odeflow.field.tracing.refusal import Line, Refusal
-
-MISSING: Any = object()
 
 _ATOMS = {int, float, bool, str, type(None), Tensor, nn.Parameter}
 _CONTAINERS = (dict, list, set, deque, bytearray, np.ndarray)
 _HOLDERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_ALL_CHILDREN = ["modules", "named_modules", "children", "named_children", "_modules", "apply", "getattr", "get_submodule"]
-_LARGEST_COPY = 2**14
-"""Members of a list or an array. A larger one is data, of which only the length is watched."""
-
+_ALL_CHILDREN = {"modules", "named_modules", "children", "named_children", "_modules"}
+_ALL_CHILDREN |= {"apply", "getattr", "get_submodule"}
 _LONGEST_FOLLOWED = 256
 """Members of a container. Those of a longer one are data, and are not looked into."""
-
-
-class Place(NamedTuple):
-    """An entry of a dict or a list, or an attribute of an object that has no dict for it."""
-
-    owner: Any
-    key: Any
-
-    @property
-    def identity(self) -> tuple[int, Any]:
-        return id(self.owner), self.key
-
-    def get(self) -> Any:
-        if isinstance(self.owner, dict):
-            return dict.get(self.owner, self.key, MISSING)
-        if isinstance(self.owner, list):
-            return self.owner[self.key]
-        try:
-            return getattr(self.owner, self.key, MISSING)
-        except ValueError:  # An empty cell.
-            return MISSING
-
-    def set(self, value: Any) -> None:
-        if not isinstance(self.owner, dict | list):
-            delattr(self.owner, self.key) if value is MISSING else setattr(self.owner, self.key, value)
-        elif value is MISSING:
-            del self.owner[self.key]
-        else:
-            self.owner[self.key] = value
-
-
-class Change(NamedTuple):
-    """A place that holds another object than before."""
-
-    place: Place
-    old: Any
-    new: Any
-    line: Line | None
-
-    def undo(self) -> None:
-        if self.place.get() is not self.old:
-            self.place.set(self.old)
-
-
-class Rearrangement(NamedTuple):
-    """A container whose members are no longer those of the copy `old`, or no longer that many."""
-
-    container: Any
-    old: Any
-    line: Line | None
-
-    def undo(self) -> None:
-        if isinstance(self.old, int):
-            del self.container[self.old :]
-        elif isinstance(self.container, np.ndarray):
-            self.container[...] = self.old
-        else:
-            self.container.clear()
-            (self.container.update if isinstance(self.container, set) else self.container.extend)(self.old)
-
-
-class Draw(NamedTuple):
-    """A random generator of Python's or NumPy's, and its state before."""
-
-    generator: Any
-    old: Any
-    line: Line | None
-
-    def undo(self) -> None:
-        if isinstance(self.generator, random.Random):
-            self.generator.setstate(self.old)
-        elif isinstance(self.generator, np.random.RandomState):
-            self.generator.set_state(self.old)
-        else:
-            self.generator.bit_generator.state = self.old
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return (
-        generator.get_state()
-        if isinstance(generator, np.random.RandomState)
-        else generator.bit_generator.state
-    )
-
-
-Effect: TypeAlias = Change | Rearrangement | Draw
 
 
 class Effects:
@@ -188,14 +96,7 @@ class Effects:
             return
         self._visited.add(id(thing))
         if isinstance(thing, nn.Module):
-            self._attributes(vars(thing), self._names)
-            for entries in (thing._buffers, thing._parameters):
-                self._attributes(entries, self._names if entries else frozenset())
-            takes_all = isinstance(thing, _HOLDERS) or not self._names.isdisjoint(_ALL_CHILDREN)
-            self._walk_all(
-                [child for name, child in thing._modules.items() if takes_all or name in self._names]
-            )
-            self._class(type(thing))
+            self._module(thing)
         elif isinstance(thing, (*_CONTAINERS, tuple)):
             self._container(thing)
         elif isinstance(thing, FunctionType):
@@ -205,7 +106,7 @@ class Effects:
         elif isinstance(thing, BuiltinFunctionType):
             self._walk(None if isinstance(thing.__self__, ModuleType) else thing.__self__)
         elif isinstance(thing, random.Random | np.random.RandomState | np.random.Generator):
-            self._generators.setdefault(id(thing), Draw(thing, _state_of(thing), self._mutation))
+            self._generators.setdefault(id(thing), Draw(thing, state_of(thing), self._mutation))
         elif isinstance(thing, partial):
             self._walk_all([thing.func, thing.args, thing.keywords])
         elif isinstance(thing, ModuleType):
@@ -215,6 +116,13 @@ class Effects:
                 self._attributes(vars(thing), self._names)
         else:
             self._object(thing)
+
+    def _module(self, module: nn.Module) -> None:
+        for entries in (vars(module), module._buffers, module._parameters):
+            self._attributes(entries, self._names if entries else frozenset())
+        takes_all = isinstance(module, _HOLDERS) or not self._names.isdisjoint(_ALL_CHILDREN)
+        self._walk_all([child for name, child in module._modules.items() if takes_all or name in self._names])
+        self._class(type(module))
 
     def _walk_all(self, things: Any) -> None:
         for thing in things:
@@ -235,12 +143,7 @@ class Effects:
 
     def _copy(self, container: Any) -> None:
         if self._mutation and id(container) not in self._copies:
-            size = container.size if isinstance(container, np.ndarray) else len(container)
-            if size > _LARGEST_COPY and isinstance(container, list | np.ndarray):
-                copy = len(container)
-            else:
-                copy = dict(container) if isinstance(container, dict) else container.copy()
-            self._copies[id(container)] = container, copy, self._mutation
+            self._copies[id(container)] = container, snapshot(container), self._mutation
 
     def _container(self, thing: Any) -> None:
         if not isinstance(thing, tuple):
@@ -278,48 +181,27 @@ class Effects:
             if base.__module__.partition(".")[0] in ("torch", "builtins", "types", "numpy"):
                 return
             for name in vars(base).keys() & self._names:
-                if not (
-                    name.startswith("__") or hasattr(type(vars(base)[name]), "__get__")
-                ):  # A plain value.
+                is_method = hasattr(type(vars(base)[name]), "__get__")
+                if not (is_method or name.startswith("__")):
                     if name in self._stores:
                         self._note(Place(base, name), self._stores[name])
                     self._walk(vars(base)[name])
 
     def changes(self) -> list[Effect]:
-        """All that differs by now."""
+        """All that differs by now, but for containers that have not outlived the call."""
+        self._waiting = []
         found: dict[tuple[int, Any], Effect] = {}
-        for container, old, line in self._copies.values():
-            for change in _differences(container, old, line):
-                found[change.place.identity if isinstance(change, Change) else (id(container), None)] = change
+        for entry in self._copies.values():
+            for change in differences(*entry) if _references(entry) > _UNSHARED else ():
+                found[change.place.identity if isinstance(change, Change) else (id(entry[0]), None)] = change
         for identity, (place, old, line) in self._places.items():
             if place.get() is not old:
                 found[identity] = Change(place, old, place.get(), line)
-        self._waiting = []
-        draws = self._generators.values()
-        return [
-            *found.values(),
-            *(x for x in draws if pickle.dumps(x.old) != pickle.dumps(_state_of(x.generator))),
-        ]
+        return [*found.values(), *(draw for draw in self._generators.values() if draw.has_happened)]
 
 
-def _differences(container: Any, old: Any, line: Line) -> list[Effect]:
-    """A dict's entries, and one entry of a list, are places. Any other change is one of the whole."""
-    whole: list[Effect] = [Rearrangement(container, old, line)]
-    if isinstance(old, int):
-        return [] if len(container) == old else whole
-    if isinstance(container, dict):
-        if len(container) == len(old) and all(map(is_, container.values(), old.values())):
-            return []
-        places = [Place(container, key) for key in old.keys() | container.keys()]
-        pairs = [(place, old.get(place.key, MISSING), place.get()) for place in places]
-        return [Change(*triple, line) for triple in pairs if triple[1] is not triple[2]]
-    if isinstance(container, np.ndarray):
-        return [] if container.tobytes() == old.tobytes() else whole
-    if len(container) != len(old) or not isinstance(container, list | deque):
-        return [] if len(container) == len(old) and container == old else whole
-    if all(map(is_, container, old)):
-        return []
-    changed = [at for at in range(len(old)) if container[at] is not old[at]]
-    if len(changed) > 1 or isinstance(container, deque):
-        return whole
-    return [Change(Place(container, changed[0]), old[changed[0]], container[changed[0]], line)]
+def _references(entry: tuple[Any, ...]) -> int:
+    return sys.getrefcount(entry[0])
+
+
+_UNSHARED = _references(([],))

@@ -131,7 +131,7 @@ class Frames:
     def __enter__(self) -> None:
         # A debugger or a coverage tool keeps its own hook, if the other one is free.
         self._profiles = sys.gettrace() is not None and sys.getprofile() is None
-        self._before = None if self._profiles else sys.gettrace()
+        self._before: Any = None if self._profiles else sys.gettrace()
         (sys.setprofile if self._profiles else sys.settrace)(self._event)
 
     def __exit__(self, *_: object) -> None:

@@ -50,6 +50,15 @@ def _is_plain(x: Any) -> bool:
     return kind is float or kind is int or (kind is not Number and issubclass(kind, float))
 
 
+def holds_tensors(nest: Any) -> bool:
+    return any(True for _ in find(nest, Tensor | Number))
+
+
+def is_masked_fill(index: Any, value: Any) -> bool:
+    """Whether `x[index] = value` puts one number wherever a mask is true."""
+    return isinstance(index, Tensor) and index.dtype == torch.bool and not getattr(value, "ndim", 0)
+
+
 def with_tensors(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of the call, for which no `Number` and no 0-d tensor has been read on the host."""
     if name in FROM_DATA:
@@ -89,8 +98,8 @@ def _computed(func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> 
 
 
 def _filled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    level = kwargs.get("fill_value", args[-1])
-    if not isinstance(level, Tensor | Number):
+    level: Any = kwargs.get("fill_value", args[-1])
+    if not holds_tensors(level):
         return func(*map(_decided, args), **kwargs)
     tensor = level.tensor if type(level) is Number else level
     is_float = not level.is_int if type(level) is Number else level.is_floating_point()
@@ -102,7 +111,7 @@ def _filled(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
 def _from_data(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     """`torch.tensor([y[1], -y[0]])`, which passes on no gradient."""
     *leading, data = args
-    if isinstance(data, Tensor) or not any(True for _ in find(data, Tensor | Number)):
+    if isinstance(data, Tensor) or not holds_tensors(data):
         return func(*args, **kwargs)
     like = func(*leading, _nested(data, _placeholder), **kwargs)
 
@@ -156,7 +165,7 @@ def _taken(part: Any) -> int:
 def _assigned(target: Tensor, index: Any, value: Any) -> None:
     """`x[mask] = number` has a shape that does not depend on the mask, if it is written as a fill."""
     value = value.tensor.to(target.dtype) if type(value) is Number else value
-    if isinstance(index, Tensor) and index.dtype == torch.bool and not getattr(value, "ndim", 0):
+    if is_masked_fill(index, value):
         target.masked_fill_(index.reshape(*index.shape, *[1] * (target.ndim - index.ndim)), value)
     else:
         target[_decided(index)] = value

@@ -190,7 +190,7 @@ def _conversion(original: type, traced: Callable[[Number], Number]) -> type:
 
 
 SUBSTITUTES: dict[Any, Any] = {
-    getattr(math, name): _substitute(getattr(math, name), traced, 1 + (name == "pow"))  # type: ignore[arg-type]
+    getattr(math, name): _substitute(getattr(math, name), traced, 1 + (name == "pow"))
     for name, traced in _MATH.items()
 }
 """For each of Python's functions that would lose a `Number`, one that keeps it."""

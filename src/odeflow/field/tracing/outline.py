@@ -41,7 +41,7 @@ class RefusedFields:
 
     def reason(self, problem: Problem) -> str | None:
         outlines = self._kinds.get(_kind(problem))
-        return outlines and outlines.get(hash(outline(problem.terms[:2], set())))
+        return outlines.get(hash(outline(problem.terms[:2], set()))) if outlines else None
 
     def add(self, problem: Problem, reason: str) -> None:
         self._kinds.obtain(_kind(problem), lambda: Recent(16)).put(

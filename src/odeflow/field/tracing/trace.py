@@ -11,10 +11,10 @@ from torch.autograd.graph import Node
 from odeflow.field.tracing.calls import Caller, Observation, Point, carries_over, unsteady
 from odeflow.field.tracing.counters import Counters, uncount_setup
 from odeflow.field.tracing.memory import FAMILIES, SITES, Family, Site
-from odeflow.field.tracing.probe import Recording
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recorder import Recorder, Simplifier, draws_random_numbers
 from odeflow.field.tracing.refusal import Refusal
+from odeflow.field.tracing.signature import Recording
 from odeflow.field.watch import upstream
 from odeflow.problem.errors import OdeflowError
 from odeflow.problem.problem import Problem
@@ -152,9 +152,7 @@ class Trace:
                 kept.append(witness)
             if len(paths) > MOST_PATHS:
                 remedy = "Use torch.where, or index a tensor"
-                raise Refusal(
-                    f"takes over {MOST_PATHS} different branches", remedy, call and call.probe.branch
-                )
+                raise Refusal(f"takes over {MOST_PATHS} branches", remedy, self.first.probe.branch)
         self._site.witnesses = kept
         return paths
 
@@ -233,7 +231,7 @@ class Trace:
         return recorder
 
     def _verify(self, pure: PureField, paths: list[tuple[Point, Observation]]) -> None:
-        """Compares the graph with the field somewhere else. That shows what no mode can see, such as C code."""
+        """Compares the graph with the field elsewhere. That shows what no mode can see, such as C code."""
         times = self._problem.schedule.times
         moved = [leaf.detach() * 1.0625 + 0.03125 for leaf in self.caller.leaves]
         point = Point(0.618 * times.item(0) + 0.382 * times[-1, 0].item(), moved)
@@ -277,7 +275,7 @@ def _repeats(before: Observation, now: Observation) -> bool:
 
 @torch.no_grad()
 def _difference(old: Sequence[Tensor], new: Sequence[Tensor]) -> float:
-    """The largest between two values of the field, as a share of their size. What is not finite is left out."""
+    """The largest between two values of the field, as a share of their size, where both are finite."""
     worst = 0.0
     for a, b in zip(old, new, strict=True):
         if not a.equal(b):

@@ -22,7 +22,7 @@ def lowered(field: PureField, dtype: torch.dtype, per_sample: bool, one_clock: b
     """The field's program. Raises `BackendError` if it has none.
 
     Args:
-        one_clock: Whether the kernel keeps its rows in step. Otherwise they are the state's leading dimension.
+        one_clock: Whether the kernel keeps its rows in step. Otherwise they are the leading dimension.
     """
     key = Lowered, per_sample, one_clock
     if key not in field.compiled:

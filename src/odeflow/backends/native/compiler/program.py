@@ -149,7 +149,7 @@ class Take(Lookup):
 
 @dataclass(eq=False)
 class Search(Lookup):
-    """result[i] = how many entries of the line index[i] are below operands[1][i]; or at most that, if `right`."""
+    """result[i] = how many entries of the line index[i] are below operands[1][i], or if `right` equal."""
 
     right: bool
 

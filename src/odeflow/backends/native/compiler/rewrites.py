@@ -199,6 +199,18 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
     return result.view(*grid, -1).movedim(-1, 1).contiguous()
 
 
+def _convolution_backward(g: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
+    """By the input, which is all that a trace or a force needs: a convolution with the mirrored weights."""
+    strides, paddings, dilations = (list(sizes) * ((x.ndim - 2) // len(sizes)) for sizes in settings[:3])
+    is_transposed, _, groups, wanted = settings[3:]
+    if is_transposed or groups > 1 or max(strides) > 1 or any(wanted[1:]):
+        return NotImplemented
+    triples = zip(weight.shape[2:], dilations, paddings, strict=True)
+    paddings = [(size - 1) * dilation - padding for size, dilation, padding in triples]
+    mirrored = weight.transpose(0, 1).flip(list(range(2, x.ndim)))
+    return _convolution(g, mirrored, None, strides, paddings, dilations, False, None, 1), None, None
+
+
 def _index_add(base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
     index = index.long().reshape([-1 if at == dim % base.ndim else 1 for at in range(base.ndim)])
     return base.scatter_add(dim, index.expand(source.shape), _scaled(source, alpha))
@@ -213,6 +225,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "addmm": lambda bias, a, b, beta, alpha: _affine(bias, a.mm(b), beta, alpha),
     "_sparse_addmm": lambda bias, a, b, beta, alpha: _affine(bias, a.mm(b), beta, alpha),
     "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
     "index_add": _index_add,
     "embedding": _embedding,
     "baddbmm": lambda bias, a, b, beta, alpha: _affine(bias, a.bmm(b), beta, alpha),

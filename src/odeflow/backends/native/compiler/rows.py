@@ -9,7 +9,7 @@ row.
 import copy
 import math
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ class Rows(ABC):
         self.integers = Integers(self.program, dtype)
         self.known: dict[tuple[int, int | None], np.ndarray] = {}
         self.spread: np.ndarray | None = None
-        self._coarser: dict[tuple[int, int], Self] = {}
+        self._coarser: dict[tuple[int, int], Rows] = {}
 
     @abstractmethod
     def lower(self, index: int, stride: int | None) -> np.ndarray:
@@ -75,7 +75,7 @@ class Rows(ABC):
                     mix.line = mix.line or call.line
                 raise
             except Refusal as refusal:
-                refusal.line = refusal.line or (call and call.line)
+                refusal.line = refusal.line or (call.line if call else None)
                 raise
         ids = self.known[use.value, stride]
         return ids if use.live else -np.abs(ids)

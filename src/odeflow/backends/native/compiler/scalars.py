@@ -1,6 +1,6 @@
 """Arithmetic on single float64 numbers in a float32 kernel, as Python's own is.
 
-Rounding it would decide `int(t / 0.1)` or `float(t) < 0.7` otherwise than eager does, on a grid of such times.
+Rounding it would decide `int(t / 0.1)` or `float(t) < 0.7` otherwise than eager does, on a grid of tenths.
 """
 
 import numpy as np

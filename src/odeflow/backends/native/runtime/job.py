@@ -140,7 +140,7 @@ class Job:
     def read_report(self) -> Report:
         integers = (self.report if self.report.is_cpu else self.report.cpu()).numpy()
         floats = integers.view(np.float64)
-        return Report(*integers[:4], floats[4], integers[5], integers[6], floats[7])
+        return Report._make([*integers[:4], floats[4], integers[5], integers[6], floats[7]])
 
 
 def _per_leaf(tolerance: float | Sequence[Tensor], leaves: int) -> list[float]:

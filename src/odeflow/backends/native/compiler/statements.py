@@ -1,0 +1,278 @@
+"""Each statement of a program as C++, forward and in reverse.
+
+`a` holds the cells of one evaluation, and `g` their cotangents.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from odeflow.backends.native.compiler.loops import Loops, Nest
+from odeflow.backends.native.compiler.lower import Lowered
+from odeflow.backends.native.compiler.operations import ELEMENTWISE
+from odeflow.backends.native.compiler.program import (
+    Buffer,
+    Dense,
+    Gather,
+    Kind,
+    Lookup,
+    Map,
+    Operand,
+    Put,
+    Reduce,
+    Scalar,
+    Scan,
+    Search,
+    Statement,
+    is_strided,
+)
+
+
+class Statements:
+    """Writes groups of statements, and notes what they need declared.
+
+    Attributes:
+        offsets: Where each buffer that is stored begins among the cells.
+        read_elsewhere: The buffers that another loop than their own reads.
+        sketching: Whether the reverse pass sketches the parameters' gradient, and does not sum it.
+    """
+
+    once = ""
+
+    def __init__(self, lowered: Lowered, is_on_host: bool) -> None:
+        self.lowered = lowered
+        self.is_on_host = is_on_host
+        self.loops = Loops()
+        self.offsets = {lowered.state: 0, lowered.time: lowered.state.size}
+        self.read_elsewhere: set[Buffer] = set()
+        self.matrices: dict[tuple[Buffer, int, int, int, int, int], str] = {}
+        self.outers: set[str] = set()
+        self.summed: dict[Buffer, None] = {}
+        self.sketching = False
+
+    def _entries(self, arrays: Sequence[np.ndarray]) -> Nest:
+        """A nest whose iterations may run in any order."""
+        return self.loops.nest(arrays)
+
+    def _index(self, operand: Operand) -> np.ndarray:
+        return operand.index + self.offsets.get(operand.buffer, 0)
+
+    def _place(self, buffer: Buffer) -> np.ndarray:
+        return np.arange(buffer.size) + self.offsets[buffer]
+
+    def _load(self, buffer: Buffer, index: str) -> str:
+        if buffer.kind is Kind.LITERAL:
+            return f"splat(S({str(buffer.literal).upper()}))"
+        return {
+            Kind.CELL: f"a[{index}]",
+            Kind.ROW: f"in.row{buffer.start}[{index}]",
+            Kind.SHARED: f"splat(in.tensors[{buffer.source}][{index}])",
+            Kind.NUMBER: f"splat(in.numbers[{buffer.source}])",
+        }[buffer.kind]
+
+    def _add(self, buffer: Buffer, index: str, value: str) -> str:
+        if buffer.kind is Kind.CELL:
+            return f"g[{index}] += {value};"
+        if self.sketching:
+            return f"mixture += scrambled({1000 * buffer.source} + {index}) * ({value});"
+        if buffer.kind is Kind.ROW:
+            return f"sums.rows.row{buffer.start}[{index}] += only(on, {value});"
+        self.summed[buffer] = None
+        return f"sums.shared{buffer.start}[{index}] += only(on, {value});"
+
+    def _copy(self, array: str, pieces: Iterable[tuple[np.ndarray, Operand]], backward: bool) -> list[str]:
+        """Puts each piece in its places in `array`; or, `backward`, gives it their cotangents."""
+        lines = []
+        for places, operand in pieces:
+            if backward and not operand.live:
+                continue
+            header, (place, index), _ = self._entries([places, self._index(operand)])
+            if backward:
+                lines.append(header + self._add(operand.buffer, index, f"{array}[{place}]"))
+            else:
+                lines.append(f"{header}{array}[{place}] = {self._load(operand.buffer, index)};")
+        return lines
+
+    def _group(self, group: list[Statement], backward: bool) -> list[str]:
+        step = group[0]
+        if backward and not any(member.result.active for member in group):
+            return []
+        if isinstance(step, Gather):
+            places = [at + self.offsets[step.result] for at in step.places]
+            return self._copy("g" if backward else "a", zip(places, step.operands, strict=True), backward)
+        if isinstance(step, Dense):
+            return self._dense(step, backward)
+        if isinstance(step, Reduce):
+            return self._reduce(step, backward)
+        if isinstance(step, Scan):
+            return self._scan(step, backward)
+        if isinstance(step, Lookup | Put):
+            return self._lookup(step, backward) if isinstance(step, Lookup) else self._put(step, backward)
+        if isinstance(step, Scalar):
+            return self._scalar(step)
+        return self._maps([member for member in group if isinstance(member, Map)], backward)
+
+    def _dense(self, step: Dense, backward: bool) -> list[str]:
+        weight, x = step.operands
+        n, k = weight.index.shape
+        first = weight.index[0, 0]
+        key = weight.buffer, first, n, k, weight.index[1, 0] - first, weight.index[0, 1] - first
+        name = self.matrices.setdefault(key, f"matrix{len(self.matrices)}")
+        starts = self._index(x)[:, 0]
+        places = self._place(step.result)[::n]
+        stride = x.index[0, 1] - x.index[0, 0]
+        if not is_strided(x.index):
+            return self._windows(step, name, starts, places, backward)
+        count = self._together(starts)
+        shape = f"{stride}" if count == 1 else f"{stride}, {count}, {starts[1] - starts[0]}"
+        header, (source, out), _ = self.loops.nest([starts[::count], places[::count]])
+        if not backward:
+            return [f"{header}in.{name}.apply<{shape}>(a + {source}, a + {out});"]
+        lines = [f"in.{name}.pull<{shape}>(g + {out}, g + {source});"] * x.live
+        return block(header, lines + self._outer(step, name, shape, f"g + {out}", f"a + {source}"))
+
+    def _together(self, starts: np.ndarray) -> int:
+        """How many of a product's vectors go into one call. In one system they share loads of weights."""
+        if not self.lowered.program.is_one_system or not self.is_on_host or len(starts) == 1:
+            return 1
+        return len(starts) if is_strided(starts[None]) else 1
+
+    def _outer(self, step: Dense, name: str, shape: str, g: str, x: str) -> list[str]:
+        """The weight's share of the cotangent."""
+        n, k = step.operands[0].index.shape
+        if not step.operands[0].live:
+            return []
+        if self.sketching:
+            stride, count, pitch = (shape + ", 1, 0").split(", ")[:3]
+            product = f"mix<{n}, 1>({g} + m * {n}) * mix<{k}, {stride}>({x} + m * {pitch})"
+            return [f"{self.once}for (int m = 0; m < {count}; m++) mixture += {product};"]
+        self.outers.add(name)
+        return [f"sums.{name}.add<{shape}>({g}, {x}, on);"]
+
+    def _windows(
+        self, step: Dense, name: str, starts: np.ndarray, places: np.ndarray, backward: bool
+    ) -> list[str]:
+        """A product whose vectors are scattered alike, as in a convolution. Each is gathered in turn."""
+        x = step.operands[1]
+        size = x.index.shape[1]
+        header, (source, out), _ = self.loops.nest([starts, places])
+        inner, (entry, offset), _ = self.loops.nest([np.arange(size), x.index[0] - x.index[0, 0]], "j")
+        lines = [f"V window[{size}];"]
+        gather = f"{inner}window[{entry}] = a[{source} + {offset}];"
+        if not backward:
+            return block(header, [*lines, gather, f"in.{name}.apply<1>(window, a + {out});"])
+        if step.operands[0].live:
+            lines += [gather, *self._outer(step, name, "1", f"g + {out}", "window")]
+        if x.live:
+            lines += ["clear(window);", f"in.{name}.pull<1>(g + {out}, window);"]
+            lines.append(f"{inner}g[{source} + {offset}] += window[{entry}];")
+        return block(header, lines)
+
+    def _lookup(self, step: Lookup, backward: bool) -> list[str]:
+        table, key = step.operands
+        arrays = [self._place(step.result), self._index(table), step.steps, self._index(key)]
+        header, (out, first, move, at), _ = self._entries(arrays)
+        value = self._load(key.buffer, at)
+        lanes = "true" if step.is_uniform else "false"
+        where = f"Places{{{first}, {move}, Long({step.pitch}), in.rows}}"
+        tensor = f"in.tensors[{table.buffer.source}]"
+        if isinstance(step, Search):
+            return [f"{header}a[{out}] = search<{lanes}, {int(step.right)}>({tensor}, {where}, {value});"]
+        if table.buffer.kind is Kind.CELL:
+            forward = f"a[{out}] = take(a + {first}, {step.pitch}, {value});"
+            return [header + (f"put(g + {first}, {step.pitch}, {value}, g[{out}]);" if backward else forward)]
+        if not backward:
+            return [f"{header}a[{out}] = look_up<{lanes}>({tensor}, {where}, {value});"]
+        if self.sketching:
+            return [f"{header}mixture += scrambled({1000 * table.buffer.source} + {first}) * g[{out}];"]
+        return [f"{header}pull_up(sums.gradients[{table.buffer.source}], {where}, {value}, g[{out}], on);"]
+
+    def _put(self, step: Put, backward: bool) -> list[str]:
+        values, key = step.operands
+        start = self.offsets[step.result]
+        header, (first, source, at), _ = self._entries(
+            [step.places + start, *map(self._index, step.operands)]
+        )
+        position = self._load(key.buffer, at)
+        if backward:
+            return [header + self._add(values.buffer, source, f"take(g + {first}, {step.pitch}, {position})")]
+        return [
+            f"for (int i = 0; i < {step.result.size}; i++) a[{start} + i] = V();",
+            f"{header}put(a + {first}, {step.pitch}, {position}, {self._load(values.buffer, source)});",
+        ]
+
+    def _scalar(self, step: Scalar) -> list[str]:
+        terms = [f"first_lane({self._load(x.buffer, str(self._index(x)[0]))})" for x in step.operands]
+        lines = [
+            f"const double w{at} = {formula.format(*terms)};" for at, formula in enumerate(step.formulas)
+        ]
+        return block("", [*lines, f"a[{self.offsets[step.result]}] = splat(S(w{len(lines) - 1}));"])
+
+    def _reduce(self, step: Reduce, backward: bool) -> list[str]:
+        indices = [self._index(operand) for operand in step.operands]
+        starts = [self._place(step.result), *(index[:, 0] for index in indices)]
+        outer, (out, *firsts), _ = self._entries(starts)
+        inner, offsets, _ = self.loops.nest([index[0] - index[0, 0] for index in indices], "j")
+        places = [f"{first} + {offset}" for first, offset in zip(firsts, offsets, strict=True)]
+        terms = [self._load(operand.buffer, at) for operand, at in zip(step.operands, places, strict=True)]
+        if not backward:
+            start = "splat(S(-INF))" if step.name == "max" else "-V()"
+            update = f"m::max(r, {terms[0]})" if step.name == "max" else f"r + {' * '.join(terms)}"
+            return block(outer, [f"V r = {start};", f"{inner}r = {update};", f"a[{out}] = r;"])
+        lines = [f"V d = g[{out}];"]
+        shares = ["d"] if len(terms) == 1 else [f"d * {terms[1]}", f"d * {terms[0]}"]
+        if step.name == "max":
+            lines += ["V ties = V();", f"{inner}ties += truth({terms[0]} == a[{out}]);", "d /= ties;"]
+            shares = [f"only({terms[0]} == a[{out}], d)"]
+        pulls = zip(step.operands, places, shares, strict=True)
+        return block(outer, [*lines, *(inner + self._add(x.buffer, at, d) for x, at, d in pulls if x.live)])
+
+    def _scan(self, step: Scan, backward: bool) -> list[str]:
+        (operand,) = step.operands
+        index = self._index(operand)
+        places = self._place(step.result).reshape(index.shape)
+        outer, firsts, _ = self._entries([places[:, 0], index[:, 0]])
+        # The reverse of a running sum is one that runs the other way.
+        lines = [(array[0] - array[0, 0])[:: -1 if backward else 1] for array in (places, index)]
+        inner, offsets, _ = self.loops.nest(lines, "j")
+        out, source = (f"{first} + {offset}" for first, offset in zip(firsts, offsets, strict=True))
+        if backward:
+            body = [f"r += g[{out}];", self._add(operand.buffer, source, "r")]
+        else:
+            body = [f"r += {self._load(operand.buffer, source)};", f"a[{out}] = r;"]
+        return block(outer, ["V r = -V();", *block(inner, body)])
+
+    def _maps(self, maps: list[Map], backward: bool) -> list[str]:
+        own = {step.result: f"r{position}" for position, step in enumerate(maps)}
+        outside = [operand for step in maps for operand in step.operands if operand.buffer not in own]
+        entries = np.arange(maps[0].result.size)
+        header, (entry, *indices), _ = self._entries([entries, *map(self._index, outside)])
+        places = dict(zip(outside, indices, strict=True))
+        loads = {operand: self._load(operand.buffer, index) for operand, index in places.items()}
+        names = {load: f"x{position}" for position, load in enumerate(dict.fromkeys(loads.values()))}
+        lines = [f"const V {name} = {load};" for load, name in names.items()]
+        arguments = {step: [own.get(x.buffer) or names[loads[x]] for x in step.operands] for step in maps}
+        cells = {result: f"[{self.offsets[result]} + {entry}]" for result in own if result in self.offsets}
+        for step in maps:
+            name = own[step.result]
+            cell = cells.get(step.result)
+            value = f"a{cell}" if cell and backward else ELEMENTWISE[step.name].value.format(*arguments[step])
+            store = f" a{cell} = {name};" if cell and not backward else ""
+            lines.append(f"const V {name} = {value};{store}")
+        if not backward:
+            return block(header, lines)
+        for result, name in own.items():
+            cotangent = f"g{cells[result]}" if result in self.read_elsewhere else "-V()"
+            lines.append(f"V d{name} = {cotangent};")
+        for step in reversed(maps):
+            for operand, pull in step.pulled().items():
+                share = pull.format(*arguments[step], g=f"d{own[step.result]}", r=own[step.result])
+                if operand.buffer in own:
+                    lines.append(f"d{own[operand.buffer]} += {share};")
+                else:
+                    lines.append(self._add(operand.buffer, places[operand], share))
+        return block(header, lines)
+
+
+def block(header: str, lines: list[str], tail: str = "") -> list[str]:
+    return [f"{header.rstrip()} {{".lstrip(), *(f"  {line}" for line in lines), f"}}{tail}"]
