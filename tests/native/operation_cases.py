@@ -163,6 +163,7 @@ LOOKUPS = {
     "bucketize": lambda x: torch.bucketize(x, edges(x)) + 8 * torch.bucketize(x, edges(x), right=True),
     "a table": lambda x: edges(x)[level(x) - 2] + matrix(x)[level(x), level(x.flip(1))],
     "embedding": lambda x: F.embedding(level(x), matrix(x)),
+    "argmax": lambda x: x.argmax(1) + 4 * square(x).argmin(1, True)[:, 0, 0] + 8 * x.min(1).indices,
     "gather": lambda x: x.gather(1, level(x)),
     "scatter_add": lambda x: x.clamp(-9, 9).scatter_add(1, level(x), x.clamp(-9, 9).flip(1)),
     "index_add": lambda x: x.clamp(-9, 9).index_add(
@@ -204,6 +205,8 @@ PRODUCTS = {
         F.conv2d(square(x)[:, None], matrix(x).view(5, 1, 2, 2), padding=1), matrix(x).view(1, 5, 2, 2)
     ),
     "grouped conv": lambda x: F.conv1d(square(x), matrix(x)[:, :3, None].mT, groups=2, padding="same"),
+    "avg_pool": lambda x: F.avg_pool1d(x[:, None], 3, 1, 1) + F.avg_pool2d(square(x)[:, None], 2).flatten(2),
+    "cdist": lambda x: torch.cdist(square(x), square(x).flip(2)) + torch.cdist(square(x), square(x) / 2, 1),
     "attention": lambda x: F.scaled_dot_product_attention(*[square(x).tanh()] * 3),
     **{
         f"derivative of {name}": lambda x, function=function: pulled(function)(x, x.detach().sign().flip(1))
@@ -223,6 +226,11 @@ OF_ONE_SYSTEM = {
     "dot": lambda x: torch.dot(x[0], x[0].flip(0)) + torch.vdot(x[0], x[0]),
     "trace": lambda x: x.view(2, 2).trace() + x.view(2, 2).diag(),
     "sparse": lambda x: torch.sparse.mm(matrix(x).T, x.T),
+    "nearest": lambda x: x.argmin() + 0 * x.sum(),
+    "batch statistics": lambda x: F.batch_norm(x.view(4, 1), None, None, matrix(x)[0, :1], None, True),
+    "many distances": lambda x: torch.cdist(
+        x.view(2, 2), matrix(x).view(10, 2) * 1e3, 2, "use_mm_for_euclid_dist"
+    ),
     "dist": lambda x: torch.dist(x[0, :2], x[0, 2:]),
     "whole": lambda x: torch.stack([x.max(), x.min(), x.prod(), x.mean()]),
 }

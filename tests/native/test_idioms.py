@@ -112,6 +112,7 @@ def test_python_numbers_from_time():
         now = t.item() if isinstance(t, torch.Tensor) else t
         assert isinstance(now, float) and isinstance(float(t), float)
         forcing = math.sin(2 * math.pi * t) + cos(now) ** 2 - np.exp(-t) * max(now, 0.4) + now % 0.3 // 0.07
+        forcing += np.interp(now, [0.1, 0.4, 0.9], np.array([1, -2, 0.5]))
         columns = torch.full((len(y), 1), now) + torch.tensor([now, 1.0]).double() + y.new_full((2,), t)
         return layers[int(2 * t)](y) * forcing + table[math.floor(5 * now)] + columns
 

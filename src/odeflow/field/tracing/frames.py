@@ -204,5 +204,7 @@ def _keeping_numbers(function: Any) -> Any:
     if isinstance(function, np.ufunc):
         return lambda *args, **kwargs: function(*map(Number.of, args), **kwargs)
     return (
-        SUBSTITUTES.get(function, function) if isinstance(function, type | BuiltinFunctionType) else function
+        SUBSTITUTES.get(function, function)
+        if isinstance(function, type | BuiltinFunctionType) or function is np.interp
+        else function
     )

@@ -12,11 +12,16 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 class Tracer(Protocol):
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the state."""
+
     def number(self, tensor: Tensor) -> "Number | None":
         """What stands for a tensor's value, if that depends on t or y."""
 
@@ -195,5 +200,19 @@ SUBSTITUTES: dict[Any, Any] = {
 }
 """For each of Python's functions that would lose a `Number`, one that keeps it."""
 
+
+def _interpolate(*args: Any, **kwargs: Any) -> Any:
+    """`numpy.interp`. The table is read in the field's own type, as any other tensor would be."""
+    x = Number.of(args[0]) if len(args) == 3 and not kwargs else None
+    if type(x) is not Number or ACTIVE.tracer is None or len(args[1]) < 2:
+        return np.interp(*args, **kwargs)
+    times, values = (torch.tensor(np.asarray(column), dtype=ACTIVE.tracer.dtype) for column in args[1:])
+    at = x.tensor.to(times.dtype).clamp(times[0], times[-1])
+    right = torch.searchsorted(times, at, right=True).clamp_max(len(times) - 1)
+    share = (at - times[right - 1]) / (times[right] - times[right - 1])
+    return Number(torch.lerp(values[right - 1], values[right], share).double(), False)
+
+
+SUBSTITUTES[np.interp] = _interpolate
 SUBSTITUTES[float] = _conversion(float, lambda x: Number(x.tensor, False))
 SUBSTITUTES[int] = _conversion(int, Number.__trunc__)

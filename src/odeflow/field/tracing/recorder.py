@@ -163,7 +163,7 @@ class Recorder(DispatchMode):
             result = self._decompose(func, name, args, kwargs)
             if result is not NotImplemented:
                 # Autograd calls its mean and scale constants, and makes up for it in the second derivative.
-                self.tracked.update(result[1:] if name == "native_layer_norm" else ())
+                self.tracked.update(result[1:] if name in ("native_layer_norm", "native_batch_norm") else ())
                 return result
         result = func(*args, **kwargs)
         tensors = list(find(result, Tensor))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from odeflow.problem.errors import BackendError
 
 _LIBRARIES = ("torch", "odeflow")
+_NUMERICS = ("numpy", "scipy")
 _STANDARD_FOLDER = os.path.dirname(linecache.__file__)
 
 
@@ -39,7 +40,7 @@ def is_standard(frame: FrameType) -> bool:
 def user_frame() -> FrameType | None:
     """The innermost frame that runs the user's code."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (is_library(frame) or is_standard(frame)):
+    while frame is not None and (is_library(frame) or is_standard(frame) or package_of(frame) in _NUMERICS):
         frame = frame.f_back
     return frame
 

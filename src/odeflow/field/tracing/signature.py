@@ -75,6 +75,11 @@ class Signature:
         # Of the arguments of the call that was noted last.
         self._varies = self._has_number = False
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the state."""
+        return self.made[1].dtype
+
     def begin(self, t: Tensor, leaves: Sequence[Tensor]) -> None:
         self._varies = True
         self._bind([t, *leaves])

@@ -12,13 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from odeflow.backends.native.compiler import windows
 from odeflow.backends.native.compiler.operations import is_primitive
-from odeflow.backends.native.compiler.program import too_large
 from odeflow.field.tracing.recorder import changes_own_tensor
 from odeflow.torch_private.dispatch import arguments, decomposition
-
-_MOST_WINDOWS = 2**23
-"""Entries in all the windows of a convolution. The compiler numbers each."""
 
 _SIXTH = 0.1666666716337204  # PyTorch's is a float32 in either type.
 
@@ -67,11 +64,14 @@ def _batch_norm(
     if training and mean is not None:
         raise changes_own_tensor("batch_norm")
     if training:
-        return NotImplemented
+        others = [0, *range(2, x.ndim)]
+        mean = _mean(x, others)
+        variance = _variance(x, others, 0, False)
     shape = (-1, *[1] * (x.ndim - 2))
     scale = (variance + rest[1]).rsqrt() * (1 if weight is None else weight)
     result = (x - mean.view(shape)) * scale.view(shape)
-    return result if bias is None else result + bias.view(shape), x.new_empty(0), x.new_empty(0)
+    statistics = (mean, (variance + rest[1]).rsqrt()) if training else (x.new_empty(0), x.new_empty(0))
+    return result if bias is None else result + bias.view(shape), *statistics
 
 
 def _root(squares: Tensor) -> Tensor:
@@ -113,10 +113,20 @@ def _extreme(sign: int, x: Tensor, dim: int | None = None, keepdim: bool = False
     """Along a dimension, the gradient goes to the first of equal entries. Over all of them it is shared."""
     if dim is None:
         return _scaled(_scaled(x, sign).amax(), sign)
+    return x.masked_fill(~_is_first_top(sign, x, dim), 0).sum(dim, keepdim), _place_of_top(
+        sign, x, dim, keepdim
+    )
+
+
+def _is_first_top(sign: int, x: Tensor, dim: int) -> Tensor:
     is_top = (_scaled(x, sign) == _scaled(x, sign).amax(dim, True)) | x.isnan()
-    is_first = is_top & (is_top.to(x.dtype).cumsum(dim) == 1)
-    place = x.argmax(dim, keepdim) if sign > 0 else x.argmin(dim, keepdim)
-    return x.masked_fill(~is_first, 0).sum(dim, keepdim), place
+    return is_top & (is_top.cumsum(dim) == 1)
+
+
+def _place_of_top(sign: int, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    if dim is None:
+        return _place_of_top(sign, x.flatten(), 0, False).reshape([1] * (x.ndim * keepdim))
+    return (_is_first_top(sign, x, dim).cumsum(dim) == 0).sum(dim, keepdim)
 
 
 def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
@@ -175,42 +185,6 @@ def _softplus_backward(g: Tensor, x: Tensor, beta: float, threshold: float) -> T
     return torch.where(x > threshold, g, g * torch.where(x == threshold, x.detach(), x).sigmoid())
 
 
-def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
-    """A product of the weights with every window, of which none is copied."""
-    count = x.ndim - 2
-    strides, paddings, dilations = (list(sizes) * (count // len(sizes)) for sizes in settings[:3])
-    is_transposed, _, groups = settings[3:]
-    if is_transposed:
-        return NotImplemented
-    if any(paddings):
-        x = torch.constant_pad_nd(x, [side for padding in reversed(paddings) for side in (padding, padding)])
-    windows = torch.alias_copy(x)
-    for dim, size in enumerate(weight.shape[2:]):
-        reach = (size - 1) * dilations[dim] + 1
-        windows = windows.unfold(2 + dim, reach, strides[dim])[..., :: dilations[dim]]
-    if windows.numel() > _MOST_WINDOWS:
-        raise too_large()
-    windows = windows.movedim(1, 1 + count)
-    grid = windows.shape[: 1 + count]
-    pairs = zip(windows.chunk(groups, 1 + count), weight.chunk(groups), strict=True)
-    products = [part.reshape(grid.numel(), -1).mm(own.flatten(1).t()) for part, own in pairs]
-    result = torch.cat(products, 1) if groups > 1 else products[0]
-    result = result if bias is None else result + bias
-    return result.view(*grid, -1).movedim(-1, 1).contiguous()
-
-
-def _convolution_backward(g: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
-    """By the input, which is all that a trace or a force needs: a convolution with the mirrored weights."""
-    strides, paddings, dilations = (list(sizes) * ((x.ndim - 2) // len(sizes)) for sizes in settings[:3])
-    is_transposed, _, groups, wanted = settings[3:]
-    if is_transposed or groups > 1 or max(strides) > 1 or any(wanted[1:]):
-        return NotImplemented
-    triples = zip(weight.shape[2:], dilations, paddings, strict=True)
-    paddings = [(size - 1) * dilation - padding for size, dilation, padding in triples]
-    mirrored = weight.transpose(0, 1).flip(list(range(2, x.ndim)))
-    return _convolution(g, mirrored, None, strides, paddings, dilations, False, None, 1), None, None
-
-
 def _index_add(base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
     index = index.long().reshape([-1 if at == dim % base.ndim else 1 for at in range(base.ndim)])
     return base.scatter_add(dim, index.expand(source.shape), _scaled(source, alpha))
@@ -224,8 +198,9 @@ def _embedding(table: Tensor, index: Tensor, padding: int, by_frequency: bool, s
 REWRITES: dict[str, Callable[..., Any]] = {
     "addmm": lambda bias, a, b, beta, alpha: _affine(bias, a.mm(b), beta, alpha),
     "_sparse_addmm": lambda bias, a, b, beta, alpha: _affine(bias, a.mm(b), beta, alpha),
-    "convolution": _convolution,
-    "convolution_backward": _convolution_backward,
+    "convolution": windows.convolution,
+    "convolution_backward": windows.convolution_backward,
+    "avg_pool2d": windows.average_pool,
     "index_add": _index_add,
     "embedding": _embedding,
     "baddbmm": lambda bias, a, b, beta, alpha: _affine(bias, a.bmm(b), beta, alpha),
@@ -249,10 +224,16 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _norm,
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
+    "_cdist_forward": lambda a, b, order, _: _norm(
+        a.unsqueeze(-2) - b.unsqueeze(-3), order, [-1], False, None
+    ),
+    "_euclidean_dist": lambda a, b: _norm(a.unsqueeze(-2) - b.unsqueeze(-3), 2, [-1], False, None),
     "logsumexp": _logsumexp,
     "amin": lambda x, dims, keepdim: -(-x).amax(dims, keepdim),
     "max": lambda *args: _extreme(1, *args),
     "min": lambda *args: _extreme(-1, *args),
+    "argmax": lambda *args: _place_of_top(1, *args),
+    "argmin": lambda *args: _place_of_top(-1, *args),
     "clamp": _clamp,
     "prod": _prod,
     "huber_loss": _huber,

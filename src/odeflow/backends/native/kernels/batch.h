@@ -104,7 +104,7 @@ struct Batch {
     return worst;
   }
 
-  APART void report() const {
+  SELDOM void report() const {
     const Clocks& c = lead().clocks;
     const Long members[] = {status, LANE(c.accepted, 0), LANE(c.rejected, 0), evaluations, 0, culprit, is_stiff};
     for (int i = 0; i < 7; i++) job.report[i] = members[i];

@@ -68,7 +68,7 @@ template <class Entry> FN V largest_entry(const Job& job, const Clocks& c, Entry
 }
 
 // Which of the `wanted` clocks meet a jump of the field within a few steps, whose far side leads back.
-APART M chatters(const Job& job, Work& w, M wanted, V step) {
+SELDOM M chatters(const Job& job, Work& w, M wanted, V step) {
   const Clocks& c = w.clocks;
   V *y = spare_cells(w), *near = w.scratch[0], *far = w.scratch[1], *seen = w.scratch[2];
   const auto change = [&](const V* from, const V* to) { return largest_entry(job, c, [&](int d) { return to[d] - from[d]; }); };
@@ -107,7 +107,7 @@ APART M chatters(const Job& job, Work& w, M wanted, V step) {
   return wanted & is_undone(later, [&](int d) { return later * far[d]; });
 }
 
-APART void stop_if_stalled(const Job& job, Work& w, M checked) {
+SELDOM void stop_if_stalled(const Job& job, Work& w, M checked) {
   Clocks& c = w.clocks;
   c.next_check += count(checked) * stiffness::CHECK_EVERY;
   const V mean_size = c.covered / S(stiffness::CHECK_EVERY), size = m::at_most(c.size, splat(S(job.max_step)));

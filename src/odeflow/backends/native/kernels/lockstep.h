@@ -18,7 +18,7 @@ APART void measure_at_start(Batch& b, Work& w, const V* x) {
   b.measure(w, w.scratch[1]);
 }
 
-template <class Extra> APART void choose_first_step(Batch& b, Extra& extra) {
+template <class Extra> SELDOM void choose_first_step(Batch& b, Extra& extra) {
   const auto size_of = [&](S more) { return finite_root(splat(worse(b.norm(), more))); };
   Work& lead = b.lead();
   b.each([&](Work& w) { measure_at_start(b, w, w.clocks.y); });
@@ -88,7 +88,7 @@ template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end)
 }
 
 // Where the field was called last, and how the last step's terms compare.
-APART void note_last_step(const Job& job, const Work& w) {
+SELDOM void note_last_step(const Job& job, const Work& w) {
   const Attempt& a = w.attempt;
   FOR_LANES(l, a.lands)
     FOR_LEAVES(leaf)

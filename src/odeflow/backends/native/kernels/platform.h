@@ -6,6 +6,7 @@ typedef long long Long;
 #ifdef __CUDACC__
 #define FN __device__ __forceinline__
 #define APART __device__ __noinline__
+#define SELDOM APART
 #define TABLE __device__ constexpr
 #define UNROLL _Pragma("unroll")
 #define UNROLL_BY_4 _Pragma("unroll 4")
@@ -19,6 +20,8 @@ typedef long long Long;
 #else
 #define APART __attribute__((noipa))
 #endif
+// For what takes little of a solve's time, and so should take little of the compiler's.
+#define SELDOM __attribute__((noinline, cold))
 #define TABLE constexpr
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_BY_4 _Pragma("GCC unroll 4")

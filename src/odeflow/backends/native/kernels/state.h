@@ -59,7 +59,11 @@ struct Work {
 #endif
 };
 
+#if ROWS_IN_LANES || defined(__CUDACC__)
 #define FOR_ENTRIES(d) UNROLL_BY_4 for (int d = 0; d < WIDTH; d++)
+#else  // The compiler makes vectors of these loops, and unrolling them too would only cost it time.
+#define FOR_ENTRIES(d) _Pragma("GCC ivdep") for (int d = 0; d < WIDTH; d++)
+#endif
 #define FOR_LEAVES(leaf) UNROLL for (int leaf = 0; leaf < LEAVES; leaf++)
 
 FN int width_of(int leaf) { return OFFSETS[leaf + 1] - OFFSETS[leaf]; }

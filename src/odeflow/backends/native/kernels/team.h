@@ -31,7 +31,7 @@ struct Team {
   Team(int threads, Long most) : threads(threads), parts(most < threads ? int(most) : threads) {}
   ~Team() { host.acquire_interpreter(interpreter); }
 
-  APART void check_signals() {
+  SELDOM void check_signals() {
     timespec clock;
     clock_gettime(CLOCK_MONOTONIC, &clock);
     const double now = clock.tv_sec + 1e-9 * clock.tv_nsec;
