@@ -20,6 +20,7 @@ docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
 
 benchmark: .venv/.benchmarks
+	$(BIN)/python -m benchmarks.ordinary
 	$(BIN)/python -m benchmarks.speed
 
 $(BIN)/python:

@@ -7,7 +7,7 @@ import argparse
 import copy
 import os
 import tempfile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -24,10 +24,12 @@ PASSES = ("forward", "gradient")
 TARGETS = {
     "cpu": {
         ("small", "native"): {"diffrax": 5, "torchdiffeq": 20},
+        ("small", "native rows"): {"diffrax": 5, "torchdiffeq": 20},
         ("single", "native"): {"diffrax": 1, "torchdiffeq": 100},
         ("wide", "native"): {"diffrax": 2, "torchdiffeq": 4},
         ("conv", "graph"): {"torchdiffeq": 1.2},
         ("lorenz", "native"): {"diffrax": 10},
+        ("lorenz", "native rows"): {"diffrax": 10},
         ("small", "eager"): {"torchdiffeq": 1.5},
         ("small", "eager backprop"): {"torchdiffeq": 1.5},
         ("single", "eager"): {"torchdiffeq": 1.5},
@@ -66,10 +68,16 @@ Ratios = list[tuple[str, float, Ratio]]
 """With the peer and the target."""
 
 
+def variant(backend: str) -> dict[str, Any]:
+    """A backend's name may be followed by a gradient strategy, or by "rows" for a clock per row."""
+    name, _, word = backend.partition(" ")
+    return {"backend": name} | (
+        {"per_sample": True} if word == "rows" else {"gradient": word or "checkpoint"}
+    )
+
+
 def ours(job: Workload, backend: str, tolerance: float) -> Calls:
-    """`backend` may be followed by a gradient strategy."""
-    name, _, gradient = backend.partition(" ")
-    return contenders.ours(job, name, tolerance, gradient=gradient or "checkpoint")
+    return contenders.ours(job, tolerance=tolerance, **variant(backend))
 
 
 def reference(job: Workload) -> list[np.ndarray]:
@@ -120,7 +128,7 @@ def matrix_product_rate(device: str) -> float:
 def achieved_rate(job: Workload, backend: str, tolerance: float, seconds: float) -> float:
     """The same, of the matrix products that the forward solve's steps need."""
     with torch.no_grad():
-        options = {"rtol": tolerance, "atol": tolerance, "backend": backend.split()[0]}
+        options = {"rtol": tolerance, "atol": tolerance, **variant(backend)}
         stats = odeflow.solve(job.field, job.y0, job.t, **options).stats
     return (
         job.flops * len(job.y0) * (2 + 6 * (stats.accepted + stats.rejected).double().mean().item()) / seconds
@@ -197,7 +205,7 @@ def draw(ratios: Ratios, path: str) -> None:
         axes.bar_label(bars, fmt="%.3g", padding=2, fontsize=8)
     labels = ["{}, {} against {}".format(*ratio.label.split(" | "), peer) for peer, _, ratio in ratios]
     axes.set_yticks(range(len(ratios)), labels)
-    axes.set(xscale="log", xlabel="times as fast, at equal error", xlim=(0.5, None))
+    axes.set(xscale="log", xlabel="times as fast, at equal error", xlim=(0.1, None))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.invert_yaxis()

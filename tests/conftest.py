@@ -12,7 +12,7 @@ def ctrl_c():
     signal.signal(signal.SIGINT, previous)
 
 
-EAGER_SUITES = {"device", "dropin", "methods", "plots", "solve"}
+EAGER_SUITES = {"device", "dropin", "methods", "plots", "solve", "torch_private"}
 
 
 @pytest.fixture(autouse=True)

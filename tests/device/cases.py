@@ -10,9 +10,11 @@ from torch import nn
 
 import odeflow
 import odeflow.torchdiffeq as dropin
+from odeflow.backends.native.compiler.lower import lower
+from odeflow.backends.native.compiler.rewrites import simplifier
+from odeflow.field.tracing.recorder import Recorder
 from odeflow.problem.tree import leaves_of
 from odeflow.workflows import density, series
-from tests.native.compare import program
 from tests.support import DEVICE, HAS_FLOAT64, close
 
 
@@ -163,7 +165,7 @@ def test_convolutions_are_as_precise_as_the_tolerance_needs(gradient):
 
 
 def test_the_native_compiler_keeps_constants_on_their_device():
-    def field(t, y, k):
+    def field(y, k):
         rates = torch.zeros_like(y)
         rates[:, [1, 0]] = y[:, torch.tensor([0, 2], device=y.device)]
         matrix = y.new_zeros(3, 3)
@@ -171,7 +173,13 @@ def test_the_native_compiler_keeps_constants_on_their_device():
         return rates + y @ (matrix + torch.ones(3, device=y.device))
 
     k = torch.arange(3.0, device=DEVICE)
-    lowered = program(field, torch.ones(4, 3, device=DEVICE), k)
+    y, recorder = torch.ones(4, 3, device=DEVICE), Recorder(simplifier)
+    recorder.begin(y.new_zeros(()), [y])
+    recorder.declare(k, 0)
+    with recorder:
+        rates = field(y, k)
+    recorder.end([rates])
+    lowered = lower(recorder.graph, k.dtype, 4, one_clock=False)
     (matrix,) = lowered.hoisted.run([k], False).tensors
     close(matrix, [[1, 2, 3], [1, 1, 1], [1, 1, 1]])
 

@@ -237,10 +237,12 @@ def test_no_model_or_class_is_kept_alive(traces):
 
 
 def test_shapes_that_never_repeat_are_not_traced_for_ever(monkeypatch):
-    monkeypatch.setattr(memory, "_FREE_TRACES", 11)
+    monkeypatch.setattr(memory, "_CREDIT", memory._KERNEL + 2 * memory._TRACE)
 
     def backend(rows):
-        return odeflow.solve(lambda t, y: -y.abs(), torch.ones(rows, 2), [0, 1]).backend
+        return odeflow.solve(
+            lambda t, y: -y.abs(), torch.ones(rows, 2), [0, 1], method="euler", step_size=1
+        ).backend
 
     assert [backend(rows) for rows in range(8, 13)] == ["native"] * 3 + ["eager"] * 2
     assert [*(backend(12) for _ in range(7)), backend(8)] == [*["eager"] * 6, "native", "native"]

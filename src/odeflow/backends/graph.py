@@ -142,7 +142,7 @@ def _check_plain(trace: Trace) -> None:
     first = trace.first
     if first.probe.decisions:
         raise Refusal("branches on t or y", "Use torch.where", first.probe.branch)
-    if first.changes or first.probe.counts or first.probe.iterated:
+    if first.changes or first.probe.counts or trace.caller.has_spectral_norm:
         line = next((change.line for change in first.changes), None)
         raise Refusal("has a side effect, such as counting its calls", "Read solution.stats.nfe", line)
 

@@ -3,15 +3,12 @@
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
-
-_POWER_ITERATIONS = {"torch.nn.utils.spectral_norm": "compute_weight"}
-_POWER_ITERATIONS["torch.nn.utils.parametrizations"] = "_power_method"
 
 CUSTOM_FUNCTION = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 """The code that runs whenever a custom autograd function is called, or a module has a backward hook."""
@@ -64,12 +61,26 @@ def is_observed() -> bool:
     return not all(isinstance(torch._C._get_function_stack_at(at), DeviceContext) for at in range(depth))
 
 
-def in_power_iteration() -> bool:
-    """Whether the caller was reached from the update of a spectral norm's singular vectors."""
+class PowerIteration(NamedTuple):
+    """A spectral norm's weight as a matrix, and its estimates of the first singular vectors."""
+
+    matrix: Tensor
+    u: Tensor
+    v: Tensor
+
+
+def power_iteration() -> PowerIteration | None:
+    """That from whose update the caller was reached, in either of PyTorch's spectral norms."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and _POWER_ITERATIONS.get(frame.f_globals.get("__name__", "")) != frame.f_code.co_name:
+    while frame:
+        function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if function == ("torch.nn.utils.spectral_norm", "compute_weight"):
+            return PowerIteration(*(frame.f_locals[name] for name in ("weight_mat", "u", "v")))
+        if function == ("torch.nn.utils.parametrizations", "_power_method"):
+            norm = frame.f_locals["self"]
+            return PowerIteration(frame.f_locals["weight_mat"], norm._u, norm._v)
         frame = frame.f_back
-    return frame is not None
+    return None
 
 
 def arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

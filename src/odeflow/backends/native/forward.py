@@ -62,6 +62,8 @@ class NativeBackend(Backend):
             if refusal.lasts and self.is_optional:
                 _REFUSED.add(problem, str(refusal))
             raise
+        # A gradient on eager costs about twice as much again.
+        trace.family.note_solve(run.outcome.stats.nfe * (3 if run.is_reversible else 1))
         run.warn()
         return run.outcome, KernelResiduals.of(run, trace, keep) if run.is_reversible else None
 

@@ -22,6 +22,7 @@ from odeflow.field.tracing.probe import Probe, Retry, Tripwire
 from odeflow.field.tracing.recorder import draws_random_numbers
 from odeflow.field.tracing.refusal import Line, Refusal
 from odeflow.field.tracing.signature import Inputs, Recording
+from odeflow.field.tracing.spectral import SpectralNorms
 from odeflow.field.watch import NeedsAutograd
 from odeflow.problem.errors import OdeflowError
 from odeflow.problem.layout import Layout
@@ -65,10 +66,10 @@ class Observation:
     def is_quiet(self) -> bool:
         """Whether it plainly leaves nothing for the next call to find."""
         if not self.changes:
-            return not self.probe.iterated
+            return True
         pairs = [(x.old, x.new) if isinstance(x, Change) else (None, None) for x in self.changes]
         is_alike = all(all(map(is_number, pair)) or all(map(torch.is_tensor, pair)) for pair in pairs)
-        return is_alike and not self.probe.iterated and not self.probe.reads({id(old) for old, _ in pairs})
+        return is_alike and not self.probe.reads({id(old) for old, _ in pairs})
 
     @property
     def setting_up(self) -> Effect | None:
@@ -111,20 +112,22 @@ class Caller:
         needs_autograd: Whether the field differentiates inside, and counts on autograd being on.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, tolerance: float) -> None:
         self.problem = problem
         self.leaves = leaves_of(problem.y0)
         self.needs_autograd = False
         self.generators = self._latest_generators = random_state(self.leaves[0].device)
         self._changes: list[Effect] = []
-        self.iterated: list[tuple[Tensor, Tensor]] = []
+        self._norms = SpectralNorms(tolerance)
 
     def observe(self, point: Point, inputs: Inputs | None, recording: Recording | None = None) -> Observation:
         """One call. Its counts are taken back at once, and all its other changes by `undo`."""
         for _ in range(_MOST_RETRIES):
             done = len(self._changes)
             try:
-                return self._observe(point, Probe(Inputs(inputs), recording, self.needs_autograd))
+                return self._observe(
+                    point, Probe(Inputs(inputs), recording, self.needs_autograd, self._norms)
+                )
             except (Retry, NeedsAutograd) as reason:
                 self.needs_autograd |= isinstance(reason, NeedsAutograd)
                 self.undo_since(done)
@@ -144,7 +147,7 @@ class Caller:
             _raise_as_refusal(probe.refusal or error)
         finally:
             ACTIVE.tracer = None
-            changes = self._take(effects.changes(), probe)
+            changes = self._take(effects.changes())
         if probe.refusal:
             raise probe.refusal
         outputs = self._outputs(result)
@@ -189,15 +192,18 @@ class Caller:
             Layout(self.problem.y0).flat(result, "The field's output")
         return outputs
 
-    def _take(self, changes: list[Effect], probe: Probe) -> list[Effect]:
+    def _take(self, changes: list[Effect]) -> list[Effect]:
         for change in changes:
             if isinstance(change, Change) and is_number(change.old) and is_number(change.new):
                 change.undo()
             elif isinstance(change, Change) and type(change.new) is Number:
                 change.place.set(change.new.__int__() if change.new.is_int else change.new.__float__())
         self._changes += changes
-        self.iterated += probe.iterated
         return changes
+
+    @property
+    def has_spectral_norm(self) -> bool:
+        return bool(self._norms.before)
 
     def drew(self) -> bool:
         """Whether any call has drawn random numbers since this was last asked."""
@@ -218,16 +224,10 @@ class Caller:
         while len(self._changes) > done:
             self._changes.pop().undo()
 
-    def rewind(self, iterations: int) -> None:
-        """Takes each spectral norm back to where it was after so many updates."""
-        while len(self.iterated) > iterations:
-            tensor, value = self.iterated.pop()
-            tensor.data.copy_(value)
-
     def undo(self) -> None:
         """Leaves the field and the generators as they were before the first call."""
         self.undo_since(0)
-        self.rewind(0)
+        self._norms.undo()
         set_random_state(self.leaves[0].device, self.generators)
 
     def call(self, point: Point) -> None:

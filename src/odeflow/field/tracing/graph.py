@@ -110,6 +110,20 @@ class AtenGraph:
                 needed.update(use.value for use in call.uses())
         return sorted(needed)
 
+    @torch.no_grad()
+    def evaluate(
+        self, uses: Sequence[Use], varying: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Those values, from `[t, *leaves]` and the inputs. For one use, it beats writing code."""
+        known: dict[int, Tensor] = {}
+        for index in self.behind(uses):
+            value = self.values[index]
+            if value.call is None:
+                known[index] = varying[index] if value.place is None else inputs[value.place]
+            elif index not in known:
+                known.update(value.call.apply(lambda use: known[use.value]))
+        return [known[use.value] for use in uses]
+
 
 def replace(nest: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """Nested lists, with every member of that kind changed."""

@@ -8,9 +8,12 @@ from odeflow.field.tracing.calls import Point
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recent import Recent
 
-_FREE_TRACES = 128
-_TRACES_PER_KERNEL = 8
-_SOLVES_PER_TRACE = 8
+# What each costs, in the time that the eager backend takes for one evaluation of a small field.
+_TRACE = 40
+_KERNEL = 4000
+_CREDIT = 16 * _KERNEL
+
+_SIGHTINGS = 8
 
 
 @dataclass(eq=False)
@@ -18,7 +21,7 @@ class Family:
     """Fields of the same code and operations, whose shapes or numbers differ.
 
     If those never repeat, each solve would wait for a trace, or for the compiler. So a family runs up a debt
-    that its warm solves repay, and past a limit it is traced only for what keeps coming back.
+    that the evaluations in its kernels repay, and past a limit it is traced only for what keeps coming back.
     """
 
     debt: float = 0.0
@@ -27,17 +30,17 @@ class Family:
 
     def can_afford(self, key: Hashable) -> bool:
         seen = self.sightings.put(hash(key), 1 + (self.sightings.get(hash(key)) or 0))
-        return self.debt < _FREE_TRACES or seen >= _SOLVES_PER_TRACE
+        return self.debt < _CREDIT or seen >= _SIGHTINGS
 
     def note_trace(self) -> None:
-        self.debt += 1
+        self.debt += _TRACE
 
     def note_kernel(self, source: Hashable) -> None:
-        self.debt += _TRACES_PER_KERNEL * (not self.kernels.get(hash(source)))
+        self.debt += _KERNEL * (not self.kernels.get(hash(source)))
         self.kernels.put(hash(source), True)
 
-    def note_solve(self) -> None:
-        self.debt = max(self.debt - 1 / _SOLVES_PER_TRACE, 0)
+    def note_solve(self, evaluations: int) -> None:
+        self.debt = max(self.debt - evaluations, 0)
 
 
 @dataclass(eq=False)

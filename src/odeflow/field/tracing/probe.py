@@ -16,11 +16,12 @@ from odeflow.field.tracing.numbers import Number
 from odeflow.field.tracing.recorder import changes_own_tensor
 from odeflow.field.tracing.refusal import Line, Refusal, user_frame, user_line
 from odeflow.field.tracing.signature import Inputs, Recording, Signature, leaves_pytorch
+from odeflow.field.tracing.spectral import SpectralNorms
 from odeflow.field.watch import NeedsAutograd
 from odeflow.torch_private.dispatch import (
     DispatchMode,
-    in_power_iteration,
     is_wrapped,
+    power_iteration,
     undispatched,
     with_memory,
     writes,
@@ -42,20 +43,21 @@ class Probe(Signature, TorchFunctionMode):
     Attributes:
         decisions: The outcome of each branch on t or y, and `branch` the line of the latest.
         counts: The tensors of its own that it adds a number to, with that number. The addition is left out.
-        iterated: The singular vectors that a spectral norm has updated, with their values before.
         refusal: The first one, in case the field has caught it.
         is_inside: Whether a torch call is under way.
     """
 
-    def __init__(self, inputs: Inputs, recording: Recording | None, expects_autograd: bool) -> None:
+    def __init__(
+        self, inputs: Inputs, recording: Recording | None, expects_autograd: bool, norms: SpectralNorms
+    ) -> None:
         super().__init__(inputs, recording)
         self.decisions: list[Any] = []
         self.branch: Line | None = None
         self.counts: list[tuple[Tensor, float, Line | None]] = []
-        self.iterated: list[tuple[Tensor, Tensor]] = []
         self.refusal: Exception | None = None
         self.is_inside = False
         self._expects_autograd = expects_autograd
+        self._norms = norms
 
     def refuse(self, cause: str, remedy: str) -> NoReturn:
         self.give_up(Refusal(cause, remedy))
@@ -134,7 +136,7 @@ class Probe(Signature, TorchFunctionMode):
         self._check(kind, name, args, kwargs)
         target = kwargs.get("out", args[0] if kind is Kind.WRITE or name == "__setitem__" else None)
         if target is not None and self._is_outside(target):
-            return self._write_outside(func, name, target, args, kwargs)
+            return self._write_outside(name, target, args, kwargs)
         args, kwargs = self._note_call(func, name, args, kwargs)
         if kind is Kind.LIKE:  # Only its first argument gives it any values, and perhaps none does.
             valued = args[:1] if name.endswith(("_as", "to")) else [*args[1:], *kwargs.values()]
@@ -180,16 +182,17 @@ class Probe(Signature, TorchFunctionMode):
             return args[1]
         return tuple(map(fixed, args[1])) if type(args[1]) is tuple else fixed(args[1])
 
-    def _write_outside(self, func: Any, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _write_outside(self, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_count = name in ("add_", "__iadd__") and type(args[-1]) in (int, float) and not kwargs
         if is_count and id(target) not in self._slots and not target.requires_grad:
             self.counts.append((target, args[-1], user_line()))
             return target
-        if not in_power_iteration():
+        iteration = power_iteration()
+        if iteration is None:
             raise changes_own_tensor(name)
         with undispatched():
-            self.iterated.append((target, target.clone()))
-            return func(*args, **kwargs)
+            self._norms.converge(iteration)
+        return target
 
     def _from_data(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """The tensor is an input, so that other numbers need no other graph. An index is a constant."""
@@ -259,7 +262,10 @@ class Probe(Signature, TorchFunctionMode):
             raise changes_own_tensor(func.__name__)
         self._note(func, args, kwargs)
         result = self._dispatch(func, args, kwargs)
-        self._bind(result, func.__name__)
+        if (
+            not isinstance(result, bool | int) or torch.Tag.data_dependent_output in func.tags
+        ):  # It is no size.
+            self._bind(result, func.__name__)
         if self._varies:
             self._spread(targets)
         return result

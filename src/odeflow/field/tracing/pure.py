@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from odeflow.field.binding import field_changed
 from odeflow.field.tracing.graph import TIME, AtenGraph, Use, replace
+from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import wrapped
 from odeflow.problem.tree import Tree, leaves_of, rebuild
@@ -44,19 +44,15 @@ class PureField:
         uses = [([guard.condition for guard in path.guards], path.outputs) for path in self.graph.paths]
         return [(_function(self.graph, guards), _function(self.graph, outputs)) for guards, outputs in uses]
 
-    def rates(self, t: Tensor, leaves: Sequence[Tensor], inputs: Sequence[Any]) -> list[Tensor] | None:
-        """The field's value, leaf by leaf; or None, where it takes a branch that has not been recorded."""
-        varying = [t, *leaves]
+    def __call__(self, t: Tensor, y: Tree, *inputs: Any) -> Tree:
+        varying = [t, *leaves_of(y)]
         for path, (conditions, outputs) in zip(self.graph.paths, self.functions, strict=True):
             if [*map(bool, conditions(varying, inputs))] == [guard.outcome for guard in path.guards]:
-                return outputs(varying, inputs)
-        return None
-
-    def __call__(self, t: Tensor, y: Tree, *inputs: Any) -> Tree:
-        rates = self.rates(t, leaves_of(y), inputs)
-        if rates is None:
-            raise field_changed()
-        return rebuild(y, rates)
+                return rebuild(y, outputs(varying, inputs))
+        raise GradientError(
+            "This gradient needs the field on a branch that the compiled solve never took. "
+            'Use backend="eager".'
+        )
 
     def posed(self, problem: Problem, inputs: Sequence[Any]) -> Problem:
         """The problem that it was traced from, with this as its field and the graph's inputs as its args."""

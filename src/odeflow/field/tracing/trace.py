@@ -24,7 +24,6 @@ MOST_PATHS = 16
 _CALLS_TO_REPEAT = 4
 """A field may set things up in its first calls. By this one, it must repeat itself."""
 
-_CALLS_TO_SETTLE = 200
 _EXPLORED_TIMES = 33
 
 
@@ -53,10 +52,9 @@ class Trace:
         is_optional: bool = False,
         most_entries: float = np.inf,
     ) -> None:
-        self.caller = Caller(problem)
+        self.caller = Caller(problem, tolerance)
         self._problem = problem
         self._simplifier = simplifier
-        self._tolerance = tolerance
         self._is_optional = is_optional
         self._most_entries = most_entries
         self._start = Point(problem.schedule.times.item(0), self.caller.leaves)
@@ -106,9 +104,7 @@ class Trace:
             if len(calls) == _CALLS_TO_REPEAT - 1:
                 raise self._draws() if drew else unsteady(calls[-1], now)
             calls.append(now)
-        if now.probe.iterated:
-            now = self._settled(calls[-1], now)
-        elif calls and _difference(calls[0].outputs, now.outputs):
+        if calls and _difference(calls[0].outputs, now.outputs):
             raise carries_over(calls[0])
         uncount_setup(calls, now)
         site = site or SITES.put((self._simplifier, now.key), self._new_site(now))
@@ -119,16 +115,6 @@ class Trace:
         """A recorder refuses a draw where it is made, and so names its line."""
         self.caller.observe(self._start, None, Recording(Recorder(None), {}))
         return draws_random_numbers()
-
-    def _settled(self, before: Observation, now: Observation) -> Observation:
-        """A spectral norm improves its estimate at each call. The solve takes it once it has converged."""
-        enough = max(self._tolerance, 8 * torch.finfo(self.caller.leaves[0].dtype).eps)
-        for _ in range(_CALLS_TO_SETTLE if self._tolerance else 1):
-            if _difference(before.outputs, now.outputs) <= enough:
-                return now
-            before = now
-            now = self.caller.observe(self._start, None)
-        raise Refusal("has a spectral norm that has not converged", "Call eval() to hold it", lasts=False)
 
     def _new_site(self, first: Observation) -> Site:
         functions = [part for part in first.key if callable(part)]
@@ -174,7 +160,6 @@ class Trace:
             raise carries_over(self.first)
 
     def _find(self) -> None:
-        iterations = len(self.caller.iterated)
         paths = self._paths() if self._site.witnesses else [(self._start, self.first)]
         key = tuple([call.key for _, call in paths[1:]])
         numbers = [number for _, call in paths for number in call.probe.numbers]
@@ -184,9 +169,6 @@ class Trace:
         changed = set() if pure is None or pure.numbers == numbers else _changed(pure.numbers, numbers)
         if pure is None or not changed.issubset(pure.promoted):
             pure = self._new_field(key, paths, numbers, sorted(changed.union(pure.promoted if pure else ())))
-        else:
-            self.family.note_solve()
-        self.caller.rewind(iterations)
         self.pure = pure
         self.inputs = _inputs(paths[-1][1], [numbers[at] for at in pure.promoted])
         time_dtype = self._problem.schedule.time_dtype
@@ -236,15 +218,18 @@ class Trace:
         moved = [leaf.detach() * 1.0625 + 0.03125 for leaf in self.caller.leaves]
         point = Point(0.618 * times.item(0) + 0.382 * times[-1, 0].item(), moved)
         call = self._try(point, paths[-1][1])
-        if call is None or all(call.probe.decisions != other.probe.decisions for _, other in paths):
+        decisions = [other.probe.decisions for _, other in paths]
+        if call is None or call.probe.decisions not in decisions:
             return
+        path = decisions.index(call.probe.decisions)
         inputs = _inputs(paths[-1][1], [pure.numbers[at] for at in pure.promoted])
-        with torch.no_grad():
-            rates = pure.rates(self.caller.time_tensor(point.time), moved, inputs)
-        is_same_path = any(call.values == other.values for _, other in paths)
+        varying = [self.caller.time_tensor(point.time), *moved]
+        rates = pure.graph.evaluate(pure.graph.paths[path].outputs, varying, inputs)
         # At NaN, PyTorch's derivative formulas and the simpler operations that replace them may differ.
-        rates = None if any(tensor.isnan().any() for tensor in inputs) else rates
-        if not is_same_path or (rates and _difference(call.outputs, rates) > 1e-3):
+        is_comparable = not any(tensor.isnan().any() for tensor in inputs)
+        if call.values != paths[path][1].values or (
+            is_comparable and _difference(call.outputs, rates) > 1e-3
+        ):
             raise Refusal(
                 "computes something where PyTorch cannot see it", "Use torch's functions", call.line
             )

@@ -14,7 +14,7 @@ from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.problem.errors import BackendError
 
-_ENOUGH_ROWS = 32
+_ENOUGH_ROWS = 16
 """With fewer, lanes or threads may stand idle, and a coarser division into rows cannot be faster."""
 
 
