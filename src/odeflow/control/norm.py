@@ -57,8 +57,9 @@ class ErrorNorm:
         """`[..., rows]` from `[..., rows, width]`, already divided by `scale`."""
         if self._row_widths == [self.layout.width]:
             return torch.linalg.vector_norm(scaled, dim=-1) * self.layout.width**-0.5
+        # The compiler of PyTorch 2.11 keeps a reduced dimension of size one, if its index is negative.
         sizes = [
-            torch.linalg.vector_norm(block.unflatten(-1, (-1, width)), dim=-1) * width**-0.5
+            torch.linalg.vector_norm(block.unflatten(-1, (-1, width)), dim=block.ndim) * width**-0.5
             for block, width in zip(scaled.split(self.layout.widths, -1), self._row_widths, strict=True)
         ]
         return torch.cat(sizes, -1).amax(-1)

@@ -159,6 +159,7 @@ class Inspection(Visitor):
     def __init__(self, autograd_is_on: bool, copies: bool) -> None:
         super().__init__()
         self._autograd_is_on = autograd_is_on
+        self._is_inferring = torch.is_inference_mode_enabled() and not autograd_is_on
         self._copies = copies
         self.made = WeakTensors()
         self._outside = WeakTensors()
@@ -207,6 +208,8 @@ class Inspection(Visitor):
         if func is torch.autograd.grad and not self._autograd_is_on:
             if not all(tensor.requires_grad for tensor in leaves_of(args[:2]) if isinstance(tensor, Tensor)):
                 raise NeedsAutograd
+        elif self._is_inferring and is_transformed():  # There, torch.func.grad gives zeros in PyTorch 2.11.
+            raise NeedsAutograd
         elif getattr(func, "__name__", "") in ("batch_norm", "instance_norm"):
             # These update running statistics without counting a write, if not always to other values.
             tensors = [value for value in leaves_of((args, kwargs or {})) if isinstance(value, Tensor)]
