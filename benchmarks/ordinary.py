@@ -34,11 +34,17 @@ def by_solve(
     func: Any, y0: Any, t: Tensor, *, method: str | None = None, options: Any = None, **rest: Any
 ) -> Any:
     """`odeflow.solve` with torchdiffeq's arguments: its own default method, and its own default gradient."""
-    fixed = (
-        {"method": method, "stops": t, "step_size": float((t[-1] - t[0]).detach().abs())} if method else {}
-    )
+    fixed = {"method": method, **_steps_on(t)} if method else {}
     tolerances = {name: rest[name] for name in TOLERANCES if name in rest}
     return odeflow.solve(func, y0, t, **fixed, **tolerances).ys
+
+
+def _steps_on(t: Tensor) -> dict[str, Any]:
+    """One step from each time to the next. The benchmark's grids are even, or else learned."""
+    first, *_, last = t.tolist()
+    if t.requires_grad:
+        return {"stops": t, "step_size": abs(last - first)}
+    return {"step_size": abs(last - first) / (t.numel() - 1)}
 
 
 def _tightened(odeint: Callable[..., Any], *args: Any, rtol: float, atol: float, **rest: Any) -> Any:
@@ -177,8 +183,10 @@ def short() -> None:
     print("| --- " * 4 + "|")
     for label, count, method in [
         ("Adaptive", 2, None),
+        ("One Euler step", 2, "euler"),
         ("One RK4 step", 2, "rk4"),
         ("Four Euler steps", 5, "euler"),
+        ("Four RK4 steps", 5, "rk4"),
     ]:
         case = built(partial(_short_case, count, method))
         calls = [[partial(task, library, case) for library in LIBRARIES] for task in (value, gradient)]

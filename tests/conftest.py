@@ -18,6 +18,5 @@ EAGER_SUITES = {"device", "dropin", "methods", "plots", "solve", "torch_private"
 @pytest.fixture(autouse=True)
 def default_backend(request, monkeypatch):
     """These suites test the eager backend. ODEFLOW_COMPILE=1 compiles their fields too."""
-    is_eager = request.path.parent.name in EAGER_SUITES and not request.node.get_closest_marker("compiles")
-    if is_eager and "ODEFLOW_COMPILE" not in os.environ:
+    if request.path.parent.name in EAGER_SUITES and "ODEFLOW_COMPILE" not in os.environ:
         monkeypatch.setenv("ODEFLOW_COMPILE", "0")

@@ -241,7 +241,7 @@ def test_shapes_that_never_repeat_are_not_traced_for_ever(monkeypatch):
 
     def backend(rows):
         return odeflow.solve(
-            lambda t, y: -y.abs(), torch.ones(rows, 2), [0, 1], method="euler", step_size=1
+            lambda t, y: -y.abs(), torch.ones(rows, 2), [0, 1], method="euler", step_size=0.125
         ).backend
 
     assert [backend(rows) for rows in range(8, 13)] == ["native"] * 3 + ["eager"] * 2

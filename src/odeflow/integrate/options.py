@@ -39,7 +39,7 @@ class Duties(NamedTuple):
 
     most_steps: int
     outputs: np.ndarray
-    check_last_step: Callable[[Tensor, Tensor, Tensor], None] | None
+    check_last_step: Callable[[np.ndarray, np.ndarray, np.ndarray], None] | None
 
 
 class Observer(Protocol):

@@ -69,7 +69,8 @@ class Reporter:
             self._call(self.callbacks.accept_step if outcome[0] > 0 else self.callbacks.reject_step, attempt)
         if self.checks_grid and attempt.t1[0] == self.outputs[-1]:
             assert start.slope is not None
-            _check_resolved(start.y, start.slope * float(attempt.t1[0] - attempt.t0[0]), end.y)
+            with torch.no_grad():
+                _check_resolved(start.y, start.slope * float(attempt.t1[0] - attempt.t0[0]), end.y)
 
     def _call(self, callback: Callable[..., Any] | None, attempt: Attempt) -> None:
         if callback:
@@ -79,10 +80,11 @@ class Reporter:
             callback(t0, self.shown(attempt.layout.tree(y.clone())), dt)
 
 
-@torch.no_grad()
-def _check_resolved(start: Tensor, euler: Tensor, end: Tensor) -> None:
-    """Warns of a step whose higher terms swamp the first two."""
-    *leading, rest = to_host(torch.stack([start, euler, end - start - euler]).abs().reshape(3, -1).amax(1))
+def _check_resolved(start: Any, euler: Any, end: Any) -> None:
+    """Warns of a step whose higher terms swamp the first two. It takes tensors or arrays."""
+    with np.errstate(all="ignore"):
+        peaks = [abs(term).max() for term in (start, euler, end - start - euler)]
+    *leading, rest = to_host(torch.stack(peaks)) if isinstance(start, Tensor) else peaks
     if 0 < 2 * max(leading) < rest:
         warn(
             "This method takes one step from each output time to the next, and those steps are too long "

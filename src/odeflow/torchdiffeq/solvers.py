@@ -216,7 +216,7 @@ def read_recipe(
             "pass an odeflow.Tableau to odeflow.solve instead."
         )
     rest = {name: value for name, value in (options or {}).items() if name != "backend"}
-    recipe = SOLVERS[method](rest, t_dtype)
+    recipe = SOLVERS[method](rest, t_dtype) if rest else _default_recipe(SOLVERS[method], t_dtype)
     if rest:
         warn(f"{method}: Unexpected arguments {sorted(rest)}. This method ignores them; leave them out.")
     found = {name: _attribute(func, f"callback_{name}{suffix}") for name in Callbacks._fields}
@@ -227,6 +227,11 @@ def read_recipe(
     if unsupported:
         warn(f"Solver '{method}' does not support callbacks {unsupported}. Use an adaptive method for them.")
     return replace(recipe, callbacks=Callbacks(*(found[name] for name in supported)))
+
+
+@cache
+def _default_recipe(reader: Callable[[Given, torch.dtype], Recipe], t_dtype: torch.dtype) -> Recipe:
+    return reader({}, t_dtype)
 
 
 def _attribute(func: Any, name: str) -> Any:

@@ -1,10 +1,14 @@
-"""A few evaluations on a grid, as between two observations of an ODE-RNN, under plain autograd.
+"""A few fixed steps of a small state, as between two observations of an ODE-RNN, under plain autograd.
 
 Tracing a field costs about as much as four calls of it, and the stepping loop's bookkeeping costs more.
+So few activations are no burden either, which is why checkpoints can be left out.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -13,14 +17,18 @@ from torch import Tensor
 from odeflow.backends.compiled import compiled_refusal, kernel_refusal
 from odeflow.backends.log import log_choice
 from odeflow.backends.protocol import Backend, Keep, Residuals
+from odeflow.control.steps import fixed_end
 from odeflow.integrate.options import Options
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.layout import Layout
 from odeflow.problem.problem import Problem
+from odeflow.problem.schedule import Schedule
 from odeflow.problem.solution import Outcome, Stats
 from odeflow.torch_private.transforms import to_host
 
 MOST_EVALUATIONS = 4
+MOST_ENTRIES = 8192
+_REASON = "it has too few evaluations to gain from a kernel"
 
 
 @dataclass
@@ -30,57 +38,105 @@ class ShortFirst(Backend):
     rest: Backend
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
-        points = _short_grid(problem, options, keep) if options.grid else None
-        if points is not None:
-            with suppress(_Raised):
+        points = None if options.is_adaptive else _short_steps(problem, options, keep)
+        if points:
+            with suppress(_NotPlain):
                 outcome = _solve(problem, options, points)
-                log_choice(problem, "eager", "it has too few evaluations to gain from a kernel")
+                if keep.states and outcome.ys[0].requires_grad:
+                    outcome.ys[0].register_hook(partial(_note_reversal, outcome.stats))
+                log_choice(problem, "eager", _REASON)
                 return outcome, None
         return self.rest.forward(problem, options, keep)
 
 
-class _Raised(Exception):
-    """The field may count on autograd being on, which the other backends see to."""
+class _NotPlain(Exception):
+    """The solve fails, or the field counts on autograd being on. The other backends see to both."""
 
 
-def _short_grid(problem: Problem, options: Options, keep: Keep) -> np.ndarray | None:
-    """The grid's points, if the solve is a short one."""
-    y0 = problem.y0
+def _short_steps(problem: Problem, options: Options, keep: Keep) -> list[float] | None:
+    """The times from step to step, if the solve is a short one and every output is among them."""
     schedule = problem.schedule
     tableau = options.method.tableau
-    if not (options.grid and tableau and isinstance(y0, Tensor)) or keep.states or options.perturb:
+    if tableau is None or keep.backward or keep.path:
         return None
-    is_short = (len(schedule.times) - 1) * tableau.stages <= MOST_EVALUATIONS
-    if not is_short or not y0.is_cpu or y0.dtype != schedule.time_dtype or schedule.needs_gradient:
+    most = min(MOST_EVALUATIONS // tableau.stages, options.max_steps)
+    if len(schedule.times) - 1 > most or not _is_plain(problem, options):
         return None
-    if schedule.events or compiled_refusal(problem, options, y0) or kernel_refusal(options):
-        return None
-    grid = options.grid(problem)
-    points = to_host(grid).astype(np.float64)
-    is_short = (len(points) - 1) * tableau.stages <= MOST_EVALUATIONS and not grid.requires_grad
-    has_outputs = len(schedule.times) == 2 or points.tolist() == schedule.times[:, 0].tolist()
-    return points if is_short and has_outputs and len(set(points.tolist())) == len(points) else None
+    rounding = 2 * torch.finfo(schedule.t.dtype).eps
+    if options.grid:
+        grid = options.grid(problem)
+        points = [] if grid.requires_grad or len(grid) - 1 > most else grid.tolist()
+    else:
+        points = _even_steps(schedule, options.step_size or math.inf, rounding, most)
+    is_strict = len(set(points)) == len(points) > 1
+    return points if is_strict and _has_outputs(points, schedule, rounding) else None
 
 
-def _solve(problem: Problem, options: Options, points: np.ndarray) -> Outcome:
+def _is_plain(problem: Problem, options: Options) -> bool:
+    y0 = problem.y0
+    schedule = problem.schedule
+    if not (isinstance(y0, Tensor) and y0.is_cpu and y0.numel() <= MOST_ENTRIES):
+        return False
+    if schedule.per_sample or schedule.has_stops or schedule.events or schedule.needs_gradient:
+        return False
+    if y0.dtype != schedule.time_dtype or options.perturb:
+        return False
+    return not (compiled_refusal(problem, options, y0) or kernel_refusal(options))
+
+
+def _even_steps(schedule: Schedule, size: float, rounding: float, most: int) -> list[float]:
+    """As the stepping loop takes them; none if they are more than `most`."""
+    first = schedule.times.item(0)
+    last = schedule.times.item(-1)
+    if abs(last - first) <= size:
+        return [first, last]
+    direction = math.copysign(1, last - first)
+    stop = np.asarray(last * direction)
+    positions = [np.asarray(first * direction)]
+    while positions[-1] < stop:
+        if len(positions) > most:
+            return []
+        positions.append(fixed_end(positions[-1], stop, size, rounding))
+    return [direction * position.item() for position in positions]
+
+
+def _has_outputs(points: list[float], schedule: Schedule, rounding: float) -> bool:
+    if len(schedule.times) == 2:
+        return True
+    outputs = schedule.times[:, 0].tolist()
+    is_close = partial(math.isclose, rel_tol=rounding)
+    return len(outputs) == len(points) and all(map(is_close, outputs, points))
+
+
+def _solve(problem: Problem, options: Options, points: list[float]) -> Outcome:
     tableau = options.method.tableau
     assert tableau is not None
-    sizes = points[1:] - points[:-1]
-    stage_times = points[:-1, None] + sizes[:, None] * tableau.c
-    times = iter(torch.from_numpy(stage_times.ravel()).to(problem.schedule.time_dtype).unbind())
     ys = [problem.y0]
-    for h in sizes.tolist():
-        slopes: list[Tensor] = []
-        for row in tableau.a.tolist():
-            y = _advanced(ys[-1], h, row, slopes)
-            slopes.append(_slope(problem, next(times), y.clone() if y is ys[-1] else y, tableau))
-        ys.append(_advanced(ys[-1], h, tableau.b.tolist(), slopes))
+    for t, end in pairwise(points):
+        first_slope, y = _step(problem, tableau, ys[-1], t, end - t)
+        ys.append(y)
     check = options.observer and options.observer.duties.check_last_step  # type: ignore[attr-defined]
     if check and tableau.stages > 1:
-        check(ys[-2], h * slopes[0].detach(), ys[-1])
-    outputs = torch.stack(ys if len(problem.schedule.times) > 2 else [ys[0], ys[-1]])
-    accepted, rejected = torch.from_numpy(np.array([[len(sizes)], [0]])).unbind()
-    return Outcome([outputs], np.zeros(1, np.int64), points[-1:], Stats(stage_times.size, accepted, rejected))
+        check(to_host(ys[-2]), to_host(first_slope) * (end - t), to_host(y))
+    if options.grid is None and not math.isfinite(y.sum().item()):
+        raise _NotPlain
+    outputs = torch.stack(ys if len(problem.schedule.times) > 2 else [ys[0], y])
+    steps = len(points) - 1
+    stats = Stats(
+        steps * tableau.stages, torch.from_numpy(np.array([steps])), torch.from_numpy(np.array([0]))
+    )
+    return Outcome([outputs], np.zeros(1, np.int64), np.array(points[-1:]), stats, reason=_REASON)
+
+
+def _step(problem: Problem, tableau: Tableau, y: Tensor, t: float, h: float) -> tuple[Tensor, Tensor]:
+    """Its first slope, and its end. The field may write into its input, and reuse its output."""
+    slopes: list[Tensor] = []
+    for node, row in zip(tableau.c.tolist(), tableau.a.tolist(), strict=True):
+        stage = _advanced(y, h, row, slopes)
+        time = torch.scalar_tensor(t + node * h, dtype=y.dtype, device=y.device)
+        slope = _slope(problem, time, y.clone() if stage is y else stage)
+        slopes.append(slope.clone() if len(slopes) + 1 < tableau.stages else slope)
+    return slopes[0], _advanced(y, h, tableau.b.tolist(), slopes)
 
 
 def _advanced(y: Tensor, h: float, weights: list[float], slopes: list[Tensor]) -> Tensor:
@@ -89,15 +145,20 @@ def _advanced(y: Tensor, h: float, weights: list[float], slopes: list[Tensor]) -
     return y
 
 
-def _slope(problem: Problem, t: Tensor, y: Tensor, tableau: Tableau) -> Tensor:
-    """A copy, if the field may be called again and reuse its output."""
+def _slope(problem: Problem, t: Tensor, y: Tensor) -> Tensor:
     try:
         slope = problem.terms.field(t, y, *problem.terms.args)
     except RuntimeError as error:
         if "require grad" not in str(error):
             raise
-        raise _Raised from None
-    if not isinstance(slope, Tensor) or (slope.shape, slope.dtype) != (y.shape, y.dtype):
-        layout = Layout(y)
-        return layout.tree(layout.flat(slope, "The field's output"))
-    return slope.clone() if tableau.stages > 1 else slope
+        raise _NotPlain from None
+    if isinstance(slope, Tensor) and (slope.shape, slope.dtype) == (y.shape, y.dtype):
+        return slope
+    layout = Layout(y)
+    return layout.tree(layout.flat(slope, "The field's output"))
+
+
+def _note_reversal(stats: Stats, _: Tensor) -> None:
+    stats.backward_nfe = 0
+    stats.backward_accepted = stats.accepted
+    stats.backward_rejected = torch.zeros_like(stats.rejected)

@@ -24,6 +24,7 @@ from odeflow.problem.checks import tightest
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule, Stops
 from odeflow.problem.solution import Outcome, Stats
+from odeflow.torch_private.transforms import to_host
 
 _USUAL_BUDGET = 64
 _TAPE_BYTES = 1 << 30
@@ -156,7 +157,7 @@ class Run:
         if self._duties and self._checks_last_step():
             pairs = zip(self.job.arrays["ends"], self.outcome.ys, strict=True)
             members = [torch.cat([ends[1:], ys[-1:]]).reshape(3, -1) for ends, ys in pairs]
-            self._duties.check_last_step(*torch.cat(members, 1))
+            self._duties.check_last_step(*to_host(torch.cat(members, 1)))
 
 
 def _stops(schedule: Schedule) -> Stops | None:
