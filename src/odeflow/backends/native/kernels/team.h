@@ -23,10 +23,10 @@ struct Team {
   const pthread_t caller = pthread_self();
   void* interpreter = host.release_interpreter();
   double checked = 0;
-  unsigned calls = 0;
   int started = 0, finished = 0, stopped = 0;
   void (*call)(const void*, int) = nullptr;
   const void* task = nullptr;
+  alignas(128) unsigned calls = 0;  // written at every attempt, so kept off the lines that other threads read
 
   Team(int threads, Long most) : threads(threads), parts(most < threads ? int(most) : threads) {}
   ~Team() { host.acquire_interpreter(interpreter); }
