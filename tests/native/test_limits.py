@@ -118,3 +118,9 @@ def test_backprop_makes_room_for_the_steps_it_takes(options, most, monkeypatch):
     solution.ys[-1].sum().backward()
     assert budgets[-1] <= most
     assert solution.stats.backward_nfe <= solution.stats.nfe  # No step was computed a third time.
+
+
+def test_auto_builds_no_kernel_that_would_lose(compilations):
+    links = torch.rand(1500, 1500) / 1500
+    solution = odeflow.solve(lambda t, y: links @ y.tanh(), torch.ones(1500, 16), [0, 1])
+    assert solution.backend == "eager" and "too large" in solution.backend_reason and not compilations
