@@ -79,5 +79,5 @@ extern "C" __global__ bool run(const char* name, int warps, const char** argumen
 #if !ADJOINT
   if (!strcmp(name, "forward")) return launch(warps, [] { forward(*(Job*)given[0], *(char**)given[1]); });
 #endif
-  return launch(warps, [] { reverse(*(Job*)given[0], *(Pullback*)given[1], *(char**)given[2]); });
+  return launch(warps, [] { reverse(*(Job*)given[0], *(Pullbacks*)given[1], *(char**)given[2]); });
 }

@@ -9,7 +9,6 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,23 +16,20 @@ from torch import Tensor
 
 from odeflow.backends.compiled import compiled_refusal
 from odeflow.backends.eager.forward import EAGER
-from odeflow.backends.eager.residuals import EagerResiduals, paired
+from odeflow.backends.eager.recorded import RecordedResiduals
 from odeflow.backends.native.runtime.build import compiler_name
-from odeflow.backends.protocol import Backend, Cotangents, Keep, Residuals
+from odeflow.backends.protocol import Backend, Keep, Residuals
 from odeflow.control.norm import ErrorNorm
-from odeflow.field.partials import Partials
-from odeflow.field.system import System
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
-from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options
 from odeflow.methods.base import ErrorEstimate, Point, Step, Trial
 from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta, Weights
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.errors import BackendError
 from odeflow.problem.layout import Layout
-from odeflow.problem.problem import Inputs, Problem
+from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
 from odeflow.problem.tree import leaves_of
 from odeflow.torch_private.fusion import CompilerFailure, compile_apart
@@ -112,30 +108,11 @@ class CompiledRungeKutta(ExplicitRungeKutta):
         return self.field.compiled[key]
 
 
-@dataclass(eq=False)
-class RecordedResiduals(EagerResiduals):
-    """Autograd's graph of every compiled step, from the stand-ins of `partials` to the outcome."""
-
-    partials: Partials
-
-    def reverse(self, cotangents: Cotangents) -> Inputs:
-        with self.options.arithmetic(self.as_solved().layout.device):
-            self.partials.clear()
-            self.partials.pull(paired(self.outcome, cotangents))
-        self.note_work(0)
-        return self.partials.totals
-
-
 def _recorded(problem: Problem, options: Options) -> tuple[Outcome, Residuals]:
-    parameters = [x for x in problem.terms.args if getattr(x, "requires_grad", False)]
     # Constants are copied, since they may be overwritten before the way back.
     args = [x.clone() if isinstance(x, Tensor) and not x.requires_grad else x for x in problem.terms.args]
-    problem = problem.with_terms(args=args)
-    partials = Partials(problem, parameters)
-    stand_ins = dict(zip(parameters, partials.stand_ins.parameters, strict=True))
-    system = System(partials.problem.with_terms(args=[stand_ins.get(x, x) for x in args]))
-    outcome, _ = integrate(stepper_for(system, options, 1, True))
-    return outcome, RecordedResiduals(problem, options, outcome, parameters, System(problem), partials)
+    residuals = RecordedResiduals.solve(problem.with_terms(args=args), options, 1, is_strict=True)
+    return residuals.outcome, residuals
 
 
 def _check_plain(trace: Trace) -> None:

@@ -43,6 +43,29 @@ class Cotangents(NamedTuple):
         return [y.new_zeros(()).expand_as(y) if of_y is None else of_y for y, of_y in pairs]
 
 
+class Estimate(NamedTuple):
+    """A tensor, the gradient by it, and about how far that is from the ODE's own."""
+
+    value: Tensor
+    gradient: Tensor
+    error: Tensor
+
+
+class Reversal(NamedTuple):
+    """The result of a reverse pass.
+
+    Attributes:
+        estimates: None are made on fixed steps.
+        solved: The solve whose steps were reversed.
+        nfe: The evaluations that it took, with those of a new solve.
+    """
+
+    gradients: Inputs
+    estimates: Sequence[Estimate]
+    solved: Outcome
+    nfe: int
+
+
 class BackwardSolve(NamedTuple):
     """How to solve for the state z, the adjoint a and the parameters' gradient g, backward in time.
 
@@ -88,12 +111,19 @@ class Residuals(ABC):
     outcome: Outcome
     parameters: Sequence[Tensor]
 
-    @abstractmethod
-    def reverse(self, cotangents: Cotangents) -> Inputs:
-        """The gradients, by the exact reverse of the steps taken."""
+    strategy = "checkpoint"
+
+    @property
+    def eps(self) -> float:
+        """The relative rounding of the field's arithmetic."""
+        return max(torch.finfo(leaf.dtype).eps for leaf in self.outcome.ys)
 
     @abstractmethod
-    def reverse_with_graph(self, cotangents: Cotangents) -> Inputs:
+    def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:
+        """The exact reverse of the steps taken, or of those of a new solve with the `finer` options."""
+
+    @abstractmethod
+    def reverse_with_graph(self, cotangents: Cotangents, finer: Options | None = None) -> Inputs:
         """The same under plain autograd, for higher derivatives and batched cotangents."""
 
     @abstractmethod
@@ -103,12 +133,8 @@ class Residuals(ABC):
     def attached(self, outcome_ys: Sequence[Tensor]) -> None:  # noqa: B027
         """Is told the outputs, once autograd can differentiate them."""
 
-    def note_work(self, nfe: int, steps: Sequence[Tensor] | None = None) -> None:
-        """Fills in the backward stats. A backward solve gives its own accepted and rejected `steps`."""
-        stats = self.outcome.stats
-        stats.backward_nfe = nfe
-        stats.backward_accepted = steps[0] if steps else stats.accepted
-        stats.backward_rejected = steps[1] if steps else torch.zeros_like(stats.rejected)
+    def count_calls(self, nfe: int) -> None:  # noqa: B027
+        """Is told the evaluations of a backward pass, for a field that counts them and was not called."""
 
 
 class Backend(ABC):

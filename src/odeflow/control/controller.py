@@ -32,6 +32,7 @@ class Controller:
         first_step: The size to try first; None estimates it from the field.
         min_step: A solve that needs shorter steps fails.
         max_step: No step is longer.
+        check_gradient: Whether the reverse pass estimates its error, and takes finer steps if need be.
     """
 
     proportional: float = 0.0
@@ -42,6 +43,7 @@ class Controller:
     first_step: float | None = None
     min_step: float = 0.0
     max_step: float = math.inf
+    check_gradient: bool = True
 
     def __post_init__(self) -> None:
         rules = {

@@ -1,6 +1,6 @@
 """Notices when stability, not accuracy, holds an explicit method's steps down."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -33,28 +33,15 @@ def nudge_sizes(norm: ErrorNorm, y: Tensor) -> Tensor:
     return norm.eps**0.5 * (y.abs() + smallness) * golden.to(y.dtype)
 
 
-def growth_rates(
-    field: Callable[[Tensor], Tensor],
-    norm: ErrorNorm,
-    y: Tensor,
-    slope: Tensor | None = None,
-    entries: Tensor | bool = True,
-) -> Iterator[np.ndarray]:
-    """Per row, ever better estimates of the Jacobian's largest |λ|, by power iteration on differences.
-
-    Each costs an evaluation. The first ones are too high where entries differ much in size.
-
-    Args:
-        entries: A mask of the entries to which the Jacobian is restricted.
-    """
-    slope = field(y) if slope is None else slope
+def growth_rate(field: Callable[[Tensor], Tensor], norm: ErrorNorm, y: Tensor) -> np.ndarray:
+    """Per row, the Jacobian's largest |λ|, by power iteration on differences."""
+    slope = field(y)
     sizes = nudge_sizes(norm, y)
-    direction = torch.ones_like(y) * entries
-    previous = None
+    direction = torch.ones_like(y)
+    growths = []
     for _ in range(ITERATIONS):
-        image = ((field(y + sizes * direction) - slope) / sizes).nan_to_num(0, 0, 0) * entries
-        growth = image.abs().amax(1)
-        direction = (image / growth[:, None]).nan_to_num(0, 0, 0)
-        # Two rounds together, since a complex pair makes single ones alternate.
-        yield to_host(growth if previous is None else growth.sqrt() * previous.sqrt()).astype(float)
-        previous = growth
+        image = ((field(y + sizes * direction) - slope) / sizes).nan_to_num(0, 0, 0)
+        growths.append(image.abs().amax(1))
+        direction = (image / growths[-1][:, None]).nan_to_num(0, 0, 0)
+    # Two rounds together, since a complex pair makes single ones alternate.
+    return to_host(growths[-1].sqrt() * growths[-2].sqrt()).astype(float)

@@ -195,14 +195,21 @@ class Binding:
         return result
 
     @contextmanager
-    def watching(self, y0: Tree) -> Iterator[None]:
-        """Notes what the calls inside reach."""
-        self._carryover = Carryover(any(leaf.requires_grad for leaf in leaves_of(y0)))
-        self._visitor = self._watcher = Watcher()
+    def visiting(self, visitor: Visitor) -> Iterator[None]:
+        """Passes what the calls inside read through `visitor`."""
+        self._visitor = visitor
         try:
             yield
         finally:
             self._visitor = None
+
+    @contextmanager
+    def watching(self, y0: Tree) -> Iterator[None]:
+        """Notes what the calls inside reach."""
+        self._carryover = Carryover(any(leaf.requires_grad for leaf in leaves_of(y0)))
+        self._watcher = Watcher()
+        with self.visiting(self._watcher):
+            yield
 
     def parameters(self) -> list[Tensor]:
         """The outside tensors that require a gradient, of all the calls watched so far."""

@@ -1,6 +1,7 @@
 """Partial derivatives by everything that a solve reads, summed over many small backward passes."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from typing import Any, TypeAlias
 
 import torch
@@ -34,6 +35,12 @@ class Partials:
         self._flat = self.stand_ins.flat()
         self.clear()
 
+    def twin(self) -> "Partials":
+        """The same stand-ins, with totals of their own."""
+        twin = copy(self)
+        twin.clear()
+        return twin
+
     def clear(self) -> None:
         """Sets the totals to zero."""
         self._totals: list[Tensor | None] = [None] * len(self._flat)
@@ -56,13 +63,13 @@ class Partials:
         if self.connected:
             pairs = list(pairs)
             self._check_swapped([output for output, _ in pairs if output is not None])
-        gradients = _vjp(pairs, [*local, *self.stand_ins.parameters, *originals], self.connected)
+        gradients = vjp(pairs, [*local, *self.stand_ins.parameters, *originals], self.connected)
         end = len(local) + len(self._parameters)
         of_parameters = gradients[len(local) : end]
         for index, gradient in enumerate(gradients[end:]):
             if gradient is not None:
                 self._check_independent(originals[index], gradient)
-                of_parameters[index] = _sum(of_parameters[index], gradient)
+                of_parameters[index] = summed(of_parameters[index], gradient)
         return gradients[: len(local)], of_parameters
 
     def pull(self, pairs: Pairs, local: Sequence[Tensor | None] = ()) -> list[Tensor | None]:
@@ -70,7 +77,7 @@ class Partials:
         own = self.stand_ins._replace(parameters=()).flat()
         gradients, of_parameters = self.vjp(pairs, [*local, *own])
         parts = [*gradients[len(local) :], *of_parameters]
-        self._totals = [_sum(total, part) for total, part in zip(self._totals, parts, strict=True)]
+        self._totals = [summed(total, part) for total, part in zip(self._totals, parts, strict=True)]
         return gradients[: len(local)]
 
     def _check_swapped(self, outputs: Sequence[Tensor]) -> None:
@@ -96,11 +103,12 @@ class Partials:
             )
 
 
-def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+def summed(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Of two gradients, where None is zero."""
     return second if first is None else first if second is None else first + second
 
 
-def _vjp(pairs: Pairs, inputs: Sequence[Tensor | None], create_graph: bool) -> list[Tensor | None]:
+def vjp(pairs: Pairs, inputs: Sequence[Tensor | None], create_graph: bool) -> list[Tensor | None]:
     """`torch.autograd.grad`, with None wherever there is nothing to differentiate."""
     live = [(y, of_y) for y, of_y in pairs if y is not None and of_y is not None and y.requires_grad]
     wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]

@@ -12,6 +12,7 @@ from torch import Tensor
 from odeflow.backends.protocol import Backend, BackwardSolve, Cotangents, Drift, Irreversible, Keep, Residuals
 from odeflow.gradients.base import Gradient, attach
 from odeflow.gradients.checkpoint import Checkpoint, check_budget
+from odeflow.gradients.refinement import refined_reverse
 from odeflow.integrate.options import Options
 from odeflow.methods.base import Method
 from odeflow.methods.registry import resolve_method
@@ -150,7 +151,7 @@ class _Reverse:
     def __call__(self, cotangents: Cotangents) -> Inputs:
         # After a failure there is no end to start from.
         if self.has_drifted or self.residuals.outcome.status.any():
-            return self.residuals.reverse(cotangents)
+            return refined_reverse(self.residuals, cotangents).gradients
         try:
             return self._solve_backward(cotangents)
         except Drift as drift:
@@ -164,7 +165,7 @@ class _Reverse:
             )
         except Irreversible:
             pass
-        return self.residuals.reverse(cotangents)
+        return refined_reverse(self.residuals, cotangents).gradients
 
     def _solve_backward(self, cotangents: Cotangents) -> Inputs:
         residuals = self.residuals

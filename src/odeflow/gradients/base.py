@@ -10,11 +10,12 @@ from torch import Tensor
 from odeflow.backends.protocol import Backend, Cotangents, Residuals
 from odeflow.field.ambient import outside_compile
 from odeflow.field.binding import changed_in_place
+from odeflow.gradients.refinement import irregular, refined_reverse
 from odeflow.integrate.options import Options
 from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Inputs, Problem
 from odeflow.problem.solution import Outcome
-from odeflow.torch_private.transforms import graph_is_retained, is_batched, version
+from odeflow.torch_private.transforms import graph_is_retained, is_batched, untransformed, version
 
 
 class Gradient(ABC):
@@ -28,13 +29,13 @@ class Gradient(ABC):
 def attach(
     outcome: Outcome, residuals: Residuals | None, reverse: Callable[[Cotangents], Inputs] | None = None
 ) -> Outcome:
-    """The outcome, with `reverse` or else the residuals' own as the backward pass of its tensors."""
+    """The outcome, with `reverse` or else that of its steps as the backward pass of its tensors."""
     if residuals is None:
         return outcome
     inputs = residuals.problem.inputs(residuals.parameters)
     if not (residuals.parameters or inputs.need_gradients()):
         return outcome
-    *ys, event_t = _Solve.apply(residuals, reverse or residuals.reverse, *inputs.flat())
+    *ys, event_t = _Solve.apply(residuals, reverse, *inputs.flat())
     residuals.attached(ys)
     return outcome._replace(ys=ys, event_t=event_t)
 
@@ -52,6 +53,8 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     @outside_compile
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(part is None for part in given):
+            return (None,) * len(ctx.needs_input_grad)
         if ctx.held is None:
             raise GradientError(
                 "This solve was already differentiated. Pass retain_graph=True the first time."
@@ -62,6 +65,30 @@ class _Solve(torch.autograd.Function):
         for tensor, then in versions:
             if version(tensor) != then:
                 raise changed_in_place(tensor)
+        cotangents = Cotangents(given[:-1], given[-1])
         if torch.is_grad_enabled() or any(is_batched(part) for part in given if part is not None):
-            reverse = residuals.reverse_with_graph
-        return None, None, *reverse(Cotangents(given[:-1], given[-1])).flat()
+            gradients = residuals.reverse_with_graph(cotangents, _finer_for(residuals, cotangents))
+        else:
+            gradients = reverse(cotangents) if reverse else refined_reverse(residuals, cotangents).gradients
+        return None, None, *gradients.flat()
+
+
+def _finer_for(residuals: Residuals, cotangents: Cotangents) -> Options | None:
+    """The options that a plain reverse pass comes to."""
+    if not residuals.options.checks_gradient:
+        return None
+    with torch.no_grad(), untransformed():
+        return refined_reverse(residuals, _plain(cotangents, residuals.outcome)).finer
+
+
+def _plain(cotangents: Cotangents, outcome: Outcome) -> Cotangents:
+    """One without a pattern stands for a batch of them, and for zeros that are only there to be differentiated."""
+    given = [*cotangents.ys, cotangents.event_t]
+    present = [part for part in given if part is not None]
+    if not any(map(is_batched, present)) and any(part.any() for part in present):
+        return cotangents
+    *ys, event_t = [
+        None if part is None else irregular(y)
+        for part, y in zip(given, [*outcome.ys, outcome.event_t], strict=True)
+    ]
+    return Cotangents(ys, event_t)

@@ -12,7 +12,7 @@ from odeflow.integrate.stepper import Stepper
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.methods.base import Point, Trial
 from odeflow.problem.errors import Status
-from odeflow.torch_private.transforms import is_transformed, to_host
+from odeflow.torch_private.transforms import to_host
 
 
 class ControlledStepper(Stepper):
@@ -35,9 +35,9 @@ class ControlledStepper(Stepper):
             failures = state.clocks.status
             at_start = self.system.binding.snapshot()
             start = self.start(state.clocks, state.carry)
-            state, longest = self._look_ahead(state, start)
+            state = state._replace(clocks=self._with_size(state.clocks, start))
             while state.clocks.status is failures:
-                interval = self._interval(state.clocks, longest)
+                interval = self._interval(state.clocks)
                 field_states = at_start, self.system.binding.snapshot()
                 attempt = self.announce(interval, start.y)
                 trial, path = self.attempt(interval, start, state.carry.variation)
@@ -53,37 +53,24 @@ class ControlledStepper(Stepper):
             # A clock failed. Start over without its state, so that no NaN of its enters the graph.
         return Move(State(state.clocks, state.carry), [])
 
-    def _look_ahead(self, state: State, start: Point) -> tuple[State, np.ndarray | float]:
-        """The state with a step size and the entries still at rest; and the longest step that those allow."""
-        clocks, carry, resting, sides = state
-        if not self.options.is_adaptive:
-            return state, np.inf
-        if not clocks.attempts and self.options.controller.first_step is None:
-            clocks = self.guards.with_first_step(clocks, start)
-        if (resting is None and not clocks.fresh.any()) or not self._needs_gradient(start):
-            return State(clocks, carry, None, sides), np.inf
-        resting, longest = self.guards.watch_resting(clocks, start, resting)
-        return State(clocks, carry, resting, sides), longest
-
-    def _needs_gradient(self, start: Point) -> bool:
-        # The probes of sensitivity would take a random field's noise for a huge rate.
-        if not self.sensitive or self.system.binding.draws:
-            return False
-        parameters = [start.slope, *self.system.binding.parameters()]
-        return is_transformed() or self.problem.inputs(parameters).need_gradients()
+    def _with_size(self, clocks: Clocks, start: Point) -> Clocks:
+        is_unknown = not clocks.attempts and self.options.controller.first_step is None
+        return (
+            self.guards.with_first_step(clocks, start) if self.options.is_adaptive and is_unknown else clocks
+        )
 
     def _smallest(self, clocks: Clocks) -> np.ndarray:
         span = self.timeline.span(clocks.position)
         return steps.smallest_size(self.options.controller, clocks.position, span)
 
-    def _interval(self, clocks: Clocks, longest: np.ndarray | float) -> Interval:
+    def _interval(self, clocks: Clocks) -> Interval:
         options = self.options
         stop = self.timeline.stops[clocks.segment, self.timeline.clocks]
         if options.step_size is not None:
             rounding = 2 * torch.finfo(self.timeline.schedule.t.dtype).eps
             end = steps.fixed_end(clocks.position, stop, options.step_size, rounding)
         else:
-            size = np.minimum(np.minimum(clocks.size, options.controller.max_step), longest)
+            size = np.minimum(clocks.size, options.controller.max_step)
             least = np.maximum(self._smallest(clocks), options.forced_step)
             end = steps.adaptive_end(clocks.position, stop, size, least)
         return Interval(clocks.position, end, end == stop, clocks.segment).only(clocks.running)

@@ -6,16 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.control import chatter, rest, stiffness
+from odeflow.control import chatter, stiffness
 from odeflow.control.first_step import first_step
 from odeflow.control.norm import ErrorNorm
 from odeflow.integrate.options import Options
 from odeflow.integrate.state import Clocks
 from odeflow.integrate.timeline import Timeline
-from odeflow.linalg.linearization import Blocks
 from odeflow.methods.base import Point
 from odeflow.problem.errors import InputError, Status, warn
-from odeflow.torch_private.transforms import to_host
 
 
 def warn_of_stiffness() -> None:
@@ -96,7 +94,7 @@ class Guards:
         method = self.options.method
         if method.is_stiff or not suspect.any():
             return clocks
-        *_, radii = stiffness.growth_rates(self._field_at(clocks), self.norm, point.y)
+        radii = stiffness.growth_rate(self._field_at(clocks), self.norm, point.y)
         at_the_limit = size * self.system.per_clock(radii) > stiffness.NEAR_THE_LIMIT * method.stability_limit
         stiff = (
             suspect & at_the_limit & (self.timeline.end - clocks.position > size * self.options.stiff_steps)
@@ -107,35 +105,3 @@ class Guards:
             return clocks.fail(stiff, Status.STIFF)._replace(culprit=int(radii.argmax()))
         warn_of_stiffness()
         return clocks
-
-    @torch.no_grad()
-    def watch_resting(
-        self, clocks: Clocks, point: Point, resting: Tensor | None
-    ) -> tuple[Tensor | None, np.ndarray | float]:
-        """The entries that are still at rest, and the longest step that their sensitivity allows."""
-        span = self.timeline.span(clocks.position)
-        resting = self._still_resting(clocks, point, resting, span)
-        some, awake = self.system.per_clock(to_host(torch.stack([resting.any(1), ~resting.all(1)])))
-        if not some.any():
-            return None, np.inf
-        reach = rest.reach(self.norm.tightest_rtol, self.options.method.order)
-        elapsed = clocks.position - self.timeline.starts[clocks.segment, self.timeline.clocks]
-        for rate in stiffness.growth_rates(self._field_at(clocks), self.norm, point.y, point.slope, resting):
-            longest = reach / np.maximum(self.system.per_clock(rate), 1e-300)
-            if self.options.method.is_stiff:  # It damps fast modes once they are resolved, so steps may grow.
-                longest = np.maximum(longest, reach / 4 * elapsed)
-            if (longest >= clocks.size).all():
-                break  # No need for a better estimate of a bound that does not bind.
-        return resting, np.where(awake, longest, np.minimum(longest, span / rest.FEWEST_STEPS))
-
-    def _still_resting(self, clocks: Clocks, point: Point, before: Tensor | None, span: np.ndarray) -> Tensor:
-        assert point.slope is not None
-        column = self.system.column
-        resting = column(clocks.fresh) if before is None else before | column(clocks.fresh)
-        unseen = self.norm.scale(point.y, point.y) / rest.visibility(self.norm.tightest_rtol)
-        resting = resting & column(clocks.running) & (point.slope.abs() * column(span) <= unseen)
-        if self.system.problem.terms.mass is None:
-            return resting
-        # An algebraic equation always reads zero, and its variable only follows the others.
-        moving = (resting & ~Blocks(self.system).algebraic()).reshape(self.system.clocks, -1)
-        return resting & moving.any(1, keepdim=True)

@@ -12,7 +12,7 @@ from odeflow.integrate.dense import DensePath
 from odeflow.integrate.grid import GridStepper
 from odeflow.integrate.options import Options
 from odeflow.integrate.outputs import assemble
-from odeflow.integrate.state import Record, State
+from odeflow.integrate.state import Move, State
 from odeflow.integrate.stepper import Stepper
 from odeflow.problem.solution import Outcome, Stats
 
@@ -23,8 +23,8 @@ def stepper_for(system: System, options: Options, derivatives: int = 0, sensitiv
     return kind(system, options, derivatives, sensitive)
 
 
-def integrate(stepper: Stepper, keep: Callable[[Record], None] | None = None) -> tuple[Outcome, State]:
-    """Runs a solve to its end, and hands each step's record to `keep`."""
+def integrate(stepper: Stepper, keep: Callable[[Move], None] | None = None) -> tuple[Outcome, State]:
+    """Runs a solve to its end, and hands each step to `keep`."""
     saved = []
     path = DensePath(stepper.timeline) if stepper.timeline.schedule.dense else None
     with stepper.options.arithmetic(stepper.system.layout.device):
@@ -34,7 +34,7 @@ def integrate(stepper: Stepper, keep: Callable[[Record], None] | None = None) ->
             state = move.state
             saved += move.saved
             if keep and move.record:
-                keep(move.record)
+                keep(move)
             if path:
                 path.add(move)
             del move  # Its stages would otherwise live through the next step.

@@ -87,6 +87,10 @@ class Options(NamedTuple):
         return self.step_size is None and self.grid is None
 
     @property
+    def checks_gradient(self) -> bool:
+        return self.is_adaptive and self.controller.check_gradient
+
+    @property
     def stiff_steps(self) -> float:
         """A stiff clock that would need more steps than this fails, or with `patience` warns."""
         return _LENIENT_STEPS if self.patience else stiffness.PATIENCE * self.max_steps

@@ -4,6 +4,7 @@ Decisions are made on the host, in float64, from one read of the error per attem
 constants, so a step is an ordinary differentiable function of its `Carry`.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -88,11 +89,10 @@ class Carry(NamedTuple):
 
 
 class State(NamedTuple):
-    """A solve between two steps. `resting` marks the entries at rest, and `sides` is the events' own."""
+    """A solve between two steps. `sides` is the events' own."""
 
     clocks: Clocks
     carry: Carry
-    resting: Tensor | None = None
     sides: Sides | None = None
 
 
@@ -117,6 +117,7 @@ class Move(NamedTuple):
 
     Attributes:
         covered: Per clock, the position below which `path` holds.
+        deviation: As in `Trial`.
     """
 
     state: State
@@ -124,3 +125,4 @@ class Move(NamedTuple):
     record: Record | None = None
     path: LocalInterpolation | None = None
     covered: np.ndarray | None = None
+    deviation: Callable[[], Tensor] | None = None

@@ -135,12 +135,12 @@ class Stepper(ABC):
         """The record with its step's events; or rejected after all, where they call for a shorter one."""
         if self.events is None or not record.accepted.any():
             return record
-        clocks, carry, resting, sides = record.state
+        clocks, carry, sides = record.state
         _ = path.polynomial  # Built here, with its graph, before the search turns autograd off.
         conditions = Conditions(self.timeline, record.interval.only(record.accepted), path)
         sides = self.events.restart(sides, clocks.fresh, conditions)
         sides, hits, shorter = self.events.locate(sides, conditions, record.accepted, may_shorten)
-        state = State(clocks.retry(shorter), carry, resting, sides)
+        state = State(clocks.retry(shorter), carry, sides)
         return record._replace(state=state, accepted=record.accepted & (shorter == 0), hits=hits)
 
     def commit(self, record: Record, start: Point, trial: Trial, path: LocalInterpolation) -> Move:
@@ -172,7 +172,8 @@ class Stepper(ABC):
         )
         if record.hits:
             clocks = self._after_events(clocks, record.hits, carry.point, saved)
-        return Move(record.state._replace(clocks=clocks, carry=carry), saved, record, path, covered)
+        state = record.state._replace(clocks=clocks, carry=carry)
+        return Move(state, saved, record, path, covered, trial.deviation)
 
     def _end(
         self, record: Record, start: Point, trial: Trial, path: LocalInterpolation

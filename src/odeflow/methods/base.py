@@ -71,11 +71,17 @@ class ErrorEstimate(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """The result of an attempt. The interpolant and the error are computed only if they are asked for."""
+    """The result of an attempt. Its functions are called only if their values are needed.
+
+    Attributes:
+        deviation: The end less that of a less accurate method. Its derivative estimates the error of the
+            step's derivative, as its value does that of the step.
+    """
 
     end: Point
     interpolant: Callable[[], Interpolant]
     error: Callable[[], ErrorEstimate] | None = None
+    deviation: Callable[[], Tensor] | None = None
 
 
 class Method(ABC):

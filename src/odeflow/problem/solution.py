@@ -21,9 +21,11 @@ class Stats:
         nfe: Evaluations of the field on the batch. In a kernel with a clock per row, those of the busiest.
         accepted: Steps taken, per clock.
         rejected: Steps tried and thrown away, per clock.
-        backward_nfe: Evaluations in the latest backward pass. None before one, and under plain autograd.
+        backward_nfe: Evaluations in the latest backward pass. It and the rest are None before one.
         backward_accepted: Steps that it reversed or took, per clock.
         backward_rejected: Steps that it threw away, per clock.
+        refined: Steps that it added to the solve's own, per clock, because the gradient needed finer ones.
+        gradient: How it ran: "checkpoint", "backprop" or "adjoint".
     """
 
     nfe: int
@@ -32,11 +34,29 @@ class Stats:
     backward_nfe: int | None = None
     backward_accepted: Tensor | None = None
     backward_rejected: Tensor | None = None
+    refined: Tensor | None = None
+    gradient: str | None = None
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.__dataclass_fields__:
             raise KeyError(name)
         return getattr(self, name)
+
+    def note_reversal(self, gradient: str, nfe: int, steps: Tensor) -> None:
+        """Takes in a reverse pass over so many steps."""
+        self.gradient = gradient
+        self.backward_nfe = nfe
+        self.backward_accepted = steps
+        self.backward_rejected = steps * 0
+        self.refined = (steps - self.accepted).clamp_min(0)
+
+    def note_adjoint(self, nfe: int, accepted: Tensor, rejected: Tensor) -> None:
+        """Takes in a backward solve."""
+        self.gradient = "adjoint"
+        self.backward_nfe = nfe
+        self.backward_accepted = accepted
+        self.backward_rejected = rejected
+        self.refined = accepted * 0
 
 
 class Outcome(NamedTuple):

@@ -1,20 +1,34 @@
 """What autograd and `torch.func` are doing around a solve."""
 
 import zlib
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@contextmanager
+def untransformed() -> Iterator[None]:
+    """Sets every transform aside. The code inside must use only tensors that are `unwrapped`."""
+    level = forward_ad._current_level
+    forward_ad._current_level = -1
+    try:
+        with temporarily_clear_interpreter_stack():
+            yield
+    finally:
+        forward_ad._current_level = level
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -98,7 +98,9 @@ class Sweep:
                 of_times[stop] += self._at_output(np.where(is_output, change, -1), of_outputs)
             if is_stop.any():
                 of_times[stop] += self._at_stop(is_stop, change - count, of_deltas)
-        self.residuals.note_work(system.nfe, list(self.steps.expand(2, len(self.residuals.outcome.status))))
+        outcome = self.residuals.outcome
+        outcome.stats.note_adjoint(system.nfe, *self.steps.expand(2, len(outcome.status)))
+        self.residuals.count_calls(system.nfe)
         return self._named(stops.by_group(of_times), of_deltas)
 
     def _named(self, of_times: Sequence[Tensor], of_deltas: Tensor) -> Inputs:

@@ -2,16 +2,16 @@
 
 import torch
 
-from odeflow.backends.eager.reverse import TapedResiduals
+from odeflow.backends.eager.recorded import RecordedResiduals
+from odeflow.backends.eager.reverse import TapedResiduals, solve_taped
 from odeflow.backends.protocol import Backend, Keep, Residuals
 from odeflow.field.system import System
 from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options
-from odeflow.integrate.state import Record
-from odeflow.integrate.tape import Tape
 from odeflow.linalg.newton import EXACT_ORDERS
 from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
+from odeflow.torch_private.transforms import is_transformed
 
 
 class EagerBackend(Backend):
@@ -20,18 +20,19 @@ class EagerBackend(Backend):
     name = "eager"
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
+        if keep.everything and options.checks_gradient and not (problem.schedule.dense or is_transformed()):
+            recorded = RecordedResiduals.solve(problem, options, EXACT_ORDERS, is_strict=False)
+            return recorded.outcome, recorded
         system = System(problem.with_schedule(dense=True) if keep.path else problem)
         if keep.everything:
             return integrate(stepper_for(system, options, EXACT_ORDERS, True))[0], None
         with torch.no_grad():
             if not keep.states:
                 return integrate(stepper_for(system, options))[0], None
-            tape: Tape[Record] = Tape(keep.states)
             with system.binding.watching(problem.y0):
-                outcome, end = integrate(stepper_for(system, options, 0, True), tape.append)
+                taped = solve_taped(system, options, keep.states)
         parameters = system.binding.parameters()
-        options = options._replace(observer=None)
-        return outcome, TapedResiduals(problem, options, outcome, parameters, system, tape, end)
+        return taped.outcome, TapedResiduals(problem, taped.options, taped.outcome, parameters, system, taped)
 
 
 EAGER = EagerBackend()

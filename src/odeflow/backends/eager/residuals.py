@@ -14,6 +14,7 @@ from odeflow.field.binding import changed_in_place
 from odeflow.field.partials import Pairs, Partials
 from odeflow.field.system import System
 from odeflow.integrate.loop import integrate, stepper_for
+from odeflow.integrate.options import Options
 from odeflow.linalg.newton import EXACT_ORDERS
 from odeflow.problem.problem import Inputs
 from odeflow.problem.solution import Outcome
@@ -44,11 +45,11 @@ class Replayable(Residuals):
         with torch.set_grad_enabled(connected), self.options.arithmetic(solved.layout.device), replay:
             yield System(partials.problem, solved.binding), partials
 
-    def reverse_with_graph(self, cotangents: Cotangents) -> Inputs:
+    def reverse_with_graph(self, cotangents: Cotangents, finer: Options | None = None) -> Inputs:
         """Solves again under plain autograd, and differentiates that. Its memory grows with the steps."""
         with self.replaying(connected=True) as (system, partials):
             system.binding.state.restore(system.binding.state.initial)
-            repeated, _ = integrate(stepper_for(system, self.options, EXACT_ORDERS, True))
+            repeated, _ = integrate(stepper_for(system, finer or self.options, EXACT_ORDERS, True))
             partials.pull(paired(repeated, cotangents))
         return partials.totals
 
@@ -70,6 +71,11 @@ class EagerResiduals(Replayable):
         inputs = self.problem.inputs(self.parameters)
         read = inputs.flat() if inputs.need_gradients() else []
         self._checksums = {tensor: checksum(tensor) for tensor in read if tensor is not None}
+
+    @property
+    def eps(self) -> float:
+        autocast = self.system.binding.autocast
+        return max(super().eps, torch.finfo(autocast).eps if autocast else 0.0)
 
     def as_solved(self) -> System:
         for tensor, then in self._checksums.items():

@@ -1,70 +1,112 @@
 """The exact reverse of the steps taken: each is repeated under autograd, from the last to the first."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.backends.eager.estimate import by_slot, estimates, seed
 from odeflow.backends.eager.residuals import EagerResiduals
-from odeflow.backends.protocol import Cotangents
+from odeflow.backends.protocol import Cotangents, Reversal
 from odeflow.field.binding import field_changed
 from odeflow.field.partials import Partials
 from odeflow.field.quarantine import check_unspoiled
 from odeflow.field.system import System
-from odeflow.integrate.loop import stepper_for
+from odeflow.integrate.loop import integrate, stepper_for
+from odeflow.integrate.options import Options
 from odeflow.integrate.state import Carry, Move, Record, State
 from odeflow.integrate.stepper import Stepper
 from odeflow.integrate.tape import Tape
 from odeflow.methods.base import Point
 from odeflow.problem.devices import moved
-from odeflow.problem.problem import Inputs
+from odeflow.problem.solution import Outcome
+
+
+class Taped(NamedTuple):
+    """A solve, with the records of some of its steps and the state after the last."""
+
+    options: Options
+    outcome: Outcome
+    tape: Tape[Any]
+    end: State
 
 
 @dataclass(eq=False)
 class TapedResiduals(EagerResiduals):
-    """The records of some steps, and the state after the last."""
+    taped: Taped
 
-    tape: Tape[Record]
-    end: State
-
-    def reverse(self, cotangents: Cotangents) -> Inputs:
+    def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:
         with self.replaying() as (system, partials):
-            self._pull(system, partials, cotangents)
-        self.note_work(system.nfe)
-        if system.binding.quarantine and system.binding.quarantine.incurable:
-            check_unspoiled(partials.totals.flat())
-        return partials.totals
+            taped = self.taped if finer is None else solved_again(system, finer, self.taped.tape.budget)
+            return reverse_tape(system, partials, taped, cotangents)
 
-    def _pull(self, system: System, partials: Partials, cotangents: Cotangents) -> None:
-        stepper = stepper_for(system, self.options, 1)
-        of_ys = cotangents.filled(self.outcome.ys)
-        of_slots = system.layout.pack(of_ys, (len(of_ys[0]),)).reshape(len(of_ys[0]) * system.clocks, -1)
-        of_carry: Sequence[Tensor | None] = [None, None, self._of_event_t(system, cotangents.event_t)]
-        with torch.enable_grad():
-            first = stepper.begin().carry
-        end = self.end.carry.point.y
-        successor = _Successor(stepper_for(system, self.options, 0, True))
-        for record in self.tape.backward(successor):
-            successor.latest = None
-            carry = _as_leaves(record.state.carry, first.variation)
+
+def solve_taped(system: System, options: Options, budget: int) -> Taped:
+    """Solves without autograd, and keeps the records of at most so many steps."""
+    tape: Tape[Record | None] = Tape(budget)
+    outcome, end = integrate(stepper_for(system, options, 0, True), lambda move: tape.append(move.record))
+    return Taped(options._replace(observer=None), outcome, tape, end)
+
+
+def solved_again(system: System, options: Options, budget: int) -> Taped:
+    """The same for a system that is being replayed."""
+    system.binding.state.restore(system.binding.state.initial)
+    return solve_taped(system, options, budget)
+
+
+def reverse_tape(system: System, partials: Partials, taped: Taped, cotangents: Cotangents) -> Reversal:
+    """The gradients, and under error control the estimates of their errors."""
+    stepper = stepper_for(system, taped.options, 1)
+    of_slots = by_slot(system, cotangents, taped.outcome.ys)
+    of_carry: Sequence[Tensor | None] = [None, None, _of_event_t(system, taped.end, cotangents.event_t)]
+    errors = partials.twin()
+    errors_of_carry: Sequence[Tensor | None] = []
+    with torch.enable_grad():
+        first = stepper.begin().carry
+    for carry, move in _repeated(stepper, taped, first.variation):
+        ends = move.state.carry.tensors()
+        outputs = [(part.values, of_slots[system.tensor(part.slots)]) for part in move.saved]
+        of_end = of_carry[0]
+        of_carry = partials.pull([*outputs, *zip(ends, of_carry, strict=False)], carry.tensors())
+        if taped.options.checks_gradient and move.deviation:
             with torch.enable_grad():
-                move = stepper.repeat(record, carry)
-            _check_same(move.state.carry.point.y.detach(), end, record, stepper.norm.eps)
-            end = record.state.carry.point.y
-            pairs: list[Any] = [(part.values, of_slots[system.tensor(part.slots)]) for part in move.saved]
-            pairs += zip(move.state.carry.tensors(), of_carry, strict=False)
-            of_carry = partials.pull(pairs, carry.tensors())
-            del move, pairs
-        partials.pull(zip(first.tensors(), of_carry, strict=False))
+                source = move.deviation(), seed(system, move, of_carry[0], of_end, of_slots)
+            errors_of_carry = errors.pull(
+                [source, *zip(ends, errors_of_carry, strict=False)], carry.tensors()
+            )
+            del source
+        del move, ends, outputs
+    partials.pull(zip(first.tensors(), of_carry, strict=False))
+    errors.pull(zip(first.tensors(), errors_of_carry, strict=False))
+    if system.binding.quarantine and system.binding.quarantine.incurable:
+        check_unspoiled(partials.totals.flat())
+    found = estimates(partials.stand_ins, partials.totals, errors.totals)
+    return Reversal(partials.totals, found, taped.outcome, system.nfe)
 
-    def _of_event_t(self, system: System, cotangent: Tensor | None) -> Tensor | None:
-        if cotangent is None:
-            return None
-        cotangent = moved(cotangent, system.layout.device, system.layout.dtype)
-        return cotangent.where(system.tensor(self.end.clocks.halted), 0)
+
+def _repeated(stepper: Stepper, taped: Taped, variation: Tensor | None) -> Iterator[tuple[Carry, Move]]:
+    """Each step under autograd, last to first, with the leaves that it starts from."""
+    end = taped.end.carry.point.y
+    successor = _Successor(stepper_for(stepper.system, taped.options, 0, True))
+    for record in taped.tape.backward(successor):
+        successor.latest = None
+        carry = _as_leaves(record.state.carry, variation)
+        with torch.enable_grad():
+            move = stepper.repeat(record, carry)
+        _check_same(move.state.carry.point.y.detach(), end, record, stepper.norm.eps)
+        end = record.state.carry.point.y
+        yield carry, move
+        del move  # Its graph would otherwise live through the next step.
+
+
+def _of_event_t(system: System, end: State, cotangent: Tensor | None) -> Tensor | None:
+    if cotangent is None:
+        return None
+    cotangent = moved(cotangent, system.layout.device, system.layout.dtype)
+    return cotangent.where(system.tensor(end.clocks.halted), 0)
 
 
 @dataclass
@@ -76,8 +118,8 @@ class _Successor:
 
     def __call__(self, record: Record) -> Record:
         if self.latest is None or self.latest.record is not record:
-            self.latest = self.stepper.repeat(record, record.state.carry)._replace(path=None)
-        self.latest = self.stepper.advance(self.latest.state)._replace(saved=[], path=None)
+            self.latest = self.stepper.repeat(record, record.state.carry)._replace(path=None, deviation=None)
+        self.latest = self.stepper.advance(self.latest.state)._replace(saved=[], path=None, deviation=None)
         if self.latest.record is None:
             raise field_changed()
         return self.latest.record

@@ -159,6 +159,4 @@ def _slope(problem: Problem, t: Tensor, y: Tensor) -> Tensor:
 
 
 def _note_reversal(stats: Stats, _: Tensor) -> None:
-    stats.backward_nfe = 0
-    stats.backward_accepted = stats.accepted
-    stats.backward_rejected = torch.zeros_like(stats.rejected)
+    stats.note_reversal("backprop", 0, stats.accepted)

@@ -62,7 +62,9 @@ def solve_backward(
     guard.check(rebuilt, guard.stored, torch.from_numpy(times != times[-1]).to(rebuilt.device)[..., None])
     report = report if residuals.problem.schedule.per_sample else report.as_one_clock()
     steps = [torch.from_numpy(report.accepted), torch.from_numpy(report.rejected)]
-    residuals.note_work(int(report.evaluations.max()), steps)
+    nfe = int(report.evaluations.max())
+    residuals.outcome.stats.note_adjoint(nfe, *steps)
+    residuals.count_calls(nfe)
     if run.field.one_clock and report.is_stiff[0]:
         warn_of_stiffness()
     return job

@@ -12,12 +12,13 @@ from odeflow.backends.native import adjoint
 from odeflow.backends.native.notes import with_gradients
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.job import dense, packed
-from odeflow.backends.protocol import BackwardSolve, Cotangents, Keep
+from odeflow.backends.protocol import BackwardSolve, Cotangents, Estimate, Keep, Reversal
 from odeflow.field.binding import changed_in_place
 from odeflow.field.system import System
 from odeflow.field.tracing.calls import Point
-from odeflow.field.tracing.pure import PureField
+from odeflow.field.tracing.pure import PureField, unknown_branch
 from odeflow.field.tracing.trace import Trace
+from odeflow.integrate.options import Options
 from odeflow.problem.problem import Inputs
 from odeflow.problem.schedule import time_gradient
 from odeflow.problem.tree import leaves_of
@@ -51,7 +52,9 @@ class KernelResiduals(Replayable):
         count = None if keep.everything else counters.add
         again = call_again if keep.everything and trace.first.keeps_a_graph else None
         options = run.options._replace(observer=None)
-        return cls(run.problem, options, run.outcome, run.parameters, run, trace.pure, count, again)
+        residuals = cls(run.problem, options, run.outcome, run.parameters, run, trace.pure, count, again)
+        residuals.strategy = "backprop" if keep.everything else "checkpoint"
+        return residuals
 
     def attached(self, outcome_ys: Sequence[Tensor]) -> None:
         call_again = self.call_again
@@ -59,8 +62,7 @@ class KernelResiduals(Replayable):
         if call_again:
             call_again(outcome_ys)
 
-    def note_work(self, nfe: int, steps: Sequence[Tensor] | None = None) -> None:
-        super().note_work(nfe, steps)
+    def count_calls(self, nfe: int) -> None:
         if self.count:
             self.count(nfe)
 
@@ -73,18 +75,33 @@ class KernelResiduals(Replayable):
                 raise changed_in_place(copy)
         return System(self.pure.posed(self.problem, inputs))
 
-    def reverse(self, cotangents: Cotangents) -> Inputs:
+    def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:
+        run = self.run.again(finer) if finer else self.run
+        if run is None:
+            raise unknown_branch()
         schedule = self.problem.schedule
-        like = self.outcome.ys[0]
-        rows = self.run.field.rows
-        stops = self.run.job.stops
         arrays = self._pullback(cotangents.ys)
+        errors = self._pullback(()) if run.options.checks_gradient else {}
         if schedule.needs_gradient:
-            arrays["times"] = like.new_zeros((len(schedule.times), rows), dtype=torch.float64)
-            arrays["stops"] = arrays["times"].new_zeros((len(stops.source) if stops else 1, rows))
-        pullback = packed("Pullback", self.run.field, arrays, {})
-        self.note_work(self.run.kernel.reverse(self.run.job.packed, pullback, arrays["evaluations"]))
-        gradients = self._gradients(arrays, self.run.job.arrays["tensors"])
+            stops = len(run.job.stops.source) if run.job.stops else 1
+            arrays["times"] = run.leaves[0].new_zeros(
+                (len(schedule.times), run.field.rows), dtype=torch.float64
+            )
+            arrays["stops"] = arrays["times"].new_zeros((stops, run.field.rows))
+        pullbacks = packed("Pullback", run.field, arrays, {}) + packed("Pullback", run.field, errors, {})
+        nfe = run.kernel.reverse(run.job.packed, pullbacks, arrays["evaluations"])
+        gradients = self._with_times(self._gradients(arrays, run.job.arrays["tensors"]), arrays)
+        estimates = [
+            Estimate(*triple)
+            for name in ("y0", "deltas", "tensors")
+            for triple in zip(run.job.arrays[name], arrays[name], errors.get(name, ()), strict=False)
+            if triple[1] is not None
+        ]
+        return Reversal(gradients, estimates, run.outcome, nfe + (run.outcome.stats.nfe if finer else 0))
+
+    def _with_times(self, gradients: Inputs, arrays: dict[str, Any]) -> Inputs:
+        schedule = self.problem.schedule
+        stops = self.run.job.stops
         if not schedule.needs_gradient:
             return gradients
         of_stops, of_jump_times, of_end = stops.by_group(arrays["stops"]) if stops else [arrays["stops"]] * 3

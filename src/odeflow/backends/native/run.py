@@ -1,6 +1,7 @@
 """One forward solve in a kernel. Every warm call runs this, so it is kept short."""
 
 from contextlib import nullcontext
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,11 @@ from odeflow.backends.native.notes import blank_notes, missed_point
 from odeflow.backends.native.runtime.job import EPSILON, Job, Report, copied, dense
 from odeflow.backends.native.runtime.kernel import building_adjoint, kernel_for
 from odeflow.backends.protocol import Keep
-from odeflow.control import rest
 from odeflow.field.tracing.calls import Point
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
 from odeflow.integrate.guards import warn_of_stiffness
 from odeflow.integrate.options import Options
-from odeflow.problem.checks import tightest
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule, Stops
 from odeflow.problem.solution import Outcome, Stats
@@ -46,19 +45,34 @@ class Run:
         self.options = options
         self.leaves = trace.caller.leaves
         self._duties = getattr(options.observer, "duties", None)
-        most_steps = _USUAL_STEPS
+        self._keep = keep
+        self._reads_ends = trace.counters.needs_a_call or self._checks_last_step()
         while True:
             self._prepare(trace, keep, is_optional)
-            report = self._launch(trace, keep, most_steps)
+            missed = self._solve()
+            if not missed:
+                break
+            trace.add_path(missed)
+
+    def again(self, options: Options) -> "Run | None":
+        """Another solve of the same tensors. None if it meets a branch that the kernel lacks."""
+        run = copy(self)
+        run.options = options
+        run._duties = None
+        return None if run._solve() else run
+
+    def _solve(self) -> Point | None:
+        """Sets the outcome; or says where the field takes a branch that the kernel lacks."""
+        most_steps = _USUAL_STEPS
+        while True:
+            self.report = self._launch(most_steps)
             missed = missed_point(self.field, self.job.arrays["tensors"], self.leaves)
             if missed:
-                trace.add_path(missed)
-            elif report.status[0] == _OUT_OF_ROOM:
-                most_steps *= 16
-            else:
-                break
-        self.report = report
-        self.outcome = self._outcome(report)
+                return missed
+            if self.report.status[0] != _OUT_OF_ROOM:
+                self.outcome = self._outcome(self.report)
+                return None
+            most_steps *= 16
 
     def _prepare(self, trace: Trace, keep: Keep, is_optional: bool) -> None:
         like = self.leaves[0]
@@ -73,9 +87,10 @@ class Run:
         backward = keep.backward if self.is_reversible else None
         with building_adjoint(field, backward, like) if backward else nullcontext():
             self.kernel = kernel_for(field, self.options.method, passes, like, trace.family)
+        self._numbers = field.numbers(self.inputs)
         self.prepared = field.hoisted.run(self.inputs, self.is_reversible)
 
-    def _launch(self, trace: Trace, keep: Keep, most_steps: int) -> Report:
+    def _launch(self, most_steps: int) -> Report:
         schedule = self.problem.schedule
         like = self.leaves[0]
         arrays: dict[str, Any] = {
@@ -83,14 +98,14 @@ class Run:
             "ys": [like.new_empty((len(schedule.times), *leaf.shape)) for leaf in self.leaves],
             "deltas": [copied(leaf, like) for leaf in schedule.jump_deltas],
             "tensors": [*(dense(x, like) for x in self.prepared.tensors), *blank_notes(self.field, like)],
-            "numbers": self.field.numbers(self.inputs),
+            "numbers": self._numbers,
         }
-        if self.field.one_clock and (trace.counters.needs_a_call or self._checks_last_step()):
+        if self.field.one_clock and self._reads_ends:
             arrays["ends"] = [like.new_empty((3, *leaf.shape)) for leaf in self.leaves]
         numbers = {"time_rounding": 2 * EPSILON[schedule.t.dtype]}
         numbers["nudges_stops"] = self.options.perturb or not schedule.stops_are_grid
         if self.is_reversible:
-            numbers |= self._tape(arrays, keep, most_steps)
+            numbers |= self._tape(arrays, self._keep, most_steps)
         self.job = Job(self.field, self.options, schedule.times, _stops(schedule), arrays, numbers)
         self._nfe = self.kernel.forward(self.job.packed, self.job.report)
         return self.job.read_report()
@@ -104,14 +119,7 @@ class Run:
                 most_steps if self.options.is_adaptive else max(most_steps, self._most_attempts() + 2)
             )
             arrays["steps"] = np.empty(most_steps)
-        rtol = tightest(self.options.rtol)
-        reach = rest.reach(rtol, self.options.method.order)
-        return {
-            "budget": budget,
-            "most_steps": most_steps,
-            "rest_visibility": rest.visibility(rtol),
-            "rest_reach": reach,
-        }
+        return {"budget": budget, "most_steps": most_steps}
 
     def _most_attempts(self) -> int:
         schedule = self.problem.schedule

@@ -18,6 +18,12 @@ Function = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
 """Of `[t, *leaves]` and the inputs."""
 
 
+def unknown_branch() -> GradientError:
+    return GradientError(
+        'This gradient needs the field on a branch that the compiled solve never took. Use backend="eager".'
+    )
+
+
 @dataclass(eq=False)
 class PureField:
     """Called as `field(t, y, *inputs)`.
@@ -49,10 +55,7 @@ class PureField:
         for path, (conditions, outputs) in zip(self.graph.paths, self.functions, strict=True):
             if [*map(bool, conditions(varying, inputs))] == [guard.outcome for guard in path.guards]:
                 return rebuild(y, outputs(varying, inputs))
-        raise GradientError(
-            "This gradient needs the field on a branch that the compiled solve never took. "
-            'Use backend="eager".'
-        )
+        raise unknown_branch()
 
     def posed(self, problem: Problem, inputs: Sequence[Any]) -> Problem:
         """The problem that it was traced from, with this as its field and the graph's inputs as its args."""

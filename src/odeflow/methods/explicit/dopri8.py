@@ -47,13 +47,16 @@ class Dopri8(Method):
     def attempt(self, step: Step, start: Point) -> Trial:
         slopes, end = self._main.stages(step, start)
 
+        def deviation() -> Tensor:
+            return step.h * weighted_sum(self._fifth, slopes)
+
         def error() -> ErrorEstimate:
-            fifth = step.norm(step.h * weighted_sum(self._fifth, slopes), start.y, end.y)
+            fifth = step.norm(deviation(), start.y, end.y)
             third = step.norm(step.h * weighted_sum(self._third, slopes), start.y, end.y)
             both = torch.hypot(fifth, third / 10).clamp_min(torch.finfo(fifth.dtype).tiny)
             return ErrorEstimate(fifth * (fifth / both))
 
-        return Trial(end, lambda: self._interpolant(step, start.y, slopes), error)
+        return Trial(end, lambda: self._interpolant(step, start.y, slopes), error, deviation)
 
     def _interpolant(self, step: Step, y: Tensor, slopes: list[Tensor]) -> Interpolant:
         slopes = list(slopes)

@@ -85,10 +85,15 @@ class ExplicitRungeKutta(Method):
 
     def trial(self, step: Step, start: Point, slopes: Sequence[Tensor], end: Point) -> Trial:
         """The step that has those stages."""
+
+        def deviation() -> Tensor:
+            return step.h * weighted_sum(self.error, slopes)
+
         return Trial(
             end,
             lambda: Interpolant(slopes, self.tableau.interpolant),
-            lambda: ErrorEstimate(step.norm(step.h * weighted_sum(self.error, slopes), start.y, end.y)),
+            lambda: ErrorEstimate(step.norm(deviation(), start.y, end.y)),
+            deviation,
         )
 
     def attempt(self, step: Step, start: Point) -> Trial:

@@ -86,11 +86,12 @@ class Kvaerno5(StiffMethod):
         y = torch.addcmul(known, stages.weight, slopes[-1])
         if not stages.is_adaptive:
             y = y.where(~stages.failed, torch.nan)
-        error = step.norm(step.h * weighted_sum(_ERROR, slopes), start.y, y)
-        error = error.where(~stages.failed[:, 0], 100 + 0 * error)  # Cuts the step to about a third.
+        # An error of a hundred tolerances cuts the step to about a third.
+        penalty = 100 * step.norm.scale(start.y, y).detach()
+        deviation = (step.h * weighted_sum(_ERROR, slopes)).where(~stages.failed, penalty)
         end = Point(y, blocks.times_mass(slopes[-1]))
         path = Interpolant(slopes, _WEIGHTS)
-        return self.trial(step, start, end, path, error, blocks, stages.solve)
+        return self.trial(step, start, end, path, deviation, blocks, stages.solve)
 
 
 class _Stages:

@@ -83,7 +83,7 @@ class Rodas5(StiffMethod):
             slopes.append(stage(system(t, y) + blocks.times_mass(weighted_sum(c, slopes)), d))
         end = Point(torch.addcmul(y, h, slopes[-1]))
         path = Interpolant(slopes, _WEIGHTS)
-        return self.trial(step, start, end, path, step.norm(h * slopes[-1], start.y, end.y), blocks, solve)
+        return self.trial(step, start, end, path, h * slopes[-1], blocks, solve)
 
 
 def _rate_by_differences(step: Step, y: Tensor, slope: Tensor) -> Tensor:

@@ -40,11 +40,11 @@ class StiffMethod(Method):
         start: Point,
         end: Point,
         path: Interpolant,
-        error: Tensor,
+        deviation: Tensor,
         blocks: Blocks,
         solve: Function,
     ) -> Trial:
-        """The trial whose error ratio is `error`, or that of its interpolant if this is larger.
+        """The trial whose error is `deviation`, or that of its interpolant if this is larger.
 
         A stiff component lands on its slow path however long the step, so the ends say nothing of what lies
         between. There the defect d = f(u) - M·u′ of the interpolant u is measured: γh (M - γhJ)⁻¹ d tends to
@@ -53,7 +53,7 @@ class StiffMethod(Method):
         assert start.slope is not None
         if blocks.mass is not None:  # A start that could not be made consistent has a slope of NaN.
             end = end._replace(y=end.y + 0 * start.slope.detach())
-        error = error.detach()[:, None]
+        error = step.norm(deviation, start.y, end.y).detach()[:, None]
         worst = error if step.system.clocks > 1 else error.amax(0, keepdim=True)
         now = torch.stack([worst.clamp_min(_NEGLIGIBLE), step.h.detach().abs()])
 
@@ -68,7 +68,7 @@ class StiffMethod(Method):
             order = torch.full_like(between, _ERROR_ORDER)
             return ErrorEstimate(error[:, 0].maximum(between), expected[:, 0].maximum(between), order)
 
-        return Trial(end._replace(memory=(now,)), lambda: path, estimate)
+        return Trial(end._replace(memory=(now,)), lambda: path, estimate, lambda: deviation)
 
 
 def _trend(before: Tensor, now: Tensor, order: int) -> Tensor:

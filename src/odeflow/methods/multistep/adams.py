@@ -86,7 +86,12 @@ class Adams(Method):
             errors = step.norm(step.h * (slope - near), start.y, y)
             error, points = _judge(step, errors.detach(), alpha.detach(), means.detach(), past)
         known = torch.minimum(past.known, past.points) + 1
-        return Trial(Point(y, None, (guesses, reach, points, known)), interpolant, lambda: error)
+
+        def deviation() -> Tensor:
+            """From the corrector that has one point less."""
+            return step.h * (means - means.roll(1, 0)).where(newest, 0).sum(0).to(dtype) * surprise
+
+        return Trial(Point(y, None, (guesses, reach, points, known)), interpolant, lambda: error, deviation)
 
 
 def _ratios(h: Tensor, ages: Tensor) -> tuple[Tensor, Tensor, Tensor]:

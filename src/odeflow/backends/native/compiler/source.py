@@ -14,7 +14,7 @@ from odeflow.backends.native.compiler.emit import Emitter
 from odeflow.backends.native.compiler.emit_warp import WarpEmitter
 from odeflow.backends.native.compiler.lower import Lowered
 from odeflow.backends.native.compiler.program import Dense, Lookup, Put, Scalar, is_strided
-from odeflow.control import chatter, controller, first_step, rest, steps, stiffness
+from odeflow.control import chatter, controller, first_step, sampling, steps, stiffness
 from odeflow.control.norm import smallest_atol
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.errors import BackendError, Status
@@ -109,7 +109,7 @@ def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, holder: Hold
     config = [
         '#pragma once\n#include "platform.h"',
         f"enum Status {{ {', '.join(f'{status.name} = {status.value}' for status in Status)} }};",
-        *map(_namespace, [chatter, controller, first_step, rest, steps, stiffness]),
+        *map(_namespace, [chatter, controller, first_step, sampling, steps, stiffness]),
         *_shapes(field, emitter, passes, holder),
         # The quadrature of adjoint.h needs the cells of every stage, so it always evaluates the first.
         *_method(tableau, tableau.fsal and (passes is not Passes.ADJOINT or field.one_clock)),

@@ -3,13 +3,20 @@
 #include "changes.h"
 #include "stepper.h"
 
-struct Adjoints {
+struct Reversal {
   Sums sums;
   V weighted[FIELD_WIDTH];
 };
 
+FN void open_sums(const Pullback* back, Reversal& g) {
+  clear(g.sums);
+  g.sums.gradients = back->tensors;
+}
+
+FN void flush_sums(const Job&, const Pullback* back, const Reversal& g) { flush(g.sums, back->tensors); }
+
 // Adds an accepted step's share of -∫ aᵀ ∂f/∂θ dt, by the method's own quadrature.
-APART void integrate_parameters(Work& w, Adjoints& g, M on) {
+APART void integrate_parameters(Work& w, Reversal& g, M on) {
   for (int s = 0; s < STAGES; s++) {
     if (B[s] == 0) continue;
     V* cells = w.cells[s];
@@ -21,8 +28,9 @@ APART void integrate_parameters(Work& w, Adjoints& g, M on) {
 
 // Solves the rows from `first_row` on. The gradients that rows share stay in g.sums.
 template <class Interrupted>
-FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g, Long first_row,
+FN void reverse_block(const Job& job, const Pullback* backs, Work& w, Reversal& g, Long first_row,
                       Interrupted interrupted) {
+  const Pullback& back = *backs;
   Clocks& c = w.clocks;
   load_block(job, w, first_row);
   start_clocks(job, w, first_row);

@@ -62,7 +62,7 @@ APART void choose_first_step(const Job& job, Work& w) {
 }
 #endif
 
-FN Interval next_interval(const Job& job, const Work& w, V longest) {
+FN Interval next_interval(const Job& job, const Work& w) {
   using namespace steps;
   const Clocks& c = w.clocks;
   const V remaining = narrow(c.stop - c.position);
@@ -75,7 +75,7 @@ FN Interval next_interval(const Job& job, const Work& w, V longest) {
     step.size = splat(S(job.step_size));
     step.lands = narrow(c.stop - step.end) <= m::at_most(slack, S(LARGEST_FIXED_SLACK) * step.size);
   } else {
-    const V size = m::at_least(m::at_most(m::at_most(c.size, splat(S(job.max_step))), longest), step.smallest);
+    const V size = m::at_least(m::at_most(c.size, splat(S(job.max_step))), step.smallest);
     // The second of two even steps must not miss the stop by a rounding.
     step.lands = size * S(1 + LANDING_SLACK) >= remaining;
     step.size = m::at_most(size, m::at_least(remaining * S(0.5), step.smallest));

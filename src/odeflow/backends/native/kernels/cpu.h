@@ -57,7 +57,7 @@ EXPORT Long reverse(const Job* job, const Pullback* back, int threads) {
   const Long blocks = blocks_of(*job);
   Team team(threads, blocks);
   const Array<Work> work(team.parts);
-  const Array<Adjoints> adjoints(team.parts);
+  const Array<Reversal> adjoints(team.parts);
   if (!work.items || !adjoints.items) return -1;
 #if ONE_CLOCK
   const Array<Cells> cells(team.parts);
@@ -68,17 +68,16 @@ EXPORT Long reverse(const Job* job, const Pullback* back, int threads) {
   // Each part has its fixed blocks, and the parts are added in order, so the sums always round alike.
   team.run([&](int part) {
     prepare(work.items[part].inputs, job->tensors, job->numbers);
-    clear(adjoints.items[part].sums);
-    adjoints.items[part].sums.gradients = back->tensors;
+    open_sums(back, adjoints.items[part]);
     for (Long block = part; block < blocks && !interrupted(); block += team.parts) {
 #if REGROUPS
-      reverse_regrouped(*job, *back, work.items[part], adjoints.items[part], block * L, interrupted);
+      reverse_regrouped(*job, back, work.items[part], adjoints.items[part], block * L, interrupted);
 #else
-      reverse_block(*job, *back, work.items[part], adjoints.items[part], block * L, interrupted);
+      reverse_block(*job, back, work.items[part], adjoints.items[part], block * L, interrupted);
 #endif
     }
   });
-  for (int part = 0; part < team.parts; part++) flush(adjoints.items[part].sums, back->tensors);
+  for (int part = 0; part < team.parts; part++) flush_sums(*job, back, adjoints.items[part]);
   return largest(back->evaluations, job->rows);
 }
 #endif

@@ -15,7 +15,11 @@
 #if REVERSIBLE
 struct ReverseWork {
   Work w;
-  Adjoints g;
+  Reversal g;
+};
+
+struct Pullbacks {
+  Pullback of[ADJOINT ? 1 : 2];
 };
 #else
 typedef Work ReverseWork;
@@ -40,13 +44,12 @@ extern "C" __global__ void __launch_bounds__(WARP) forward(const Job job, char* 
 
 #if REVERSIBLE
 extern "C" __global__ void __launch_bounds__(WARP)
-    reverse(const Job job, const Pullback back, char* scratch) {
+    reverse(const Job job, const Pullbacks back, char* scratch) {
   Work& w = own<ReverseWork>(scratch).w;
-  Adjoints& g = own<ReverseWork>(scratch).g;
+  Reversal& g = own<ReverseWork>(scratch).g;
   prepare(w.inputs, job.tensors, job.numbers);
-  clear(g.sums);
-  g.sums.gradients = back.tensors;
-  FOR_OWN_ROWS(row) reverse_block(job, back, w, g, row, [] { return false; });
-  flush(g.sums, back.tensors);
+  open_sums(back.of, g);
+  FOR_OWN_ROWS(row) reverse_block(job, back.of, w, g, row, [] { return false; });
+  flush_sums(job, back.of, g);
 }
 #endif

@@ -1,4 +1,4 @@
-// Checks between steps for entries at rest, stiffness and chatter, as in integrate/guards.py.
+// Checks between steps for stiffness and chatter, as in integrate/guards.py.
 #pragma once
 #include "controller.h"
 
@@ -8,53 +8,26 @@ FN V nudge_size(const Job& job, V y, int d) {
   return S(DOUBLE ? 1.4901161e-8 : 3.4526698e-4) * (m::abs(y) + floor) * S(golden);
 }
 
-FN M is_resting(const Clocks& c, int d) { return (c.resting[d / 30] >> d % 30 & 1) != 0; }
-
-// The Jacobian's largest |λ| on the `wanted` clocks, by power iteration on differences, perhaps only among the
-// entries at rest. A clock stops early once its estimate is down to `harmless`.
-APART V growth_rate(const Job& job, Work& w, M wanted, bool resting, V harmless) {
+// The Jacobian's largest |λ| on the `wanted` clocks, by power iteration on differences.
+SELDOM V growth_rate(const Job& job, Work& w, M wanted) {
   const Clocks& c = w.clocks;
   V *y = spare_cells(w), *direction = w.scratch[0], *image = w.scratch[1], rate = V(), before = V();
-  for (int d = 0; d < WIDTH; d++) direction[d] = resting ? truth(is_resting(c, d)) : splat(1);
+  for (int d = 0; d < WIDTH; d++) direction[d] = splat(1);
   for (int round = 0; round < stiffness::ITERATIONS && any(wanted); round++) {
     for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + nudge_size(job, c.y[d], d) * direction[d];
     probe(w, V(), image, wanted);
     V growth = V();
     for (int d = 0; d < WIDTH; d++) {
       const V change = (image[d] - c.slope[d]) / nudge_size(job, c.y[d], d);
-      image[d] = only(resting ? m::finite(change) & is_resting(c, d) : m::finite(change), change);
+      image[d] = only(m::finite(change), change);
       growth = m::at_least(m::abs(image[d]), growth);
     }
     for (int d = 0; d < WIDTH; d++) direction[d] = only(growth > 0, image[d] / growth);
     // Two rounds together, since a complex pair makes single ones alternate.
-    rate = wanted ? (round ? m::sqrt(growth) * m::sqrt(before) : growth) : rate;
+    rate = m::sqrt(growth) * m::sqrt(before);
     before = growth;
-    wanted &= rate > harmless;
   }
   return rate;
-}
-
-FN M is_watched(const Clocks& c) {
-  M watched = c.fresh;
-  for (const M& bits : c.resting) watched |= bits != 0;
-  return watched;
-}
-
-// The longest step that the sensitivity of entries at rest allows.
-APART Rest watch_resting(const Job& job, Work& w) {
-  Clocks& c = w.clocks;
-  M some = M(), awake = M();
-  for (int d = 0; d < WIDTH; d++) {
-    const M slow = m::abs(c.slope[d]) * w.span * S(job.rest_visibility) <= error_scale(job, d, c.y[d], c.y[d]);
-    const M resting = (is_resting(c, d) | c.fresh) & c.running & slow;
-    c.resting[d / 30] = (c.resting[d / 30] & ~(I(1) << d % 30)) | count(resting) << d % 30;
-    some |= resting;
-    awake |= unless(resting);
-  }
-  if (!any(some)) return {splat(INF), awake};
-  const V reach = splat(S(job.rest_reach));
-  // There is no need for a better estimate of a bound that does not bind.
-  return {reach / growth_rate(job, w, some, true, reach / c.size), awake};
 }
 
 // The largest entry(d), in tolerances.
@@ -118,21 +91,18 @@ SELDOM void stop_if_stalled(const Job& job, Work& w, M checked) {
   const M chattering = chatters(job, w, slow, m::at_least(size, mean_size));
   fail(c, chattering & (mean_size * S(job.chatter_steps) < remaining), CHATTER);
   const M suspect = slow & unless(chattering);
-  const M at_the_limit = size * growth_rate(job, w, suspect, false, V()) > S(stiffness::NEAR_THE_LIMIT * STABILITY_LIMIT);
+  const M at_the_limit = size * growth_rate(job, w, suspect) > S(stiffness::NEAR_THE_LIMIT * STABILITY_LIMIT);
   fail(c, suspect & at_the_limit & (size < too_short), STIFF);
 }
 
 #if !ONE_CLOCK
-// Runs the checks between steps, and returns the longest step that they allow.
-FN V guard(const Job& job, Work& w) {
+// Runs the checks between steps.
+FN void guard(const Job& job, Work& w) {
   Clocks& c = w.clocks;
   fail(c, c.running & (c.accepted + c.rejected >= I(job.max_steps)), MAX_STEPS);
-  if (job.step_size > 0) return V();
+  if (job.step_size > 0) return;
   if (any(c.running & (c.size == 0))) choose_first_step(job, w);
   const M checked = c.running & (c.accepted + c.rejected >= c.next_check);
   if (any(checked)) stop_if_stalled(job, w, checked);
-  if (!REVERSIBLE || !job.tape || !any(is_watched(c))) return splat(INF);
-  const Rest rest = watch_resting(job, w);
-  return rest.awake ? rest.longest : m::at_most(rest.longest, w.span / S(rest::FEWEST_STEPS));
 }
 #endif

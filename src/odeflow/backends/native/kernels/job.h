@@ -25,7 +25,7 @@ struct Job {
   double gradient_atol;
   double step_size;           // zero under error control
   double time_rounding;
-  double proportional;        // from here to max_step, the fields of Controller
+  double proportional;        // from here to check_gradient, the fields of Controller
   double integral;
   double safety;
   double min_factor;
@@ -33,8 +33,7 @@ struct Job {
   double first_step;
   double min_step;
   double max_step;
-  double rest_visibility;     // as in control/rest.py
-  double rest_reach;
+  Long check_gradient;
   const double* times;        // [outputs, time_columns]
   const double* stops;        // [segments, stop_columns], the positions of Stops; null for the end alone
   const Long* changes;        // [segments, stop_columns]
@@ -53,6 +52,7 @@ struct Job {
 };
 
 // The cotangents of a pass back, and where it puts the gradients. Those start at zero, and may be null.
+// The reverse of the steps takes a second one, without cotangents, for the errors of the gradients.
 struct Pullback {
   Long sizes[TENSORS];          // the entries of each gradient in `tensors`
   Long* evaluations;            // [rows]

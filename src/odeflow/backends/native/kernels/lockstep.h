@@ -32,26 +32,6 @@ template <class Extra> SELDOM void choose_first_step(Batch& b, Extra& extra) {
   lead.clocks.size = first_size(speed, size_of(extra.curvature()), guess, ahead);
 }
 
-// The longest step that the entries at rest allow.
-APART S watch_resting(Batch& b) {
-  M watched = M();
-  for (Work* w = b.blocks.items; w < b.blocks.items + b.size; w++) watched |= is_watched(w->clocks);
-  if (!any(watched)) return S(INF);
-  const V size = splat(LANE(b.lead().clocks.size, 0));
-  b.each([&](Work& w) {
-    w.clocks.size = size;
-    w.rest = watch_resting(b.job, w);
-  });
-  S longest = S(INF);
-  bool is_awake = false;
-  for (Work* w = b.blocks.items; w < b.blocks.items + b.size; w++)
-    FOR_LANES(l, w->clocks.running) {
-      longest = LANE(w->rest.longest, l) < longest ? LANE(w->rest.longest, l) : longest;
-      is_awake |= LANE(w->rest.awake, l) != 0;
-    }
-  return is_awake ? longest : LANE(m::at_most(splat(longest), b.lead().span / S(rest::FEWEST_STEPS)), 0);
-}
-
 // Tries steps until one is accepted, and says where it ends. Each block then holds its part of that attempt.
 template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end) {
   const Job& job = b.job;
@@ -59,9 +39,6 @@ template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end)
   const bool is_adaptive = job.step_size == 0;
   if (!FSAL || any(c.fresh)) extra.evaluate(b, 0, 1, [](Work& w) { restart(w); });
   if (is_adaptive && LANE(c.size, 0) == 0) choose_first_step(b, extra);
-  V longest = splat(S(INF));
-  if constexpr (REVERSIBLE && !ADJOINT)
-    if (is_adaptive && job.tape) longest = splat(watch_resting(b));
   for (;;) {
     const Long attempts = Long(LANE(c.accepted, 0)) + LANE(c.rejected, 0);
     if (is_adaptive && attempts >= LANE(c.next_check, 0)) {
@@ -74,7 +51,7 @@ template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end)
     b.gather();
     if (!b.status && b.is_out_of_steps(attempts)) b.status = MAX_STEPS;
     if (b.status || b.team.interrupted()) return false;
-    const Interval interval = next_interval(job, b.lead(), longest);
+    const Interval interval = next_interval(job, b.lead());
     end = LANE(interval.end, 0);
     extra.evaluate(b, 1, STAGES, [&](Work& w) {
       evaluate_stages(w, interval_to(w, end), false);

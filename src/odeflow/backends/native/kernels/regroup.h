@@ -49,10 +49,10 @@ struct Trail {
 
 // As reverse_block, but for the rows that sorting puts in that block's place.
 template <class Interrupted>
-FN void reverse_regrouped(const Job& job, const Pullback& back, Work& w, Adjoints& g, Long first_row,
+FN void reverse_regrouped(const Job& job, const Pullback* back, Work& w, Reversal& r, Long first_row,
                           Interrupted interrupted) {
   const Long window = first_row / WINDOW * WINDOW;
-  if (!holds_every_attempt(job, window)) return reverse_block(job, back, w, g, first_row, interrupted);
+  if (!holds_every_attempt(job, window)) return reverse_block(job, back, w, r, first_row, interrupted);
   Long sorted[WINDOW];
   const int first = first_row - window, rest = sort_window(job, window, sorted) - first, size = rest < L ? rest : L;
   Trail trails[L];
@@ -62,17 +62,17 @@ FN void reverse_regrouped(const Job& job, const Pullback& back, Work& w, Adjoint
     if (l < size) trails[l].start(job, w.rows[l]);
     longest = trails[l].left > longest ? trails[l].left : longest;
   }
-  clear_rows(g);
-  clear(g.gathered);
+  open_block(job, r, first_row);
+  clear(r.gathered);
   M evaluations = M();
   // The rows are in step at their first attempts, which all need one more evaluation.
   for (; longest > 0 && !interrupted(); longest--) {
     for (int l = 0; l < size; l++)
-      if (trails[l].left == longest) copy_lane(trails[l].step_back(), trails[l].lane, g.gathered, l);
-    w.clocks = g.gathered;
+      if (trails[l].left == longest) copy_lane(trails[l].step_back(), trails[l].lane, r.gathered, l);
+    w.clocks = r.gathered;
     advance(job, w, false, true);
-    evaluations += w.clocks.evaluations - g.gathered.evaluations;
-    retreat(job, back, w, g, g.gathered);
+    evaluations += w.clocks.evaluations - r.gathered.evaluations;
+    retreat_both(job, back, w, r, r.gathered);
   }
-  for (int l = 0; l < size; l++) store_lane(job, back, w, g, l, evaluations[l]);
+  for (int l = 0; l < size; l++) store_lane(job, back, w, r, l, evaluations[l]);
 }

@@ -1,6 +1,8 @@
 // The exact reverse of the steps taken. Each attempt is repeated from its checkpoint, and then pulled back.
 // Step sizes are constants, so the steps of a segment move with its start, and the landing step absorbs
 // the difference from its end.
+//
+// A second set of adjoints carries the estimate of the first's error, as gradients/refinement.py explains.
 #pragma once
 #include "config.h"
 #if ONE_CLOCK
@@ -14,6 +16,12 @@ struct Adjoints {
   V y[WIDTH], slope[WIDTH], variation;  // of the clocks' state, slope and time
   V k[STAGES][WIDTH], polynomial[DEGREE + 1][WIDTH], h, time;  // within one attempt
   alignas(L == 1 ? 64 : sizeof(V)) V cells[CELLS];
+  V deviation[WIDTH];                                          // of its error estimate
+};
+
+struct Reversal {
+  Adjoints gradient, error;
+  S weight;  // how many blocks this one's error stands for; zero while it is not checked
 #if REGROUPS
   Clocks gathered;
 #endif
@@ -98,13 +106,14 @@ APART void pull_size(const Work& w, Adjoints& g, const double* weights, const V*
   g.h += only(on, sum);
 }
 
-FN void pull_stages(Work& w, Adjoints& g, M on, bool timed) {
+// Returns the rows whose adjoint changes much within the step.
+FN M pull_stages(Work& w, Adjoints& g, M on, bool timed) {
   const Attempt& a = w.attempt;
   if (timed) pull_size(w, g, B, g.y, on);
   for (int d = 0; d < WIDTH; d++) {
-    const V of_end = only(on, a.h * g.y[d]);
+    const V of_end = only(on, a.h * g.y[d]), of_error = only(on, a.h * g.deviation[d]);
     UNROLL for (int s = 0; s < STAGES; s++) {
-      V sum = S(B[s]) * of_end;
+      V sum = S(B[s]) * of_end + S(E[s]) * of_error;
       UNROLL for (int p = 0; p < DEGREE; p++)
         if (INTERPOLANT[s][p] != 0) sum += S(INTERPOLANT[s][p]) * g.polynomial[p][d];
       g.k[s][d] = sum;
@@ -113,8 +122,10 @@ FN void pull_stages(Work& w, Adjoints& g, M on, bool timed) {
     g.k[STAGES - 1][d] += only(on, g.slope[d]);
     g.slope[d] = only(unless(on), g.slope[d]);
   }
+  V given = V(), pulled = V();
   for (int s = STAGES - 1; s > 0; s--) {
     pull_stage(w, g, s, g.k[s], on);
+    for (int d = 0; L > 1 && d < WIDTH; d++) given += m::abs(g.k[s][d]), pulled += m::abs(g.cells[d]);
     for (int j = 0; j < s; j++) {
       const V weight = only(on, S(A[s][j]) * a.h);
       FOR_ENTRIES(d) g.k[j][d] += weight * g.cells[d];
@@ -123,35 +134,48 @@ FN void pull_stages(Work& w, Adjoints& g, M on, bool timed) {
     if (timed) pull_size(w, g, A[s], g.cells, on);
   }
   FOR_ENTRIES(d) g.slope[d] += g.k[0][d];
+  return on & (m::abs(a.h) * pulled > S(sampling::REACH) * given);
 }
 
-// Pulls the adjoints back through the attempt that led from `before` to w.clocks.
-APART void retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
+// Pulls the adjoints back through the attempt that led from `before` to w.clocks. Leaves in `reached` the
+// cotangent of all the states that it made, and returns what pull_stages does.
+APART M retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, V* reached) {
   const Attempt& a = w.attempt;
   if (any(w.clocks.fresh)) pull_jumps(job, back, w, g, before);
   g.h = g.time = V();
   clear(g.polynomial);
-  const M saved = w.clocks.saved > before.saved;
+  const M saved = reached ? w.clocks.saved > before.saved : M();
   FOR_LANES(l, saved) pull_outputs(job, back, w, g, before, l);
   if (back.times && any(saved)) {
     fit_polynomial(w);
     FOR_LANES(l, saved) pull_output_times(job, back, w, g, before, l);
   }
   // Rows that the loss does not depend on stay off, so that one on its way to infinity does no harm.
-  M on = any_entry(g.y) | any_entry(g.slope);
+  M on = any_entry(g.y) | any_entry(g.slope) | any_entry(g.deviation);
   for (int p = 0; p <= DEGREE; p++) on |= any_entry(g.polynomial[p]);
   on &= a.accepted;
-  if (any(on)) pull_stages(w, g, on, back.times);
+  for (int d = 0; reached && d < WIDTH; d++) reached[d] = g.y[d] + g.polynomial[DEGREE][d];
+  const M fast = any(on) ? pull_stages(w, g, on, back.times) : M();
 
   on = a.restarted & any_entry(g.slope);
   if (any(on)) {
     pull_stage(w, g, 0, g.slope, on);
     FOR_ENTRIES(d) g.slope[d] = only(unless(on), g.slope[d]);
   }
-  if (!back.times) return;
+  if (!back.times) return fast;
   FOR_LANES(l, a.lands)
     back.stops[LANE(before.segment, l) * job.rows + w.rows[l]] = LANE(g.variation, l) + LANE(g.h, l);
   g.variation = g.time + (a.lands ? -g.h : g.variation);
+  return fast;
+}
+
+// `back` holds the pullback of the gradient, and then that of its error.
+FN void retreat_both(const Job& job, const Pullback* back, Work& w, Reversal& r, const Clocks& before) {
+  const M fast = retreat(job, back[0], w, r.gradient, before, r.error.deviation);
+  if (r.weight == 0 && job.check_gradient && any(fast)) r.weight = 1;
+  if (r.weight == 0) return;
+  FOR_ENTRIES(d) r.error.deviation[d] *= r.weight;
+  retreat(job, back[1], w, r.error, before, nullptr);
 }
 
 FN void clear_rows(Adjoints& g) {
@@ -161,23 +185,50 @@ FN void clear_rows(Adjoints& g) {
   clear(g.sums.rows);
 }
 
-FN void store_lane(const Job& job, const Pullback& back, const Work& w, const Adjoints& g, int l, Long evaluations) {
+FN void open_sums(const Pullback* back, Reversal& r) {
+  clear(r.gradient.sums);
+  clear(r.gradient.deviation);
+  clear(r.error.sums);
+  r.gradient.sums.gradients = back[0].tensors;
+  r.error.sums.gradients = back[1].tensors;
+}
+
+FN void flush_sums(const Job& job, const Pullback* back, const Reversal& r) {
+  flush(r.gradient.sums, back[0].tensors);
+  if (job.check_gradient) flush(r.error.sums, back[1].tensors);
+}
+
+// Where a block is one row, it is always checked: on CUDA, its neighbours would have to wait for it anyway.
+FN void open_block(const Job& job, Reversal& r, Long first_row) {
+  clear_rows(r.gradient);
+  clear_rows(r.error);
+  const Long blocks = (job.rows + L - 1) / L;
+  const Long stride = L == 1 || blocks * CELLS <= sampling::FEW_CELLS ? 1 : sampling::STRIDE;
+  r.weight = job.check_gradient && first_row / L % stride == 0 ? S(blocks) / ((blocks + stride - 1) / stride) : 0;
+}
+
+FN void store_adjoints(const Job& job, const Pullback& back, const Work& w, const Adjoints& g, int l) {
   const Long row = w.rows[l];
   FOR_LEAVES(leaf)
     for (int d = 0; back.y0[leaf] && d < width_of(leaf); d++)
       back.y0[leaf][row * width_of(leaf) + d] = LANE(g.y[OFFSETS[leaf] + d], l);
   if (back.times) ONCE(back.times[row] += LANE(g.variation, l));
-  back.evaluations[row] = evaluations;
   store_row(g.sums, back.tensors, l, row, job.rows);
 }
 
-// Reverses the rows from `first_row` on. The gradients that rows share stay in g.sums.
+FN void store_lane(const Job& job, const Pullback* back, const Work& w, const Reversal& r, int l, Long evaluations) {
+  store_adjoints(job, back[0], w, r.gradient, l);
+  if (r.weight != 0) store_adjoints(job, back[1], w, r.error, l);
+  back->evaluations[w.rows[l]] = evaluations;
+}
+
+// Reverses the rows from `first_row` on. The gradients that rows share stay in the sums.
 template <class Interrupted>
-FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g, Long first_row,
+FN void reverse_block(const Job& job, const Pullback* back, Work& w, Reversal& r, Long first_row,
                       Interrupted interrupted) {
   Tape tape(job, first_row / L);
   load_block(job, w, first_row);
-  clear_rows(g);
+  open_block(job, r, first_row);
   M evaluations = M();
   const auto repeat = [&](bool keep) {
     evaluations -= w.clocks.evaluations;
@@ -195,9 +246,9 @@ FN void reverse_block(const Job& job, const Pullback& back, Work& w, Adjoints& g
     }
     if (stop) break;
     repeat(true);
-    retreat(job, back, w, g, tape.top());
+    retreat_both(job, back, w, r, tape.top());
     ONCE(tape.header->held--);
   }
   ONCE(tape.header->held = held);
-  for (int l = 0; l < L && first_row + l < job.rows; l++) store_lane(job, back, w, g, l, LANE(evaluations, l));
+  for (int l = 0; l < L && first_row + l < job.rows; l++) store_lane(job, back, w, r, l, LANE(evaluations, l));
 }

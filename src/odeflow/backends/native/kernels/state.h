@@ -19,7 +19,6 @@ struct Clocks {
   V low, high;            // the positions between which the field is called
   M running, fresh, retrying, finishing;
   M segment, saved, status, accepted, rejected, evaluations, next_check;
-  M resting[(WIDTH + 29) / 30];  // a bit per entry
   Long attempts;
 };
 
@@ -28,12 +27,6 @@ struct Attempt {
   V y[WIDTH], end[WIDTH], k[STAGES][WIDTH];
   V h;
   M accepted, lands, restarted;
-};
-
-// What the entries at rest allow, and whether a row has any others.
-struct Rest {
-  V longest;
-  M awake;
 };
 
 struct Work {
@@ -49,7 +42,6 @@ struct Work {
   // The field's t, its y, and all that it computes. The reverse pass keeps them for every stage.
 #if ONE_CLOCK
   V (*cells)[CELLS];  // those of the thread, which takes many blocks in turn
-  Rest rest;
 #else
   alignas(L == 1 ? 64 : sizeof(V)) V cells[REVERSIBLE ? STAGES + 1 : 1][CELLS];
 #endif
@@ -83,7 +75,7 @@ FN void copy_lane(const Clocks& source, int from, Clocks& c, int l) {
   LANE(c.position, l) = LANE(source.position, from);
   LANE(c.stop, l) = LANE(source.stop, from);
   LANE(c.due, l) = LANE(source.due, from);
-  // From `y` to `resting`, every member has lanes of one size.
-  const int vectors = c.resting + sizeof c.resting / sizeof(M) - (M*)c.y;
+  // From `y` to `next_check`, every member has lanes of one size.
+  const int vectors = &c.next_check + 1 - (M*)c.y;
   for (int i = 0; i < vectors; i++) LANE(((M*)c.y)[i], l) = LANE(((const M*)source.y)[i], from);
 }

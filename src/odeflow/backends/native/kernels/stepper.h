@@ -42,7 +42,8 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
   Clocks& c = w.clocks;
   Attempt& a = w.attempt;
   restart(w);
-  const Interval interval = next_interval(job, w, guard(job, w));
+  guard(job, w);
+  const Interval interval = next_interval(job, w);
   evaluate_stages(w, interval, keep);
   V broken = V();
   FOR_ENTRIES(d) broken += a.end[d] * S(0);

@@ -128,6 +128,7 @@ class Job:
             "row_allowance": options.norm.row_allowance,  # type: ignore[attr-defined]
             "nudges_ends": options.perturb,
             "step_size": options.step_size or 0,
+            "check_gradient": options.checks_gradient,
             "first_step": options.controller.first_step or 0,
             "reached": self.report.data_ptr() + Report._fields.index("reached") * 8 * clocks,
         }

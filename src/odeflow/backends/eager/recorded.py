@@ -1,0 +1,152 @@
+"""A solve under plain autograd, whose gradient is checked before it is passed on.
+
+The graph stays whole, so whatever the field keeps, or carries from call to call, is differentiated as ever.
+But the solve reads views of its inputs, where a pass from the outputs can stop and be judged.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from odeflow.backends.eager.estimate import by_slot, estimates, seed
+from odeflow.backends.eager.residuals import EagerResiduals, paired
+from odeflow.backends.protocol import Cotangents, Reversal
+from odeflow.field.binding import Binding, field_changed
+from odeflow.field.partials import Pairs, summed, vjp
+from odeflow.field.system import System
+from odeflow.field.views import Views, blocking, view_of
+from odeflow.field.watch import upstream
+from odeflow.integrate.loop import integrate, stepper_for
+from odeflow.integrate.options import Options
+from odeflow.integrate.state import Move
+from odeflow.linalg.newton import EXACT_ORDERS
+from odeflow.problem.problem import Inputs, Problem
+from odeflow.problem.tree import rebuild
+
+_UNRELATED = 0.1
+"""A second solve that differs from the first by this share of the state has met another field."""
+
+
+class Recording:
+    """One solve with its graph, from which so many orders of derivative may be taken."""
+
+    def __init__(self, problem: Problem, options: Options, derivatives: int, binding: Binding | None = None):
+        self.options = options
+        self.derivatives = derivatives
+        self.views = Views()
+        self._own = problem.inputs(()).map(view_of)
+        self.system = System(problem.with_inputs(self._own), binding)
+        self._steps: list[tuple[Move, Tensor]] = []
+        with self.system.binding.visiting(self.views):
+            self.outcome, _ = integrate(stepper_for(self.system, options, derivatives, True), self._keep)
+        viewed = [*self._own.flat(), *self.views.of.values()]
+        self._borders = {x.grad_fn for x in viewed if x is not None and x.grad_fn}
+        ends = [x for x in (*self.outcome.ys, self.outcome.event_t) if x is not None]
+        self._leaves = [node.variable for node in upstream(ends, self._borders) if hasattr(node, "variable")]
+
+    def _keep(self, move: Move) -> None:
+        if self.options.checks_gradient and move.deviation:
+            self._steps.append((move._replace(path=None, deviation=None), move.deviation()))
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return list(dict.fromkeys([*self.views.of, *self._leaves]))
+
+    def pull(
+        self, pairs: Pairs, parameters: Sequence[Tensor], local: Sequence[Any] = (), connected: bool = False
+    ) -> tuple[Inputs, list[Tensor | None]]:
+        """The gradients of the inputs, and those of the `local` tensors."""
+        own = self._own.flat()
+        # A leaf may also lie behind a view, and gets that share of its gradient later.
+        with blocking(self._borders if self._leaves else ()):
+            found = iter(vjp(pairs, [*own, *self.views.of.values(), *self._leaves, *local], connected))
+        of_own = [next(found) for _ in own]
+        totals: dict[Tensor, Tensor | None] = {}
+        for tensor in (*self.views.of, *self._leaves):
+            totals[tensor] = summed(totals.get(tensor), next(found))
+        gradients = rebuild(self._own, of_own)._replace(parameters=[totals.get(x) for x in parameters])
+        return gradients, list(found)
+
+    def reverse(self, cotangents: Cotangents, parameters: Sequence[Tensor]) -> tuple[Inputs, Inputs]:
+        """The gradients, and the estimates of their errors."""
+        records = [move.record for move, _ in self._steps]
+        starts = [record.state.carry.point.y if record and record.hits else None for record in records]
+        ends = [move.state.carry.point.y for move, _ in self._steps]
+        gradients, of_states = self.pull(paired(self.outcome, cotangents), parameters, [*starts, *ends])
+        of_slots = by_slot(self.system, cotangents, self.outcome.ys)
+        sources = [
+            (deviation, seed(self.system, move, of_start, of_end, of_slots))
+            for (move, deviation), of_start, of_end in zip(
+                self._steps, of_states, of_states[len(starts) :], strict=False
+            )
+        ]
+        errors, _ = self.pull(sources, parameters)
+        pairs = zip(parameters, errors.parameters, strict=True)
+        return gradients, errors._replace(
+            parameters=[None if self.views.is_local(x) else e for x, e in pairs]
+        )
+
+
+@dataclass(eq=False)
+class RecordedResiduals(EagerResiduals):
+    """Those of a `Recording`. Autograd sees to the tensors that have changed since, unless `is_strict`."""
+
+    recording: Recording
+    is_strict: bool
+
+    strategy = "backprop"
+
+    @classmethod
+    def solve(
+        cls, problem: Problem, options: Options, derivatives: int, is_strict: bool
+    ) -> "RecordedResiduals":
+        recording = Recording(problem, options, derivatives)
+        system = System(problem, recording.system.binding)
+        options = options._replace(observer=None)
+        return cls(problem, options, recording.outcome, recording.parameters, system, recording, is_strict)
+
+    def __post_init__(self) -> None:
+        self._checksums = {}
+        if self.is_strict:
+            super().__post_init__()
+
+    def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:
+        with self.options.arithmetic(self.as_solved().layout.device):
+            recording = self._again(finer, self.recording.derivatives) if finer else self.recording
+            gradients, errors = recording.reverse(cotangents, self.parameters)
+        found = estimates(self.problem.inputs(self.parameters), gradients, errors)
+        return Reversal(gradients, found, recording.outcome, recording.system.nfe if finer else 0)
+
+    def reverse_with_graph(self, cotangents: Cotangents, finer: Options | None = None) -> Inputs:
+        with self.options.arithmetic(self.as_solved().layout.device):
+            recording = self.recording
+            if finer or recording.derivatives < EXACT_ORDERS:
+                recording = self._again(finer or self.options, EXACT_ORDERS)
+            pairs = paired(recording.outcome, cotangents)
+            return recording.pull(pairs, self.parameters, connected=torch.is_grad_enabled())[0]
+
+    @torch.enable_grad()
+    def _again(self, options: Options, derivatives: int) -> Recording:
+        """Nothing has watched the field, so it is taken as it is now, and must give about the same solve."""
+        binding = self.system.binding
+        present = binding.state.snapshot(always=True)
+        binding.state.restore(binding.state.initial)
+        try:
+            again = Recording(self.problem, options, derivatives, binding)
+        finally:
+            binding.state.restore(present)
+        pairs = zip(self.outcome.ys, again.outcome.ys, strict=True)
+        if not (
+            self.recording.views.of.keys() <= again.views.of.keys() and all(_are_alike(*x) for x in pairs)
+        ):
+            raise field_changed()
+        return again
+
+
+@torch.no_grad()
+def _are_alike(first: Tensor, second: Tensor) -> bool:
+    gap, size = (torch.linalg.vector_norm(x.abs().nan_to_num(0, 0)) for x in (first - second, first))
+    return bool(gap <= _UNRELATED * size)

@@ -1,0 +1,63 @@
+"""Views of the tensors that a field reads, at which a pass through its graph can stop."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from odeflow.field.watch import Visitor
+from odeflow.torch_private.transforms import has_hooks, next_node_number, node_number
+
+
+def view_of(tensor: Tensor) -> Tensor:
+    """The same values, with an autograd node of their own if they need a gradient."""
+    if not tensor.requires_grad:
+        return tensor
+    with torch.enable_grad():
+        return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
+
+
+class Views(Visitor):
+    """Hands the field one view of each parameter, and of each tensor that was computed before the solve.
+
+    Any other leaf is left as it is, since the field may have made it in order to differentiate by it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.of: dict[Tensor, Tensor] = {}
+        self._first_node = next_node_number()
+        self._call = 0
+        self._only_call: dict[Tensor, int | None] = {}
+
+    def __enter__(self) -> "Views":
+        self._call += 1
+        return super().__enter__()
+
+    def visit(self, tensor: Tensor) -> Tensor:
+        if not tensor.requires_grad:
+            return tensor
+        view = self.of.get(tensor)
+        if view is not None:
+            return view
+        if tensor.is_leaf and not (isinstance(tensor, nn.Parameter) or has_hooks(tensor)):
+            if self._only_call.setdefault(tensor, self._call) != self._call:
+                self._only_call[tensor] = None
+        elif node_number(tensor.grad_fn) < self._first_node:
+            return self.of.setdefault(tensor, view_of(tensor))
+        return tensor
+
+    def is_local(self, leaf: Tensor) -> bool:
+        """Whether only one call has read it."""
+        return self._only_call.get(leaf) is not None
+
+
+@contextmanager
+def blocking(nodes: Iterable[Node]) -> Iterator[None]:
+    """The backward passes inside let no gradient through those nodes."""
+    with ExitStack() as stack:
+        for node in nodes:
+            stack.enter_context(node.register_prehook(lambda gradients: (None,) * len(gradients)))
+        yield

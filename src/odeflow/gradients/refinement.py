@@ -1,0 +1,168 @@
+"""Error control for the reverse of a solve's steps.
+
+Steps are chosen for the state. Where that is easy and its sensitivity is not, as when a weight starts at zero
+or two oscillators start alike, their derivative is far from that of the ODE. So a reverse pass carries a
+second cotangent, which each step feeds through its embedded error estimate:
+
+    εₙ = εₙ₊₁ᵀ ∂Φₙ/∂yₙ + λₙ₊₁ᵀ ∂errorₙ/∂yₙ,    δ = Σₙ εₙ₊₁ᵀ ∂Φₙ/∂θ + λₙ₊₁ᵀ ∂errorₙ/∂θ.
+
+To first order, δ is the gradient less that of the embedded method. While it is too large against the
+gradient, for any input, the problem is solved again on finer steps and those are reversed instead.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.backends.protocol import Cotangents, Estimate, Residuals, Reversal
+from odeflow.integrate.options import Options
+from odeflow.linalg.jacobian import scattered
+from odeflow.problem.checks import tightest
+from odeflow.problem.errors import GradientError
+from odeflow.problem.problem import Inputs
+
+_ACCURACY = 0.3
+"""Times √rtol, the share of a gradient that its estimated error may reach: 0.1% at the default.
+
+The estimate can be ten times too low on a step that is far too long. With a kink in the field, the error
+falls only as that root does.
+"""
+
+_TOLERABLE = 2e-3
+_AMBITIOUS_ROUNDS = 2
+"""After so many refinements, that share will do."""
+
+_MOST_GROWTH = 64
+_MOST_OF_FEW = 4096
+"""A refined solve takes at most so many times the steps; or so many steps, if that is more."""
+
+
+class Refined(NamedTuple):
+    """The gradients, and the options that they took if those are not the solve's own."""
+
+    gradients: Inputs
+    finer: Options | None
+
+
+def refined_reverse(residuals: Residuals, cotangents: Cotangents) -> Refined:
+    """Reverses ever finer steps until the gradient is accurate. Raises `GradientError` if it never is."""
+    stats = residuals.outcome.stats
+    first = reversal = residuals.reverse(cotangents)
+    nfe = reversal.nfe
+    finer = None
+    rounds = 0
+    while True:
+        excess = _excess(residuals, cotangents, reversal, rounds < _AMBITIOUS_ROUNDS)
+        # Finer steps can cure an overflow, but not a NaN of the field's own, which shows itself anyway.
+        if excess <= 1 or (excess == math.inf and rounds > _AMBITIOUS_ROUNDS and _is_broken(first)):
+            break
+        finer = _finer(residuals, finer or residuals.options, reversal, excess)
+        reversal = residuals.reverse(cotangents, finer)
+        if (reversal.solved.status > residuals.outcome.status).any():
+            raise _unresolved(int(reversal.solved.stats.accepted.max()))
+        nfe += reversal.nfe
+        rounds += 1
+    stats.note_reversal(residuals.strategy, nfe, reversal.solved.stats.accepted)
+    residuals.count_calls(nfe)
+    return Refined(reversal.gradients, finer)
+
+
+def irregular(output: Any) -> Tensor:
+    """A cotangent without a pattern, for when the true one is not known. It is zero where the output is NaN."""
+    return scattered(output).where(output.isfinite(), 0)
+
+
+def _excess(residuals: Residuals, cotangents: Cotangents, reversal: Reversal, is_ambitious: bool) -> float:
+    """How many times the worst estimate is what it may be."""
+    if not reversal.estimates:
+        return 0.0
+    eps = residuals.eps
+    share = max(_ACCURACY * max(tightest(residuals.options.rtol), eps / 8) ** 0.5, 4 * eps)
+    share = share if is_ambitious else max(share, _TOLERABLE)
+    sizes = _norms([tensor for _, *pair in reversal.estimates for tensor in pair]).reshape(-1, 2)
+    allowed = share * sizes[:, 0]
+    errors = sizes[:, 1]
+    if np.isfinite(allowed).all() and (errors <= allowed).all():
+        return 0.0
+    resolution = _resolution(residuals, cotangents)
+    if not math.isfinite(resolution):  # The loss's own gradient is not finite.
+        return 0.0
+    if not np.isfinite(sizes).all():
+        return math.inf
+    scales = np.array([_scale(estimate, is_ambitious) for estimate in reversal.estimates])
+    return float((errors / np.maximum(allowed, resolution / scales).clip(1e-300)).max())
+
+
+def _resolution(residuals: Residuals, cotangents: Cotangents) -> float:
+    """How far the tolerances let the loss be off. No gradient is asked to resolve a smaller change."""
+    rtol = max(tightest(residuals.options.rtol), 16 * residuals.eps)
+    atol = tightest(residuals.options.atol)
+    outcome = residuals.outcome
+    pairs = zip([*outcome.ys, outcome.event_t], [*cotangents.ys, cotangents.event_t], strict=True)
+    changes = [
+        of_y * (atol + rtol * y.detach().abs().nan_to_num(0, 0))
+        for y, of_y in pairs
+        if y is not None and of_y is not None
+    ]
+    return math.hypot(*_norms(changes)) if changes else 0.0
+
+
+def _scale(estimate: Estimate, is_ambitious: bool) -> float:
+    """How much the tensor may plausibly change. One that is small may only have been started so."""
+    size = _norms([estimate.value.detach().nan_to_num(0, 0, 0)])[0] / max(estimate.value.numel(), 1) ** 0.5
+    return max(size, 1.0) if is_ambitious or not size else size
+
+
+def _norms(tensors: list[Tensor]) -> np.ndarray:
+    """In float64 where the device has it, so that no square overflows or vanishes."""
+    if all(tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) for tensor in tensors):
+        arrays = (tensor.numpy(force=True).astype(float, copy=False).ravel() for tensor in tensors)
+        return np.sqrt([np.einsum("i,i", array, array) for array in arrays])
+    return np.array([_norm(tensor) for tensor in tensors])
+
+
+def _norm(tensor: Tensor) -> float:
+    sizes = tensor.detach().to_dense().abs()
+    peak = float(sizes.max()) if sizes.numel() else 0.0
+    return peak * float(torch.linalg.vector_norm((sizes / peak).float())) if 0 < peak < math.inf else peak
+
+
+def _is_broken(reversal: Reversal) -> bool:
+    return not np.isfinite(_norms([x for _, *pair in reversal.estimates for x in pair])).all()
+
+
+def _finer(residuals: Residuals, options: Options, reversal: Reversal, excess: float) -> Options:
+    """A cap cuts the steps that the state left long. Tighter tolerances reach the short ones too."""
+    factor = min(max(1.2 * excess**0.25, 2.0), 4.0)
+    steps = max(int(reversal.solved.stats.accepted.max()), 1)
+    own = int(residuals.outcome.stats.accepted.max())
+    most = min(max(_MOST_GROWTH * own, _MOST_OF_FEW), options.max_steps)
+    if 1.5 * steps > most:
+        raise _unresolved(steps)
+    span = np.abs(reversal.solved.reached_t - residuals.problem.schedule.times[0]).max()
+    longest = min(float(span) / min(steps * factor, 0.9 * most), options.controller.max_step)
+    tightening = min(max(factor**-3, 8 * residuals.eps / max(tightest(options.rtol), 1e-300)), 1.0)
+    return options._replace(
+        rtol=_times(options.rtol, tightening),
+        atol=_times(options.atol, tightening),
+        controller=replace(options.controller, max_step=longest or math.inf, min_step=0.0),
+        forced_step=0.0,
+    )
+
+
+def _times(tolerance: float | Sequence[Tensor], factor: float) -> float | Sequence[Tensor]:
+    return tolerance * factor if isinstance(tolerance, float) else [member * factor for member in tolerance]
+
+
+def _unresolved(steps: int) -> GradientError:
+    return GradientError(
+        f"The gradient is not yet within 1% of the ODE's own on {steps} steps: the sensitivity of the state "
+        "changes much faster than the state does. If a fast decay that the state does not show is the cause, "
+        'use method="rodas5". Otherwise shorten the span, or give Controller(max_step=...) to allow for more '
+        "steps. Controller(check_gradient=False) gives the gradient of the steps as they are."
+    )
