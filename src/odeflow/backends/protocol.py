@@ -58,12 +58,14 @@ class Reversal(NamedTuple):
         estimates: None are made on fixed steps.
         solved: The solve whose steps were reversed.
         nfe: The evaluations that it took, with those of a new solve.
+        is_rough: Whether the estimates come from only some steps, and may be far too high.
     """
 
     gradients: Inputs
     estimates: Sequence[Estimate]
     solved: Outcome
     nfe: int
+    is_rough: bool = False
 
 
 class BackwardSolve(NamedTuple):
@@ -117,6 +119,11 @@ class Residuals(ABC):
     def eps(self) -> float:
         """The relative rounding of the field's arithmetic."""
         return max(torch.finfo(leaf.dtype).eps for leaf in self.outcome.ys)
+
+    @property
+    @abstractmethod
+    def has_kinks(self) -> bool:
+        """Whether the field's derivative by y may jump, as that of ReLU does."""
 
     @abstractmethod
     def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:

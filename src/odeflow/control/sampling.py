@@ -1,10 +1,20 @@
 """How much of a reverse pass carries the estimate of its error. On all of it, that would add a half."""
 
-STRIDE = 7
-"""A kernel checks one block of rows in so many, and lets it stand for the others."""
+STRIDE = 8
+"""A kernel checks every step of one block of rows in so many. Python checks all rows in one step of so many."""
 
 FEW_CELLS = 256
-"""It checks all blocks if together they compute no more values than this, which costs less than the call."""
+FEW_ENTRIES = 1024
+"""Everything is checked if all blocks compute no more values than the first, or the state is no larger than
+the second. The call itself then costs more."""
 
 REACH = 1.5
-"""It also checks any block from the step on in which a row's h·|Jᵀλ| / |λ| passes this."""
+"""A kernel also checks any block from the step on in which a row's h·|Jᵀλ| / |λ| passes this."""
+
+PHASE = 0.382
+"""It keeps the steps that are checked off the ends, and off round times."""
+
+
+def power(has_kinks: bool) -> float:
+    """A part that stands for n has its error multiplied by this power of n. Those of kinks are independent."""
+    return 0.5 if has_kinks else 1.0

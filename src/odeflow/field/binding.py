@@ -1,7 +1,7 @@
 """Finds the tensors that a user's functions reach, so that a backward pass can call them again."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from odeflow.field.ambient import autocast_dtype, autograd_on, random_state
 from odeflow.field.carryover import Carryover
 from odeflow.field.quarantine import Quarantine
 from odeflow.field.state import FieldState, Snapshot
+from odeflow.field.survey import Survey
 from odeflow.field.watch import Inspection, Mapper, NeedsAutograd, Swapper, Visitor, Watcher, WeakTensors
 from odeflow.problem.errors import GradientError
 from odeflow.problem.tree import Tree, leaves_of, rebuild
@@ -70,6 +71,7 @@ class Binding:
         self.device = device
         self.autocast = autocast_dtype(device)
         self.state = FieldState(device)
+        self.survey = Survey()
         self.quarantine: Quarantine | None = None
         self.draws = self.remembers = self.needs_autograd = self._is_replaying = False
         self._inspections = 0 if inspect else _INSPECTED_CALLS
@@ -161,7 +163,8 @@ class Binding:
         def looked_at(t: Tensor, y: Tree, *args: Any) -> Tree:
             t = t.clone()
             inspection.made.update([t, *leaves_of(y)])
-            return self._visited(field, t, y, args, inspection)
+            with self.survey.of(t, leaves_of(y)) if self._inspections == 1 else nullcontext():
+                return self._visited(field, t, y, args, inspection)
 
         try:
             return self._evaluate(looked_at, t, copy_y), inspection

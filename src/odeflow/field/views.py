@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from odeflow.field.watch import Visitor
 from odeflow.torch_private.transforms import has_hooks, next_node_number, node_number
@@ -55,7 +55,7 @@ class Views(Visitor):
 
 
 @contextmanager
-def blocking(nodes: Iterable[Node]) -> Iterator[None]:
+def blocking(nodes: Iterable[Any]) -> Iterator[None]:
     """The backward passes inside let no gradient through those nodes."""
     with ExitStack() as stack:
         for node in nodes:

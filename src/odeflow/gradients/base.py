@@ -82,7 +82,7 @@ def _finer_for(residuals: Residuals, cotangents: Cotangents) -> Options | None:
 
 
 def _plain(cotangents: Cotangents, outcome: Outcome) -> Cotangents:
-    """One without a pattern stands for a batch of them, and for zeros that are only there to be differentiated."""
+    """Irregular ones stand for a batch, and for zeros that are only there to be differentiated."""
     given = [*cotangents.ys, cotangents.event_t]
     present = [part for part in given if part is not None]
     if not any(map(is_batched, present)) and any(part.any() for part in present):

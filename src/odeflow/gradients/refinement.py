@@ -26,16 +26,21 @@ from odeflow.problem.checks import tightest
 from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Inputs
 
-_ACCURACY = 0.3
-"""Times √rtol, the share of a gradient that its estimated error may reach: 0.1% at the default.
+_PER_STEP = 3
+_FEWEST_STEPS = 4
+"""On a smooth field, the estimate may reach so many times rtol for each step, of at least so many.
 
-The estimate can be ten times too low on a step that is far too long. With a kink in the field, the error
-falls only as that root does.
+That is strict, because a step that is far too long can have a small estimate by chance.
 """
 
-_TOLERABLE = 2e-3
+_KINKED = 8e-4
+_ONE_OF_KINKED = 5
+"""The share that it may reach at the default rtol on a field with kinks, where the error is about ten times the
+estimate and falls only as h does. That is for all tensors together; any one may reach so many times as much."""
+
+_DEFAULT_RTOL = 1e-5
 _AMBITIOUS_ROUNDS = 2
-"""After so many refinements, that share will do."""
+"""After so many refinements, what will do for a field with kinks will do for any."""
 
 _MOST_GROWTH = 64
 _MOST_OF_FEW = 4096
@@ -61,41 +66,56 @@ def refined_reverse(residuals: Residuals, cotangents: Cotangents) -> Refined:
         # Finer steps can cure an overflow, but not a NaN of the field's own, which shows itself anyway.
         if excess <= 1 or (excess == math.inf and rounds > _AMBITIOUS_ROUNDS and _is_broken(first)):
             break
-        finer = _finer(residuals, finer or residuals.options, reversal, excess)
+        finer = finer or residuals.options
+        if not reversal.is_rough:
+            finer = _finer(residuals, finer, reversal, excess)
+            rounds += 1
         reversal = residuals.reverse(cotangents, finer)
         if (reversal.solved.status > residuals.outcome.status).any():
             raise _unresolved(int(reversal.solved.stats.accepted.max()))
         nfe += reversal.nfe
-        rounds += 1
     stats.note_reversal(residuals.strategy, nfe, reversal.solved.stats.accepted)
     residuals.count_calls(nfe)
     return Refined(reversal.gradients, finer)
 
 
 def irregular(output: Any) -> Tensor:
-    """A cotangent without a pattern, for when the true one is not known. It is zero where the output is NaN."""
+    """A cotangent without a pattern, for when the true one is not known. It is zero at a NaN."""
     return scattered(output).where(output.isfinite(), 0)
+
+
+def _shares(residuals: Residuals, is_ambitious: bool) -> tuple[float, float]:
+    """How large an estimate may be against its gradient: that of all tensors together, and of each."""
+    eps = residuals.eps
+    rtol = max(tightest(residuals.options.rtol), eps / 8)
+    looseness = rtol / _DEFAULT_RTOL
+    least = 1.0 if not is_ambitious else looseness**0.25
+    kinked = max(_KINKED * max(looseness**0.75, least), 4 * eps)
+    if residuals.has_kinks or not is_ambitious:
+        return min(kinked, 0.1), min(_ONE_OF_KINKED * kinked, 0.2)
+    steps = max(int(residuals.outcome.stats.accepted.numpy().max()), _FEWEST_STEPS)
+    smooth = min(_PER_STEP * steps * max(rtol, 16 * eps), _ONE_OF_KINKED * kinked, 0.2)
+    return smooth, smooth
 
 
 def _excess(residuals: Residuals, cotangents: Cotangents, reversal: Reversal, is_ambitious: bool) -> float:
     """How many times the worst estimate is what it may be."""
     if not reversal.estimates:
         return 0.0
-    eps = residuals.eps
-    share = max(_ACCURACY * max(tightest(residuals.options.rtol), eps / 8) ** 0.5, 4 * eps)
-    share = share if is_ambitious else max(share, _TOLERABLE)
-    sizes = _norms([tensor for _, *pair in reversal.estimates for tensor in pair]).reshape(-1, 2)
-    allowed = share * sizes[:, 0]
-    errors = sizes[:, 1]
-    if np.isfinite(allowed).all() and (errors <= allowed).all():
+    of_all, of_each = _shares(residuals, is_ambitious)
+    sizes, errors = _norms([tensor for _, *pair in reversal.estimates for tensor in pair]).reshape(-1, 2).T
+    whole = math.hypot(*sizes)
+    if whole < math.inf and math.hypot(*errors) <= of_all * whole and (errors <= of_each * sizes).all():
         return 0.0
     resolution = _resolution(residuals, cotangents)
     if not math.isfinite(resolution):  # The loss's own gradient is not finite.
         return 0.0
-    if not np.isfinite(sizes).all():
+    if not np.isfinite([sizes, errors]).all():
         return math.inf
-    scales = np.array([_scale(estimate, is_ambitious) for estimate in reversal.estimates])
-    return float((errors / np.maximum(allowed, resolution / scales).clip(1e-300)).max())
+    floors = resolution / np.array([_scale(estimate, is_ambitious) for estimate in reversal.estimates])
+    errors = np.where(errors > floors, errors, 0)
+    worst = (errors / np.maximum(of_each * sizes, floors).clip(1e-300)).max()
+    return max(float(worst), math.hypot(*errors) / max(of_all * whole, 1e-300))
 
 
 def _resolution(residuals: Residuals, cotangents: Cotangents) -> float:

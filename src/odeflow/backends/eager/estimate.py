@@ -3,14 +3,20 @@
 gradients/refinement.py has the mathematics, and kernels/reverse.h does the same.
 """
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from odeflow.backends.protocol import Cotangents, Estimate
+from odeflow.control import sampling
 from odeflow.field.system import System
-from odeflow.integrate.state import Move
+from odeflow.integrate.options import Options
+from odeflow.integrate.state import Move, Record
 from odeflow.problem.problem import Inputs
+from odeflow.problem.solution import Outcome
 
 
 def by_slot(system: System, cotangents: Cotangents, ys: Sequence[Tensor]) -> Tensor:
@@ -38,3 +44,50 @@ def estimates(values: Inputs, gradients: Inputs, errors: Inputs) -> list[Estimat
     """One for each input that has a gradient."""
     triples = zip(values.flat(), gradients.flat(), errors.flat(), strict=True)
     return [Estimate(*triple) for triple in triples if triple[1] is not None and triple[2] is not None]
+
+
+class Sample(NamedTuple):
+    """The steps that are checked for all: those at evenly spaced positions, and those beside a stop.
+
+    No error is carried through the others. Each error of λ is taken to keep its share of λ instead.
+    """
+
+    origin: float
+    spacing: float
+    last_segment: int
+    power: float
+
+    @classmethod
+    def of(cls, system: System, options: Options, outcome: Outcome, last: int) -> "Sample | None":
+        """None where every step is to be checked."""
+        is_small = system.layout.rows * system.layout.width <= sampling.FEW_ENTRIES
+        if is_small or system.clocks > 1 or options.method.tableau is None or system.binding.remembers:
+            return None
+        first = system.problem.schedule.times.item(0)
+        travel = outcome.reached_t.item(0) - first
+        points = max(int(outcome.stats.accepted[0]) // sampling.STRIDE, 1)
+        power = sampling.power(system.binding.survey.has_kinks)
+        return cls(first * math.copysign(1, travel), abs(travel) / points, last, power) if travel else None
+
+    def weight(self, record: Record) -> float:
+        """For how many steps this one stands."""
+        start, end, lands, segment = (part.item() for part in record.interval)
+        low, high = (math.floor((x - self.origin) / self.spacing + sampling.PHASE) for x in (start, end))
+        if high > low:
+            return min(max(self.spacing / (end - start), 1), sampling.STRIDE) ** self.power
+        return float(
+            (lands and segment < self.last_segment) or (segment and record.state.clocks.fresh.item())
+        )
+
+
+def share_of(error: Tensor | None, cotangent: Tensor | None) -> Tensor | None:
+    """The error, in units of the cotangent's norm."""
+    if error is None or cotangent is None:
+        return None
+    size = torch.linalg.vector_norm(cotangent)
+    return (error / size).where(size > 0, 0)
+
+
+def at_size_of(share: Tensor | None, cotangent: Tensor | None) -> Tensor | None:
+    """The inverse of `share_of`."""
+    return None if share is None or cotangent is None else share * torch.linalg.vector_norm(cotangent)

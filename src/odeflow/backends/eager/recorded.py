@@ -4,14 +4,15 @@ The graph stays whole, so whatever the field keeps, or carries from call to call
 But the solve reads views of its inputs, where a pass from the outputs can stop and be judged.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from odeflow.backends.eager.estimate import by_slot, estimates, seed
+from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, estimates, seed, share_of
 from odeflow.backends.eager.residuals import EagerResiduals, paired
 from odeflow.backends.protocol import Cotangents, Reversal
 from odeflow.field.binding import Binding, field_changed
@@ -21,13 +22,21 @@ from odeflow.field.views import Views, blocking, view_of
 from odeflow.field.watch import upstream
 from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options
-from odeflow.integrate.state import Move
+from odeflow.integrate.state import Move, Record
 from odeflow.linalg.newton import EXACT_ORDERS
 from odeflow.problem.problem import Inputs, Problem
 from odeflow.problem.tree import rebuild
 
 _UNRELATED = 0.1
 """A second solve that differs from the first by this share of the state has met another field."""
+
+
+class _Step(NamedTuple):
+    move: Move
+    record: Record
+    start: Tensor
+    end: Tensor
+    deviation: Callable[[], Tensor]
 
 
 class Recording:
@@ -39,17 +48,26 @@ class Recording:
         self.views = Views()
         self._own = problem.inputs(()).map(view_of)
         self.system = System(problem.with_inputs(self._own), binding)
-        self._steps: list[tuple[Move, Tensor]] = []
+        self._steps: list[_Step] = []
         with self.system.binding.visiting(self.views):
-            self.outcome, _ = integrate(stepper_for(self.system, options, derivatives, True), self._keep)
+            self.outcome, end = integrate(stepper_for(self.system, options, derivatives, True), self._keep)
+        self._last = end.clocks.segment.item(0)
         viewed = [*self._own.flat(), *self.views.of.values()]
         self._borders = {x.grad_fn for x in viewed if x is not None and x.grad_fn}
         ends = [x for x in (*self.outcome.ys, self.outcome.event_t) if x is not None]
         self._leaves = [node.variable for node in upstream(ends, self._borders) if hasattr(node, "variable")]
 
     def _keep(self, move: Move) -> None:
-        if self.options.checks_gradient and move.deviation:
-            self._steps.append((move._replace(path=None, deviation=None), move.deviation()))
+        if self.options.checks_gradient and move.deviation and move.record:
+            start = move.record.state.carry.point.y
+            step = _Step(
+                move._replace(path=None), move.record, start, move.state.carry.point.y, move.deviation
+            )
+            self._steps.append(step)
+
+    @property
+    def _first_y(self) -> Tensor:
+        return self._steps[0].start if self._steps else self.outcome.ys[0].detach()
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -70,23 +88,45 @@ class Recording:
         gradients = rebuild(self._own, of_own)._replace(parameters=[totals.get(x) for x in parameters])
         return gradients, list(found)
 
-    def reverse(self, cotangents: Cotangents, parameters: Sequence[Tensor]) -> tuple[Inputs, Inputs]:
+    def reverse(self, cotangents: Cotangents, parameters: Sequence[Tensor], may_sample: bool) -> Reversal:
         """The gradients, and the estimates of their errors."""
-        records = [move.record for move, _ in self._steps]
-        starts = [record.state.carry.point.y if record and record.hits else None for record in records]
-        ends = [move.state.carry.point.y for move, _ in self._steps]
-        gradients, of_states = self.pull(paired(self.outcome, cotangents), parameters, [*starts, *ends])
+        steps = self._steps
+        sample = (
+            Sample.of(self.system, self.options, self.outcome, self._last) if may_sample and steps else None
+        )
+        weights = [sample.weight(step.record) if sample else 1.0 for step in steps]
+        checked = [(step, weight) for step, weight in zip(steps, weights, strict=True) if weight]
+        states = [self._first_y, *(y for step, _ in checked for y in (step.start, step.end))]
+        gradients, found = self.pull(paired(self.outcome, cotangents), parameters, states)
+        of_state = dict(zip(states, found, strict=True))
         of_slots = by_slot(self.system, cotangents, self.outcome.ys)
-        sources = [
-            (deviation, seed(self.system, move, of_start, of_end, of_slots))
-            for (move, deviation), of_start, of_end in zip(
-                self._steps, of_states, of_states[len(starts) :], strict=False
-            )
+        sources = []
+        for step, weight in checked:
+            cotangent = seed(self.system, step.move, of_state[step.start], of_state[step.end], of_slots)
+            with torch.enable_grad():
+                sources.append((step.deviation(), weight * cotangent))
+        # An error is carried through a run of checked steps, and no further.
+        gaps = [
+            step.start
+            for step, *pair in zip(steps[1:], weights, weights[1:], strict=False)
+            if pair[1] and not pair[0]
         ]
-        errors, _ = self.pull(sources, parameters)
+        errors = self._pull_errors(sources, parameters, [y for y in gaps if y.grad_fn], of_state)
+        values = self._own._replace(parameters=parameters)
+        return Reversal(gradients, estimates(values, gradients, errors), self.outcome, 0, sample is not None)
+
+    def _pull_errors(
+        self, sources: Pairs, parameters: Sequence[Tensor], gaps: list[Tensor], of_state: dict[Tensor, Any]
+    ) -> Inputs:
+        with blocking(y.grad_fn for y in gaps):
+            errors, at_gaps = self.pull(sources, parameters, gaps)
+        shares = [share_of(error, of_state[y]) for y, error in zip(gaps, at_gaps, strict=True)]
+        carried = at_size_of(reduce(summed, shares, None), of_state[self._first_y])
+        of_y0 = vjp([(self._first_y, carried)], self._own.y0, False)
         pairs = zip(parameters, errors.parameters, strict=True)
-        return gradients, errors._replace(
-            parameters=[None if self.views.is_local(x) else e for x, e in pairs]
+        return errors._replace(
+            y0=list(map(summed, errors.y0, of_y0)),
+            parameters=[None if self.views.is_local(x) else error for x, error in pairs],
         )
 
 
@@ -116,9 +156,8 @@ class RecordedResiduals(EagerResiduals):
     def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:
         with self.options.arithmetic(self.as_solved().layout.device):
             recording = self._again(finer, self.recording.derivatives) if finer else self.recording
-            gradients, errors = recording.reverse(cotangents, self.parameters)
-        found = estimates(self.problem.inputs(self.parameters), gradients, errors)
-        return Reversal(gradients, found, recording.outcome, recording.system.nfe if finer else 0)
+            reversal = recording.reverse(cotangents, self.parameters, may_sample=finer is None)
+        return reversal._replace(nfe=recording.system.nfe if finer else 0)
 
     def reverse_with_graph(self, cotangents: Cotangents, finer: Options | None = None) -> Inputs:
         with self.options.arithmetic(self.as_solved().layout.device):

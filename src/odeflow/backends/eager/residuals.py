@@ -77,6 +77,10 @@ class EagerResiduals(Replayable):
         autocast = self.system.binding.autocast
         return max(super().eps, torch.finfo(autocast).eps if autocast else 0.0)
 
+    @property
+    def has_kinks(self) -> bool:
+        return self.system.binding.survey.has_kinks
+
     def as_solved(self) -> System:
         for tensor, then in self._checksums.items():
             if checksum(tensor) != then:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.backends.eager.estimate import by_slot, estimates, seed
+from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, estimates, seed, share_of
 from odeflow.backends.eager.residuals import EagerResiduals
 from odeflow.backends.protocol import Cotangents, Reversal
 from odeflow.field.binding import field_changed
-from odeflow.field.partials import Partials
+from odeflow.field.partials import Partials, summed
 from odeflow.field.quarantine import check_unspoiled
 from odeflow.field.system import System
 from odeflow.integrate.loop import integrate, stepper_for
@@ -40,8 +40,11 @@ class TapedResiduals(EagerResiduals):
 
     def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:
         with self.replaying() as (system, partials):
-            taped = self.taped if finer is None else solved_again(system, finer, self.taped.tape.budget)
-            return reverse_tape(system, partials, taped, cotangents)
+            taped = self.taped
+            if finer:
+                system.binding.state.restore(system.binding.state.initial)
+                taped = solve_taped(system, finer, taped.tape.budget)
+            return _Pass(system, partials, taped, may_sample=finer is None).reverse(cotangents)
 
 
 def solve_taped(system: System, options: Options, budget: int) -> Taped:
@@ -51,55 +54,80 @@ def solve_taped(system: System, options: Options, budget: int) -> Taped:
     return Taped(options._replace(observer=None), outcome, tape, end)
 
 
-def solved_again(system: System, options: Options, budget: int) -> Taped:
-    """The same for a system that is being replayed."""
-    system.binding.state.restore(system.binding.state.initial)
-    return solve_taped(system, options, budget)
+class _Pass:
+    """One way back over a tape. Under error control, it also estimates the errors of its gradients."""
 
+    def __init__(self, system: System, partials: Partials, taped: Taped, may_sample: bool) -> None:
+        self.system = system
+        self.partials = partials
+        self.taped = taped
+        self.stepper = stepper_for(system, taped.options, 1)
+        self.errors = partials.twin()
+        self.is_checked = taped.options.checks_gradient
+        last = taped.end.clocks.segment.item(0)
+        self.sample = (
+            Sample.of(system, taped.options, taped.outcome, last) if may_sample and self.is_checked else None
+        )
+        self.errors_of_carry: Sequence[Tensor | None] = [None]
 
-def reverse_tape(system: System, partials: Partials, taped: Taped, cotangents: Cotangents) -> Reversal:
-    """The gradients, and under error control the estimates of their errors."""
-    stepper = stepper_for(system, taped.options, 1)
-    of_slots = by_slot(system, cotangents, taped.outcome.ys)
-    of_carry: Sequence[Tensor | None] = [None, None, _of_event_t(system, taped.end, cotangents.event_t)]
-    errors = partials.twin()
-    errors_of_carry: Sequence[Tensor | None] = []
-    with torch.enable_grad():
-        first = stepper.begin().carry
-    for carry, move in _repeated(stepper, taped, first.variation):
-        ends = move.state.carry.tensors()
-        outputs = [(part.values, of_slots[system.tensor(part.slots)]) for part in move.saved]
-        of_end = of_carry[0]
-        of_carry = partials.pull([*outputs, *zip(ends, of_carry, strict=False)], carry.tensors())
-        if taped.options.checks_gradient and move.deviation:
-            with torch.enable_grad():
-                source = move.deviation(), seed(system, move, of_carry[0], of_end, of_slots)
-            errors_of_carry = errors.pull(
-                [source, *zip(ends, errors_of_carry, strict=False)], carry.tensors()
-            )
-            del source
-        del move, ends, outputs
-    partials.pull(zip(first.tensors(), of_carry, strict=False))
-    errors.pull(zip(first.tensors(), errors_of_carry, strict=False))
-    if system.binding.quarantine and system.binding.quarantine.incurable:
-        check_unspoiled(partials.totals.flat())
-    found = estimates(partials.stand_ins, partials.totals, errors.totals)
-    return Reversal(partials.totals, found, taped.outcome, system.nfe)
-
-
-def _repeated(stepper: Stepper, taped: Taped, variation: Tensor | None) -> Iterator[tuple[Carry, Move]]:
-    """Each step under autograd, last to first, with the leaves that it starts from."""
-    end = taped.end.carry.point.y
-    successor = _Successor(stepper_for(stepper.system, taped.options, 0, True))
-    for record in taped.tape.backward(successor):
-        successor.latest = None
-        carry = _as_leaves(record.state.carry, variation)
+    def reverse(self, cotangents: Cotangents) -> Reversal:
+        system = self.system
+        of_slots = by_slot(system, cotangents, self.taped.outcome.ys)
+        of_carry = [None, None, _of_event_t(system, self.taped.end, cotangents.event_t)]
         with torch.enable_grad():
-            move = stepper.repeat(record, carry)
-        _check_same(move.state.carry.point.y.detach(), end, record, stepper.norm.eps)
-        end = record.state.carry.point.y
-        yield carry, move
-        del move  # Its graph would otherwise live through the next step.
+            first = self.stepper.begin().carry
+        for carry, move, weight in self._repeated(first.variation):
+            pairs: list[Any] = [(part.values, of_slots[system.tensor(part.slots)]) for part in move.saved]
+            pairs += zip(move.state.carry.tensors(), of_carry, strict=False)
+            of_end = of_carry[0]
+            of_carry = self.partials.pull(pairs, carry.tensors())
+            if weight:
+                self._pull_error(
+                    carry, move, weight * seed(system, move, of_carry[0], of_end, of_slots), of_carry[0]
+                )
+            del move, pairs
+        self.partials.pull(zip(first.tensors(), of_carry, strict=False))
+        if self.sample:
+            self.errors_of_carry = [at_size_of(self.errors_of_carry[0], of_carry[0])]
+        self.errors.pull(zip(first.tensors(), self.errors_of_carry, strict=False))
+        return self._reversal()
+
+    def _reversal(self) -> Reversal:
+        gradients = self.partials.totals
+        quarantine = self.system.binding.quarantine
+        if quarantine and quarantine.incurable:
+            check_unspoiled(gradients.flat())
+        found = estimates(self.partials.stand_ins, gradients, self.errors.totals)
+        return Reversal(gradients, found, self.taped.outcome, self.system.nfe, self.sample is not None)
+
+    def _pull_error(self, carry: Carry, move: Move, of_deviation: Tensor, of_start: Tensor | None) -> None:
+        if move.deviation is None:
+            return
+        with torch.enable_grad():
+            source = move.deviation(), of_deviation
+        if self.sample:
+            (error,) = self.errors.pull([source], [carry.point.y])
+            self.errors_of_carry = [summed(self.errors_of_carry[0], share_of(error, of_start))]
+        else:
+            carried = zip(move.state.carry.tensors(), self.errors_of_carry, strict=False)
+            self.errors_of_carry = self.errors.pull([source, *carried], carry.tensors())
+
+    def _repeated(self, variation: Tensor | None) -> Iterator[tuple[Carry, Move, float]]:
+        """Each step under autograd, last to first, with the leaves that it starts from and its weight."""
+        end = self.taped.end.carry.point.y
+        successor = _Successor(stepper_for(self.system, self.taped.options, 0, True))
+        for record in self.taped.tape.backward(successor):
+            successor.latest = None
+            carry = _as_leaves(record.state.carry, variation)
+            weight = self.is_checked * (self.sample.weight(record) if self.sample else 1.0)
+            if weight and self.sample:  # Its first slope is a term of the deviation, and needs a graph.
+                carry = carry._replace(point=carry.point._replace(slope=None))
+            with torch.enable_grad():
+                move = self.stepper.repeat(record, carry)
+            _check_same(move.state.carry.point.y.detach(), end, record, self.stepper.norm.eps)
+            end = record.state.carry.point.y
+            yield carry, move, weight
+            del move  # Its graph would otherwise live through the next step.
 
 
 def _of_event_t(system: System, end: State, cotangent: Tensor | None) -> Tensor | None:

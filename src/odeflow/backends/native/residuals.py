@@ -13,6 +13,7 @@ from odeflow.backends.native.notes import with_gradients
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.job import dense, packed
 from odeflow.backends.protocol import BackwardSolve, Cotangents, Estimate, Keep, Reversal
+from odeflow.control import sampling
 from odeflow.field.binding import changed_in_place
 from odeflow.field.system import System
 from odeflow.field.tracing.calls import Point
@@ -62,6 +63,10 @@ class KernelResiduals(Replayable):
         if call_again:
             call_again(outcome_ys)
 
+    @property
+    def has_kinks(self) -> bool:
+        return self.pure.has_kinks
+
     def count_calls(self, nfe: int) -> None:
         if self.count:
             self.count(nfe)
@@ -88,7 +93,8 @@ class KernelResiduals(Replayable):
                 (len(schedule.times), run.field.rows), dtype=torch.float64
             )
             arrays["stops"] = arrays["times"].new_zeros((stops, run.field.rows))
-        pullbacks = packed("Pullback", run.field, arrays, {}) + packed("Pullback", run.field, errors, {})
+        power = {"power": sampling.power(self.has_kinks)}
+        pullbacks = packed("Pullback", run.field, arrays, {}) + packed("Pullback", run.field, errors, power)
         nfe = run.kernel.reverse(run.job.packed, pullbacks, arrays["evaluations"])
         gradients = self._with_times(self._gradients(arrays, run.job.arrays["tensors"]), arrays)
         estimates = [

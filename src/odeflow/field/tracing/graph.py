@@ -110,6 +110,19 @@ class AtenGraph:
                 needed.update(use.value for use in call.uses())
         return sorted(needed)
 
+    @property
+    def leaves(self) -> range:
+        """The values that are those of the state."""
+        return range(TIME + 1, TIME + 1 + len(self.paths[0].outputs))
+
+    def after(self, sources: Iterable[int]) -> set[int]:
+        """Those values, and all that are computed from them."""
+        found = set(sources)
+        for index, value in enumerate(self.values):
+            if value.call and any(use.value in found for use in value.call.uses()):
+                found.add(index)
+        return found
+
     @torch.no_grad()
     def evaluate(
         self, uses: Sequence[Use], varying: Sequence[Tensor], inputs: Sequence[Tensor]

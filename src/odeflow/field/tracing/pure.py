@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from odeflow.field.survey import is_kink
 from odeflow.field.tracing.graph import TIME, AtenGraph, Use, replace
 from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Problem
@@ -43,6 +44,11 @@ class PureField:
     def uses_time(self) -> bool:
         uses = [use for path in self.graph.paths for use in (*path.outputs, *(x for x, _ in path.guards))]
         return TIME in self.graph.behind(uses)
+
+    @cached_property
+    def has_kinks(self) -> bool:
+        calls = (self.graph.values[index].call for index in self.graph.after(self.graph.leaves))
+        return any(call and is_kink(call.origin) for call in calls)
 
     @cached_property
     def functions(self) -> list[tuple[Function, Function]]:

@@ -55,6 +55,7 @@ struct Job {
 // The reverse of the steps takes a second one, without cotangents, for the errors of the gradients.
 struct Pullback {
   Long sizes[TENSORS];          // the entries of each gradient in `tensors`
+  double power;                 // in the second, as in control/sampling.py
   Long* evaluations;            // [rows]
   double* times;                // [outputs, rows]
   double* stops;                // [segments, rows]; given whenever `times` is

@@ -62,7 +62,7 @@ FN void reverse_regrouped(const Job& job, const Pullback* back, Work& w, Reversa
     if (l < size) trails[l].start(job, w.rows[l]);
     longest = trails[l].left > longest ? trails[l].left : longest;
   }
-  open_block(job, r, first_row);
+  open_block(job, back, r, first_row);
   clear(r.gathered);
   M evaluations = M();
   // The rows are in step at their first attempts, which all need one more evaluation.

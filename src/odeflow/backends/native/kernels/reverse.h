@@ -199,12 +199,15 @@ FN void flush_sums(const Job& job, const Pullback* back, const Reversal& r) {
 }
 
 // Where a block is one row, it is always checked: on CUDA, its neighbours would have to wait for it anyway.
-FN void open_block(const Job& job, Reversal& r, Long first_row) {
+APART void open_block(const Job& job, const Pullback* back, Reversal& r, Long first_row) {
   clear_rows(r.gradient);
   clear_rows(r.error);
-  const Long blocks = (job.rows + L - 1) / L;
+  const Long blocks = (job.rows + L - 1) / L, block = first_row / L;
   const Long stride = L == 1 || blocks * CELLS <= sampling::FEW_CELLS ? 1 : sampling::STRIDE;
-  r.weight = job.check_gradient && first_row / L % stride == 0 ? S(blocks) / ((blocks + stride - 1) / stride) : 0;
+  const Long group = block / stride, size = blocks - group * stride < stride ? blocks - group * stride : stride;
+  // The place within each group moves on, so that the threads get equal shares.
+  const bool is_checked = job.check_gradient && block % stride == group % size;
+  r.weight = !is_checked ? 0 : back[1].power == 1 ? S(size) : LANE(m::sqrt(splat(S(size))), 0);
 }
 
 FN void store_adjoints(const Job& job, const Pullback& back, const Work& w, const Adjoints& g, int l) {
@@ -228,7 +231,7 @@ FN void reverse_block(const Job& job, const Pullback* back, Work& w, Reversal& r
                       Interrupted interrupted) {
   Tape tape(job, first_row / L);
   load_block(job, w, first_row);
-  open_block(job, r, first_row);
+  open_block(job, back, r, first_row);
   M evaluations = M();
   const auto repeat = [&](bool keep) {
     evaluations -= w.clocks.evaluations;
