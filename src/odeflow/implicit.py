@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from odeflow.control.norm import spread
+from odeflow.control.units import DefaultAtol, fitted_atol, known_sizes
 from odeflow.field.ambient import outside_compile, without_autocast
 from odeflow.linalg.jacobian import equilibrated, jacobian, recording, scattered
 from odeflow.linalg.jacobian import times as product
@@ -23,8 +24,8 @@ from odeflow.problem.pose import pose
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule, wrapped
 from odeflow.problem.solution import Solution
-from odeflow.problem.tree import Tree, leaves_of
-from odeflow.solve import solve
+from odeflow.problem.tree import Tree, leaves_of, rebuild
+from odeflow.solve import DEFAULT_ATOL, solve
 from odeflow.torch_private.transforms import is_transformed, to_host
 
 
@@ -39,7 +40,7 @@ def solve_implicit(
     args: Sequence[Any] = (),
     method: Any = "rodas5",
     rtol: Any = 1e-5,
-    atol: Any = 1e-7,
+    atol: Any = DEFAULT_ATOL,
     per_sample: bool | None = None,
     **options: Any,
 ) -> Solution:
@@ -82,6 +83,10 @@ def solve_implicit(
     posed = form.options(options, problem.schedule)
     posed.update(args=args, method=method, per_sample=per_sample)
     rtol = form.tolerance("rtol", rtol, 0)
+    if isinstance(atol, DefaultAtol):
+        sizes = known_sizes(problem._replace(y0=form.tree(state)))
+        fitted = fitted_atol(float(atol), sizes, state)
+        atol = fitted if isinstance(fitted, float) else rebuild(problem.y0, fitted)
     atol = form.tolerance("atol", atol, torch.inf)
     solution = solve(form.field, state, t, mass=mass, rtol=rtol, atol=atol, **posed)
     path = (lambda at: form.tree(solution(at))) if options.get("dense") else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from odeflow.backends.choice import resolve_backend
 from odeflow.control.controller import Controller
+from odeflow.control.units import DefaultAtol
 from odeflow.field.ambient import outside_compile
 from odeflow.field.cost import cost_tolerance, with_cost
 from odeflow.field.mass import with_mass
 from odeflow.gradients.adjoint import Adjoint
 from odeflow.gradients.base import Gradient
 from odeflow.gradients.checkpoint import Backprop, Checkpoint
+from odeflow.gradients.units import solve_in_units
 from odeflow.integrate.options import Options
 from odeflow.methods.base import Method
 from odeflow.methods.registry import resolve_method
@@ -31,6 +34,7 @@ from odeflow.problem.tree import Tree, leaves_of, rebuild
 
 _GRADIENTS: dict[str, Gradient] = {"checkpoint": Checkpoint(), "adjoint": Adjoint(), "backprop": Backprop()}
 _CONTROLLER = Controller()
+DEFAULT_ATOL = DefaultAtol(1e-7)
 
 
 @outside_compile
@@ -42,7 +46,7 @@ def solve(
     args: Sequence[Any] = (),
     method: str | Tableau | Method = "tsit5",
     rtol: Any = 1e-5,
-    atol: Any = 1e-7,
+    atol: Any = DEFAULT_ATOL,
     step_size: float | None = None,
     max_steps: int = 100_000,
     gradient: str | Gradient = "checkpoint",
@@ -67,7 +71,7 @@ def solve(
         args: Passed on to the field, the cost and the events.
         method: A name, or a `Tableau`.
         rtol: A step's error is kept below atol + rtol·|y|. A number, a tensor, or one per member of `y0`.
-        atol: Likewise.
+        atol: Likewise. The default, 1e-7, shrinks in proportion for a state that is much smaller than one.
         step_size: Selects fixed steps of this size.
         max_steps: The most steps that a clock may try.
         gradient: "checkpoint", "adjoint" or "backprop"; or a `Checkpoint` or `Adjoint` with options.
@@ -99,6 +103,7 @@ def solve(
     problem = pose(
         field, y0, t, args, per_sample=per_sample, stops=stops, jumps=jumps, events=events, dense=dense
     )
+    fits_atol = isinstance(atol, DefaultAtol) and step_size is None
     rtol, atol = checked_tolerances(rtol, atol, problem.y0, step_size is None)
     if mass is not None:
         problem = with_mass(problem, mass)
@@ -114,8 +119,11 @@ def solve(
         controller=controller or _CONTROLLER,
         step_size=step_size,
     )
-    is_empty = not any(leaf.numel() for leaf in leaves_of(problem.y0))
-    outcome = _empty_outcome(problem) if is_empty else strategy.solve(problem, options, runner)
+    run = partial(strategy.solve, problem, backend=runner)
+    if not any(leaf.numel() for leaf in leaves_of(problem.y0)):
+        outcome = _empty_outcome(problem)
+    else:
+        outcome = solve_in_units(run, problem, options) if fits_atol else run(options)
     if on_failure == "raise":
         _raise_failure(outcome)
     return _solution(problem, outcome)

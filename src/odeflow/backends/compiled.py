@@ -31,10 +31,8 @@ def compiled_refusal(problem: Problem, options: Options, like: Tensor) -> str | 
 
 def kernel_refusal(options: Options) -> str | None:
     """Why, beyond that, no kernel can follow these options."""
-    if not isinstance(options.rtol, float) or not isinstance(options.atol, float):
-        members = leaves_of([options.rtol, options.atol])
-        if any(not isinstance(member, float) and member.numel() > 1 for member in members):
-            return "the tolerances differ between entries. Give one rtol and one atol for each member"
+    if not isinstance(options.rtol, float) and any(member.numel() > 1 for member in options.rtol):
+        return "the tolerances differ between entries. Give one rtol for each member"
     if getattr(options.norm, "row_allowance", None) is None:
         return "a custom norm needs the eager backend"
     if options.observer and getattr(options.observer, "duties", None) is None:

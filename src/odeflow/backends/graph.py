@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from odeflow.backends.breaks import with_breaks
 from odeflow.backends.compiled import compiled_refusal
 from odeflow.backends.eager.forward import EAGER
 from odeflow.backends.eager.recorded import RecordedResiduals
@@ -111,7 +112,7 @@ class CompiledRungeKutta(ExplicitRungeKutta):
 def _recorded(problem: Problem, options: Options) -> tuple[Outcome, Residuals]:
     # Constants are copied, since they may be overwritten before the way back.
     args = [x.clone() if isinstance(x, Tensor) and not x.requires_grad else x for x in problem.terms.args]
-    residuals = RecordedResiduals.solve(problem.with_terms(args=args), options, 1, is_strict=True)
+    residuals = RecordedResiduals.solve(problem.with_terms(args=args), None, options, 1, is_strict=True)
     return residuals.outcome, residuals
 
 
@@ -144,6 +145,8 @@ class GraphBackend(Backend):
         with Trace(problem) as trace:
             _check_plain(trace)
         field = trace.pure
+        if options.is_adaptive:
+            problem = with_breaks(problem, field, trace.inputs) or problem
         problem = field.posed(problem, trace.inputs)
         options = options._replace(method=CompiledRungeKutta(options.method.tableau, field))
         if keep.everything and not problem.schedule.events:

@@ -18,7 +18,8 @@ def smallest_atol(dtype: torch.dtype) -> float:
 class ErrorNorm:
     """Per row, the root mean square of error / (atol + rtol·max(|y0|, |y1|)), in the worst leaf.
 
-    Rows and leaves are never averaged together, so that none hides behind the others.
+    Rows and leaves are never averaged together, so that none hides behind the others. Nor does an entry of
+    a wide row: the norm is at least the largest over `entry_allowance`.
 
     Args:
         autocast: The type to which autocast lowers the field, if any. Rounding inside a half-precision
@@ -29,6 +30,7 @@ class ErrorNorm:
     """
 
     row_allowance: float | None = 1.0
+    entry_allowance = 10.0
 
     def __init__(
         self,
@@ -55,6 +57,12 @@ class ErrorNorm:
 
     def size(self, scaled: Tensor) -> Tensor:
         """`[..., rows]` from `[..., rows, width]`, already divided by `scale`."""
+        mean = self._root_mean_square(scaled)
+        if max(self._row_widths) <= self.entry_allowance**2:
+            return mean
+        return mean.maximum(scaled.abs().amax(-1) / self.entry_allowance)
+
+    def _root_mean_square(self, scaled: Tensor) -> Tensor:
         if self._row_widths == [self.layout.width]:
             return torch.linalg.vector_norm(scaled, dim=-1) * self.layout.width**-0.5
         # The compiler of PyTorch 2.11 keeps a reduced dimension of size one, if its index is negative.

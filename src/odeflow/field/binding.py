@@ -1,7 +1,7 @@
 """Finds the tensors that a user's functions reach, so that a backward pass can call them again."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +10,16 @@ from torch import Tensor
 from odeflow.field.ambient import autocast_dtype, autograd_on, random_state
 from odeflow.field.carryover import Carryover
 from odeflow.field.quarantine import Quarantine
+from odeflow.field.roots import GuardedRoots
+from odeflow.field.stash import with_marked_state
 from odeflow.field.state import FieldState, Snapshot
 from odeflow.field.survey import Survey
+from odeflow.field.switches import SwitchLog
 from odeflow.field.watch import Inspection, Mapper, NeedsAutograd, Swapper, Visitor, Watcher, WeakTensors
 from odeflow.problem.errors import GradientError
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.torch_private.switches import uncompiled
-from odeflow.torch_private.transforms import has_hooks, is_transformed, next_node_number, version
+from odeflow.torch_private.transforms import has_hooks, is_transformed, next_node_number, node_number, version
 
 _INSPECTED_CALLS = 2  # The first call may set things up, so the second is the one that is typical.
 
@@ -64,6 +67,8 @@ class Binding:
     Attributes:
         draws: Whether the field draws random numbers at every call.
         remembers: Whether its value depends on what earlier calls left behind; known once `replaying`.
+        after_survey: Is called once, when the first call has shown what it can.
+        earlier_calls: How many a solve has made before it started over with this binding.
     """
 
     def __init__(self, args: Sequence[Any], device: torch.device, inspect: bool = True) -> None:
@@ -72,8 +77,12 @@ class Binding:
         self.autocast = autocast_dtype(device)
         self.state = FieldState(device)
         self.survey = Survey()
+        self.after_survey: Callable[[], None] | None = None
+        self.earlier_calls = 0
+        self.switches = SwitchLog()
         self.quarantine: Quarantine | None = None
-        self.draws = self.remembers = self.needs_autograd = self._is_replaying = False
+        self.draws = self.remembers = self.needs_autograd = self._is_replaying = self._stashes = False
+        self._y0: list[Tensor] = []
         self._inspections = 0 if inspect else _INSPECTED_CALLS
         self._visitor: Visitor | None = None
         self._watcher: Watcher | None = None
@@ -147,27 +156,43 @@ class Binding:
         return read.alive()
 
     def _evaluate(self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree]) -> Tree:
-        if not self.needs_autograd:
+        is_recorded = torch.is_grad_enabled()
+        is_stashing = self._stashes and not is_recorded and self._visitor is self._watcher
+        is_first = self._inspections == 1
+        if self.reads_switches or (self.switches.least and is_first):
+            field = _under(self.switches.reader, field)
+        if (is_first or self.survey.has_roots) and (is_recorded or is_stashing or is_transformed()):
+            field = _under(lambda *_: GuardedRoots(), field)
+        if is_stashing:
+            field = with_marked_state(field, [*self._y0, *self.parameters()])
+        elif not self.needs_autograd:
             return self.call(field, t, copy_y())
         with autograd_on():
             y = copy_y()
             y = rebuild(y, [leaf if leaf.requires_grad else leaf.requires_grad_() for leaf in leaves_of(y)])
             result = self.call(field, t, y)
-        return result if torch.is_grad_enabled() else _detached(result)
+        return result if is_recorded else _detached(result)
+
+    @property
+    def reads_switches(self) -> bool:
+        """Whether calls note their `switches`."""
+        return self.switches.least is not None and self.survey.switches >= self.switches.least
 
     def _inspected(
         self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree], copies: bool
     ) -> tuple[Tree, Inspection]:
         inspection = Inspection(self.needs_autograd or is_transformed(), copies)
 
-        def looked_at(t: Tensor, y: Tree, *args: Any) -> Tree:
-            t = t.clone()
+        def inspected(t: Tensor, y: Tree, *args: Any) -> Tree:
             inspection.made.update([t, *leaves_of(y)])
-            with self.survey.of(t, leaves_of(y)) if self._inspections == 1 else nullcontext():
-                return self._visited(field, t, y, args, inspection)
+            return self._visited(field, t, y, args, inspection)
+
+        looked_at: Callable[..., Tree] = inspected
+        if self._inspections == 1:
+            looked_at = _under(self.survey.of, inspected)
 
         try:
-            return self._evaluate(looked_at, t, copy_y), inspection
+            return self._evaluate(looked_at, t.clone(), copy_y), inspection
         except NeedsAutograd:
             self.needs_autograd = True
             return self._inspected(field, t, copy_y, copies)
@@ -191,11 +216,20 @@ class Binding:
             self.needs_autograd |= self._carryover.keeps_a_value
             result = result if recorded else _detached(result)
             inspection.settle()
+            self._stashes |= self._has_kept(inspection, own_nodes)
             kept = t.detach(), _detached(copy_y())
             self._typical = _TypicalCall(field, *kept, state, inspection, _detached(result))
         drew = self.state.learn(generators, inspection.writes())
         self.draws = drew and self._inspections > 1
+        if self._inspections == 1 and self.after_survey:
+            self.after_survey()
         return result
+
+    def _has_kept(self, inspection: Inspection, own_nodes: range) -> bool:
+        """Whether a tensor that the call computed, and that a loss might be made of, outlives it."""
+        made = [x for x in inspection.made.alive() if x not in inspection.versions]
+        kept = [*made, *self.survey.accumulators.alive()]
+        return any(node_number(x.grad_fn) in own_nodes or x in self.survey.sources.state for x in kept)
 
     @contextmanager
     def visiting(self, visitor: Visitor) -> Iterator[None]:
@@ -210,6 +244,7 @@ class Binding:
     def watching(self, y0: Tree) -> Iterator[None]:
         """Notes what the calls inside reach."""
         self._carryover = Carryover(any(leaf.requires_grad for leaf in leaves_of(y0)))
+        self._y0 = leaves_of(y0)
         self._watcher = Watcher()
         with self.visiting(self._watcher):
             yield
@@ -295,6 +330,18 @@ class Binding:
                 if result.shape != value.shape or (result - value).abs().nan_to_num(0, 0).sum() > slack:
                     return False
         return True
+
+
+def _under(
+    mode_for: Callable[[Tensor, list[Tensor]], AbstractContextManager[Any]], field: Callable[..., Tree]
+) -> Callable[..., Tree]:
+    """The field inside a torch function mode, which is made for each call from its t and y."""
+
+    def inside(t: Tensor, y: Tree, *args: Any) -> Tree:
+        with uncompiled(), mode_for(t, leaves_of(y)):
+            return field(t, y, *args)
+
+    return inside
 
 
 def _as_it_was(tensor: Tensor, inspection: Inspection) -> Tensor:

@@ -1,106 +1,95 @@
-"""Where a field is not smooth, as far as the names of the functions in one call of it show."""
+"""Follows t and y through a call of the field, to learn where it is not smooth."""
 
 from collections.abc import Iterable
+from enum import IntEnum
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from odeflow.field.names import SWITCHES, is_kink, name_of
+from odeflow.field.roots import is_root
 from odeflow.field.watch import WeakTensors
 from odeflow.problem.tree import leaves_of
 
-COMPARISONS = {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"}
-SIGNS = {"sign", "sgn", "heaviside"}
-ROUNDINGS = {"floor", "ceil", "round", "trunc"}
-REMAINDERS = {"remainder", "mod", "fmod", "frac"}
-SEARCHES = {"searchsorted", "bucketize"}
-SWITCHES = COMPARISONS | SIGNS | ROUNDINGS | REMAINDERS | SEARCHES | {"floordiv", "floor_divide"}
-"""Their results jump."""
-
-ROOTS = {"pow", "ipow", "sqrt", "float_power"}
-
-_KINKS = ("elu", "abs", "clamp", "clip", "hard", "shrink", "threshold", "maximum", "minimum", "max_pool")
-_EXTREMES = {"max", "min", "amax", "amin", "fmax", "fmin", "sort", "topk", "median"}
+_READS = {"bool", "item", "float", "int", "index"}
+_PLAIN = {"get", "to", "type_as", "view", "reshape", "expand", "repeat", "unsqueeze", "clone", "cat", "stack"}
+_PLAIN |= {"mul", "rmul", "add", "radd", "sub", "rsub", "neg", "truediv", "double", "dim", "size", "setitem"}
+"""These give t no shape that a step could miss."""
 
 
-def plain_name(name: str) -> str:
-    """The same for `Tensor.__lt__`, `lt_` and ATen's `lt.Scalar`."""
-    return name.partition(".")[0].strip("_")
+class Source(IntEnum):
+    """The most that a tensor depends on."""
+
+    NOTHING = 0
+    TIME = 1
+    LEARNED_TIME = 2  # on t, and on a tensor that needs a gradient
+    STATE = 3
 
 
-def name_of(function: Any) -> str:
-    return plain_name(getattr(function, "__name__", ""))
+class Sources:
+    """What each tensor of one call depends on."""
 
+    def __init__(self, t: Tensor, leaves: Iterable[Tensor]) -> None:
+        self._time = WeakTensors()
+        self._learned = WeakTensors()
+        self.state = WeakTensors()
+        self._time.add(t)
+        self.state.update(leaves)
 
-def is_kink(name: str) -> bool:
-    """Whether the function's first or second derivative may jump."""
-    name = plain_name(name)
-    return (
-        name in SWITCHES or name in _EXTREMES or (any(part in name for part in _KINKS) and "gelu" not in name)
-    )
-
-
-def is_root(name: str, args: Any, kwargs: Any) -> bool:
-    """Whether the call may be a power between 0 and 1, whose derivative at zero is infinite."""
-    if name not in ROOTS:
-        return False
-    exponent = exponent_of(args, kwargs)
-    return isinstance(exponent, Tensor) or (isinstance(exponent, float) and 0 < exponent < 1)
-
-
-def exponent_of(args: Any, kwargs: Any) -> Any:
-    return args[1] if len(args) > 1 else (kwargs or {}).get("exponent", 0.5)
+    def follow(self, name: str, args: Any, kwargs: Any, result: Any) -> Source:
+        """Takes in a torch call, and says what its result depends on."""
+        # These take only a shape or a type from one of their arguments.
+        is_like = name.endswith("_like") or name.startswith("new_")
+        read = args[:1] if name == "to" or name.endswith("_as") else args[is_like:]
+        tensors = [x for x in leaves_of([read, kwargs or {}]) if isinstance(x, Tensor)]
+        made = args[:1] if name == "setitem" else result if isinstance(result, tuple | list) else [result]
+        if any(x in self.state for x in tensors):
+            self.state.update(made)
+            return Source.STATE
+        is_learned = any(x in self._learned or (x not in self._time and x.requires_grad) for x in tensors)
+        if is_learned:
+            self._learned.update(made)
+        if not any(x in self._time for x in tensors):
+            return Source.NOTHING
+        self._time.update(made)
+        return Source.LEARNED_TIME if is_learned else Source.TIME
 
 
 class Survey(TorchFunctionMode):
-    """Follows t and y through the first call.
+    """What the first call shows. Where it branches on t or y, later ones may do anything.
 
     Attributes:
+        branches: Whether Python reads a value that depends on t or y.
         has_kinks: Whether y passes through a function that is not smooth.
-        has_roots: Whether anything is raised to a fractional power, or might be on another branch.
-        has_switches: Whether t or y passes through a function that jumps.
-        shapes_time: Whether anything is computed from t without y, beyond a change of its shape or type.
+        has_roots: Whether a fractional power may be taken.
+        switches: The most that the argument of a function that jumps may depend on.
+        shapes_time: Whether t alone passes through anything that could make a switch or a bump of it.
+        accumulators: What the call has added to in place.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.has_kinks = self.has_roots = self.has_switches = self.shapes_time = False
-        self._of_t = WeakTensors()
-        self._of_y = WeakTensors()
+        self.has_kinks = self.has_roots = self.shapes_time = self.branches = False
+        self.switches = Source.NOTHING
+        self.accumulators = WeakTensors()
 
     def of(self, t: Tensor, leaves: Iterable[Tensor]) -> "Survey":
         """Ready for a call with those arguments."""
-        self._of_t.add(t)
-        self._of_y.update(leaves)
+        self.sources = Sources(t, leaves)
         return self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         name = name_of(func)
-        tensors = [x for x in leaves_of([args, kwargs or {}]) if isinstance(x, Tensor)]
-        reads_y = any(x in self._of_y for x in tensors) and not name.endswith("_like") and "new_" not in name
-        self.has_roots |= is_root(name, args, kwargs)
-        if reads_y or any(x in self._of_t for x in tensors):
-            made = args[:1] if name == "setitem" else result if isinstance(result, tuple | list) else [result]
-            (self._of_y if reads_y else self._of_t).update(made)
-            self.has_kinks |= reads_y and is_kink(name)
-            self.has_roots |= name in ("bool", "item", "float")
-            self.has_switches |= name in SWITCHES
-            self.shapes_time |= not reads_y and name not in _INERT
+        source = self.sources.follow(name, args, kwargs, result)
+        branches = bool(source) and name in _READS and not isinstance(result, Tensor)
+        self.has_kinks |= source is Source.STATE and is_kink(name)
+        self.branches |= branches
+        self.has_roots |= branches or (bool(args) and is_root(name, args, kwargs))
+        self.shapes_time |= source in (Source.TIME, Source.LEARNED_TIME) and name not in _PLAIN
+        if branches or name in SWITCHES:
+            self.switches = max(self.switches, Source.STATE if branches else source)
+        if name in ("add", "iadd") and args and result is args[0]:
+            self.accumulators.add(result)
         return result
-
-
-_INERT = {
-    "get",
-    "to",
-    "type_as",
-    "view",
-    "reshape",
-    "expand",
-    "repeat",
-    "unsqueeze",
-    "clone",
-    "cat",
-    "mul",
-    "add",
-}

@@ -1,5 +1,6 @@
 """A problem as a stepper sees it: a function from one real matrix to another."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ class System:
     Attributes:
         clocks: 1 or `layout.rows`, so that a column `[clocks, 1]` broadcasts against the state.
         nfe: The number of evaluations so far.
+        latest: Gives the state of the last one, if that is still alive.
     """
 
     def __init__(self, problem: Problem, binding: Binding | None = None) -> None:
@@ -28,12 +30,15 @@ class System:
         self.binding = binding or Binding(problem.terms.args, layout.device)
         self.clocks = layout.rows if per_sample else 1
         self.time_shape = (layout.rows, *[1] * (len(layout.shapes[0]) - 1)) if per_sample else ()
-        self.nfe = 0
+        self.nfe = self.binding.earlier_calls
+        self.binding.earlier_calls = 0
+        self.latest: Callable[[], Tensor | None] = lambda: None
         self._time_device = time_device(problem.schedule.time_dtype, layout.device, per_sample)
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         """The field's value. The copies let a field write into its input, or reuse its output."""
         self.nfe += 1
+        self.latest = weakref.ref(y)
         result = self.binding.call_field(self.problem.terms.field, t, lambda: self.layout.tree(y.clone()))
         return self.layout.flat(result, "The field's output").clone()
 

@@ -4,11 +4,14 @@ import numpy as np
 import torch
 
 from odeflow.control import steps
+from odeflow.field.survey import Source
 from odeflow.field.system import System
 from odeflow.integrate.guards import Guards
 from odeflow.integrate.options import Options
 from odeflow.integrate.state import Clocks, Move, Record, State
 from odeflow.integrate.stepper import Stepper
+from odeflow.integrate.switches.approach import Approach, Verdict
+from odeflow.integrate.switches.reading import Reading
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.methods.base import Point, Trial
 from odeflow.problem.errors import Status
@@ -21,6 +24,9 @@ class ControlledStepper(Stepper):
     def __init__(self, system: System, options: Options, derivatives: int, sensitive: bool) -> None:
         super().__init__(Timeline(system, None, options.perturb), options, derivatives, sensitive)
         self.guards = Guards(self.timeline, options, self.norm)
+        self.approach = Approach(self.timeline, self.norm.tightest_rtol)
+        if options.is_adaptive:
+            system.binding.switches.least = system.binding.switches.least or Source.TIME
 
     def begin(self) -> State:
         state = super().begin()
@@ -35,23 +41,39 @@ class ControlledStepper(Stepper):
             failures = state.clocks.status
             at_start = self.system.binding.snapshot()
             start = self.start(state.clocks, state.carry)
+            reading = self._reading(state.clocks, start)
             state = state._replace(clocks=self._with_size(state.clocks, start))
             while state.clocks.status is failures:
                 interval = self._interval(state.clocks)
                 field_states = at_start, self.system.binding.snapshot()
                 attempt = self.announce(interval, start.y)
                 trial, path = self.attempt(interval, start, state.carry.variation)
+                verdict = reading and self._near_switches(state, interval, reading, trial.end)
                 clocks, accepted = self._judge(state.clocks, interval, start, trial)
+                if verdict:
+                    state = state._replace(watch=verdict.watch)
+                    clocks, accepted = _cut_short(clocks, accepted, verdict.shorter)
                 if attempt and self.options.observer:
                     rejected = clocks.rejected - state.clocks.rejected
                     self.options.observer.after(attempt, start, trial.end, accepted - rejected)
                 record = Record(state._replace(clocks=clocks), interval, accepted, field_states)
+                record = record._replace(crosses=verdict.crosses) if verdict else record
                 record = self.with_events(record, path, ~state.clocks.retrying)
                 if record.accepted.any():
                     return self.commit(record, start, trial, path)
                 state = record.state
             # A clock failed. Start over without its state, so that no NaN of its enters the graph.
         return Move(State(state.clocks, state.carry), [])
+
+    def _reading(self, clocks: Clocks, start: Point) -> Reading | None:
+        """The field's switches at the start of a step, if they are watched."""
+        if not (self.options.is_adaptive and self.system.binding.reads_switches):
+            return None
+        return self.approach.reading(clocks.position, clocks.segment, start)
+
+    def _near_switches(self, state: State, interval: Interval, start: Reading, end: Point) -> Verdict:
+        least = 2 * np.maximum(self._smallest(state.clocks), self.options.forced_step)
+        return self.approach.judge(state.watch, interval, start, end, least)
 
     def _with_size(self, clocks: Clocks, start: Point) -> Clocks:
         is_unknown = not clocks.attempts and self.options.controller.first_step is None
@@ -151,3 +173,9 @@ class ControlledStepper(Stepper):
         factor = np.fmax(factor, controller.min_factor)
         largest = np.where(accepted, np.where(clocks.retrying, 1.0, np.inf), steps.AFTER_REJECTION)
         return np.minimum(factor, largest)
+
+
+def _cut_short(clocks: Clocks, accepted: np.ndarray, shorter: np.ndarray) -> tuple[Clocks, np.ndarray]:
+    """Rejects the attempts that have a `shorter` size. Their error estimates met the switch, and say little."""
+    clocks = clocks.retry(shorter * accepted)
+    return clocks._replace(size=np.where(shorter > 0, shorter, clocks.size)), accepted & (shorter == 0)

@@ -62,7 +62,7 @@ class Options(NamedTuple):
         step_size: A positive fixed step. With neither this nor a grid, the controller chooses.
         grid: Gives the times of all steps of one clock, ends included. None is judged, so NaN passes through.
         norm: Makes the measure of errors, from the arguments of `ErrorNorm`. For a kernel to take its
-            place, it must have the `row_allowance` of that class.
+            place, it must have the `row_allowance` and `entry_allowance` of that class.
         forced_step: No attempt is shorter, and one of this size is accepted whatever its error.
         perturb: Whether to call the field just inside the ends and the grid's points, as it is at stops.
         patience: If given, stiffness and a random field only cause a warning, and chatter ends a solve only

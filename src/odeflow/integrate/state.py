@@ -14,6 +14,7 @@ from odeflow.field.state import Snapshot
 from odeflow.integrate.events.locator import Hits
 from odeflow.integrate.events.sides import Sides
 from odeflow.integrate.outputs import LocalInterpolation, Saved
+from odeflow.integrate.switches.approach import Watch
 from odeflow.integrate.timeline import Interval
 from odeflow.methods.base import Point
 
@@ -89,11 +90,12 @@ class Carry(NamedTuple):
 
 
 class State(NamedTuple):
-    """A solve between two steps. `sides` is the events' own."""
+    """A solve between two steps. `sides` is the events' own, and `watch` the switches'."""
 
     clocks: Clocks
     carry: Carry
     sides: Sides | None = None
+    watch: Watch | None = None
 
 
 class Record(NamedTuple):
@@ -103,6 +105,7 @@ class Record(NamedTuple):
         state: The carry from before it, beside clocks and watches that already reflect its decisions.
         field_states: The field's own state before the step's first evaluation, and before its attempt.
             Rejected attempts and the guards' probes lie between the two.
+        crosses: Per clock, whether the step is one across a switch of the field.
     """
 
     state: State
@@ -110,6 +113,7 @@ class Record(NamedTuple):
     accepted: np.ndarray
     field_states: tuple[Snapshot | None, Snapshot | None]
     hits: Hits | None = None
+    crosses: np.ndarray | None = None
 
 
 class Move(NamedTuple):

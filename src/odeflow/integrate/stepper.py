@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.field.survey import Source
+from odeflow.field.switches import Switch
 from odeflow.field.system import System
 from odeflow.integrate import outputs
 from odeflow.integrate.events.conditions import Conditions
@@ -14,6 +16,9 @@ from odeflow.integrate.events.locator import EventLocator, Hits
 from odeflow.integrate.options import Attempt, Options
 from odeflow.integrate.outputs import LocalInterpolation, Variation
 from odeflow.integrate.state import Carry, Clocks, Move, Record, State
+from odeflow.integrate.switches.approach import after_step
+from odeflow.integrate.switches.reading import read
+from odeflow.integrate.switches.saltation import Saltation
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.integrate.triage import quarantine_failed
 from odeflow.methods.base import Point, Step, Trial
@@ -135,12 +140,12 @@ class Stepper(ABC):
         """The record with its step's events; or rejected after all, where they call for a shorter one."""
         if self.events is None or not record.accepted.any():
             return record
-        clocks, carry, sides = record.state
+        clocks, _, sides, _ = record.state
         _ = path.polynomial  # Built here, with its graph, before the search turns autograd off.
         conditions = Conditions(self.timeline, record.interval.only(record.accepted), path)
         sides = self.events.restart(sides, clocks.fresh, conditions)
         sides, hits, shorter = self.events.locate(sides, conditions, record.accepted, may_shorten)
-        state = State(clocks.retry(shorter), carry, sides)
+        state = record.state._replace(clocks=clocks.retry(shorter), sides=sides)
         return record._replace(state=state, accepted=record.accepted & (shorter == 0), hits=hits)
 
     def commit(self, record: Record, start: Point, trial: Trial, path: LocalInterpolation) -> Move:
@@ -150,6 +155,11 @@ class Stepper(ABC):
         interval, carry = self._end(record, start, trial, path)
         finished = interval.lands & (interval.segment == timeline.last)
         stopped = interval.lands & ~finished
+        crossed = self._crossed(record)
+        if self.derivatives and self.system.binding.reads_switches and self.options.is_adaptive:
+            carry = self._with_saltations(
+                record, Carry(start, path.variation and path.variation.t), carry, stopped
+            )
         # An output on a stop includes the jump: going forward, it is left to the next step.
         is_closed = finished | (timeline.direction < 0)
         covered = np.where(is_closed, np.nextafter(interval.end, np.inf), interval.end)
@@ -166,14 +176,46 @@ class Stepper(ABC):
             position=interval.end,
             segment=interval.segment + stopped,
             saved=written,
-            fresh=stopped & (not timeline.is_smooth),
+            fresh=(stopped & (not timeline.is_smooth)) | (crossed & ~finished),
             running=clocks.running & ~finished,
             accepted=clocks.accepted + counts,
         )
         if record.hits:
             clocks = self._after_events(clocks, record.hits, carry.point, saved)
-        state = record.state._replace(clocks=clocks, carry=carry)
+        watch = record.state.watch and after_step(record.state.watch, interval, crossed)
+        state = State(clocks, carry, record.state.sides, watch)
         return Move(state, saved, record, path, covered, trial.deviation)
+
+    def _crossed(self, record: Record) -> np.ndarray:
+        """The clocks that have stepped across a switch. An event stops a clock short of one."""
+        crossed = record.accepted & (False if record.crosses is None else record.crosses)
+        return crossed & ~record.hits.fired if record.hits else crossed
+
+    def _with_saltations(self, record: Record, start: Carry, end: Carry, stopped: np.ndarray) -> Carry:
+        """With the gradient's jump at the switches inside the step, and at those on its stop."""
+        first, last, _, segment = record.interval
+        watch = record.state.watch
+        crossed = self._crossed(record)
+        y = end.point.y
+
+        def term(
+            position: np.ndarray, near: Carry, beyond: np.ndarray, clocks: np.ndarray, least: Source
+        ) -> Tensor:
+            (t,) = self.timeline.field_times(position[None], segment, near.variation)
+            with torch.no_grad():
+                reading = read(self.system, *self.timeline.field_times(last[None], beyond), y.detach())
+
+            def is_wanted(switch: Switch) -> bool:
+                return switch.source >= least and not (watch and watch.is_harmless(switch))
+
+            return Saltation(self.system, t, near.point.y, reading).term(clocks, is_wanted, self.derivatives)
+
+        if crossed.any():
+            y = y + term(first, start, segment, crossed, Source.TIME)
+        # A stop stands for the switches that depend on nothing but t.
+        if stopped.any() and self.system.binding.switches.has_learned_time:
+            y = y + term(last, end, segment + stopped, stopped, Source.LEARNED_TIME)
+        return end._replace(point=end.point._replace(y=y))
 
     def _end(
         self, record: Record, start: Point, trial: Trial, path: LocalInterpolation

@@ -86,7 +86,12 @@ def exact_to_order(root: Tensor, orders: int, what: str) -> Tensor:
         f"{what} has exact derivatives up to order {orders}, and a higher one was asked for. "
         f"Take finite differences of the derivative of order {orders}."
     )
-    return root + _Remainder.apply(root, orders, message)
+    return only_to_order(root, orders, message)
+
+
+def only_to_order(value: Tensor, orders: int, message: str) -> Tensor:
+    """The same for any number of orders, with the message of the `GradientError`."""
+    return value + _Remainder.apply(value, orders, message)
 
 
 class _Remainder(torch.autograd.Function):

@@ -49,6 +49,7 @@ class RecipeAdjoint(Gradient):
         recipe: That of the backward solves. Its norm is the one that `options` holds when they run.
         is_fixed: Whether either direction has no error control.
         outputs: The caller's own times.
+        inherits_atol: Whether the backward solve takes the atol that the forward one came to.
         parameters: What the norm and the callbacks expect to see the gradients of, in order.
         controls_all: Whether the norm can take the gradients of other tensors that the field reads, too.
         default_norm: The norm that `options` starts with, unless the caller has given one of their own.
@@ -60,6 +61,7 @@ class RecipeAdjoint(Gradient):
     is_fixed: bool
     outputs: np.ndarray
     options: dict[str, Any]
+    inherits_atol: bool = True
     parameters: Sequence[Tensor] = ()
     controls_all: bool = False
     default_norm: Norm | None = None
@@ -95,8 +97,10 @@ class RecipeAdjoint(Gradient):
         reporter = Reporter(recipe.callbacks, recipe.dtype, recipe.max_num_steps, self.outputs, False, scaled)
         is_default = self.default_norm is not None and self.options["norm"] is self.default_norm
         maker = NormMaker(norm, ROW_ALLOWANCE if is_default else None)
+        rtol, atol = self.tolerances
+        atol = residuals.options.atol if self.inherits_atol else atol
         return BackwardSolve(
-            options=recipe.options(self.tolerances, reporter.if_needed())._replace(norm=maker),
+            options=recipe.options((rtol, atol), reporter.if_needed())._replace(norm=maker),
             seminorm=self.seminorm and is_default,
             drift=_own_error(residuals, recipe.method.order) if self.is_fixed else None,
             # The default tolerances are at the limit of float32.

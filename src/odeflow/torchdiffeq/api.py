@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from odeflow.backends.choice import resolve_backend
+from odeflow.control.units import DefaultAtol
 from odeflow.field.ambient import outside_compile
 from odeflow.problem.checks import as_tensor, checked_tolerance, checked_tolerances, tightest
 from odeflow.problem.devices import moved
@@ -29,6 +30,8 @@ from odeflow.torchdiffeq.states import LenientField, contiguous, promoted, toler
 
 Given = Mapping[str, Any] | None
 
+_ATOL = DefaultAtol(1e-9)
+
 _default_backend = "auto"
 
 
@@ -46,7 +49,7 @@ def odeint(
     t: Tensor,
     *,
     rtol: Any = 1e-7,
-    atol: Any = 1e-9,
+    atol: Any = _ATOL,
     method: str | None = None,
     options: Given = None,
     event_fn: Callable[..., Tensor] | None = None,
@@ -81,7 +84,7 @@ def odeint_adjoint(
     t: Tensor,
     *,
     rtol: Any = 1e-7,
-    atol: Any = 1e-9,
+    atol: Any = _ATOL,
     method: str | None = None,
     options: Given = None,
     event_fn: Callable[..., Tensor] | None = None,
@@ -151,7 +154,7 @@ def odeint_dense(
     t1: Tensor | float,
     *,
     rtol: Any = 1e-7,
-    atol: Any = 1e-9,
+    atol: Any = _ATOL,
     method: str | None = None,
     options: Given = None,
 ) -> Callable[[Any], Tree]:
@@ -184,7 +187,8 @@ def _call(func: Any, y0: Tree, t: Any, rtol: Any, atol: Any, method: str | None,
     times = problem.schedule.times[:, 0]
     if recipe.stops is not None:
         problem = problem.with_schedule(stops=strictly_within(recipe.stops, times))
-    return Request(problem, recipe, tolerances, (options or {}).get("backend", _default_backend), times)
+    backend = (options or {}).get("backend", _default_backend)
+    return Request(problem, recipe, tolerances, backend, times, isinstance(atol, DefaultAtol))
 
 
 def _adjoint(
@@ -206,6 +210,7 @@ def _adjoint(
         tolerances=[forward if own is None else _tightest(own) for own, forward in pairs],
         is_fixed=recipe.is_fixed or call.recipe.is_fixed,
         outputs=call.outputs,
+        inherits_atol=tuple(given)[1] is None,
         options={**options, "norm": norm},
         parameters=parameters,
         controls_all=not callable(chosen),

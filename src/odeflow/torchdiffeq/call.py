@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from odeflow.backends.choice import resolve_backend, ruled_out
 from odeflow.backends.protocol import Backend, Keep, Residuals
 from odeflow.gradients.checkpoint import Backprop
+from odeflow.gradients.units import solve_in_units
 from odeflow.integrate.options import Options
 from odeflow.problem.errors import Status
 from odeflow.problem.problem import Problem
@@ -29,6 +30,7 @@ class Request:
 
     Attributes:
         outputs: The caller's own times.
+        fits_atol: Whether atol is the default, which follows the units of the state.
         listed: The `adjoint_params`, if they were given. Any other `nn.Parameter` was left out on purpose.
     """
 
@@ -37,6 +39,7 @@ class Request:
     tolerances: Sequence[Any]
     backend: str
     outputs: np.ndarray
+    fits_atol: bool = False
     adjoint: RecipeAdjoint | None = None
     listed: Sequence[Tensor] | None = None
 
@@ -46,8 +49,15 @@ class Request:
         dtype = leaves_of(y0)[0].dtype
         lowered = dtype if self.recipe.is_fixed and dtype in (torch.float16, torch.bfloat16) else None
         problem = self.problem.with_terms(field=LenientField(self.problem.terms.field, y0, lowered))
-        options = self.recipe.options(self.tolerances, self._reporter().if_needed())
-        outcome = (self.adjoint or Backprop()).solve(problem, options, self._backend())
+
+        def run(options: Options) -> Outcome:
+            options = options._replace(observer=self._reporter().if_needed())
+            return (self.adjoint or Backprop()).solve(problem, options, self._backend())
+
+        options = self.recipe.options(self.tolerances, None)
+        outcome = (
+            solve_in_units(run, problem, options) if self.fits_atol and options.is_adaptive else run(options)
+        )
         if outcome.status[0]:
             raise solve_assertion(Status(outcome.status[0]), float(outcome.reached_t[0]), outcome.culprit)
         return outcome

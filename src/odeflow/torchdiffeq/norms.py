@@ -1,5 +1,6 @@
 """Norms as torchdiffeq's callers write them: from the scaled error, shaped like the state, to one number."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -58,6 +59,7 @@ class NormMaker:
 
     norm: Norm
     row_allowance: float | None
+    entry_allowance = math.inf
 
     def __call__(self, *arguments: Any) -> WholeNorm:
         return WholeNorm(self.norm, *arguments)

@@ -112,6 +112,8 @@ def _adaptive(method: Callable[[], Method], options: Given, t_dtype: torch.dtype
     names |= {"first_step": "first_step", "max_step": "max_step"}
     given = {ours: options.pop(theirs, None) for theirs, ours in names.items()}
     given = {name: float(value) for name, value in given.items() if value is not None}
+    if not options.pop("check_gradient", True):
+        given["check_gradient"] = False
     controller = Controller(**given) if given else _CONTROLLER
     return Recipe(
         method(),

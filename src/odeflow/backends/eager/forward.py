@@ -1,10 +1,14 @@
 """The eager backend's forward pass."""
 
+from functools import partial
+
 import torch
 
 from odeflow.backends.eager.recorded import RecordedResiduals
 from odeflow.backends.eager.reverse import TapedResiduals, solve_taped
+from odeflow.backends.eager.scouting import scouted
 from odeflow.backends.protocol import Backend, Keep, Residuals
+from odeflow.field.binding import Binding
 from odeflow.field.system import System
 from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options
@@ -20,19 +24,26 @@ class EagerBackend(Backend):
     name = "eager"
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
-        if keep.everything and options.checks_gradient and not (problem.schedule.dense or is_transformed()):
-            recorded = RecordedResiduals.solve(problem, options, EXACT_ORDERS, is_strict=False)
-            return recorded.outcome, recorded
-        system = System(problem.with_schedule(dense=True) if keep.path else problem)
-        if keep.everything:
-            return integrate(stepper_for(system, options, EXACT_ORDERS, True))[0], None
-        with torch.no_grad():
-            if not keep.states:
-                return integrate(stepper_for(system, options))[0], None
-            with system.binding.watching(problem.y0):
-                taped = solve_taped(system, options, keep.states)
-        parameters = system.binding.parameters()
-        return taped.outcome, TapedResiduals(problem, taped.options, taped.outcome, parameters, system, taped)
+        solve = partial(_solve, options=options, keep=keep)
+        return scouted(problem, solve) if options.is_adaptive else solve(problem, None)
+
+
+def _solve(
+    problem: Problem, binding: Binding | None, options: Options, keep: Keep
+) -> tuple[Outcome, Residuals | None]:
+    if keep.everything and options.checks_gradient and not (problem.schedule.dense or is_transformed()):
+        recorded = RecordedResiduals.solve(problem, binding, options, EXACT_ORDERS, is_strict=False)
+        return recorded.outcome, recorded
+    system = System(problem.with_schedule(dense=True) if keep.path else problem, binding)
+    if keep.everything:
+        return integrate(stepper_for(system, options, EXACT_ORDERS, True))[0], None
+    with torch.no_grad():
+        if not keep.states:
+            return integrate(stepper_for(system, options))[0], None
+        with system.binding.watching(problem.y0):
+            taped = solve_taped(system, options, keep.states)
+    parameters = system.binding.parameters()
+    return taped.outcome, TapedResiduals(problem, taped.options, taped.outcome, parameters, system, taped)
 
 
 EAGER = EagerBackend()

@@ -141,9 +141,9 @@ class RecordedResiduals(EagerResiduals):
 
     @classmethod
     def solve(
-        cls, problem: Problem, options: Options, derivatives: int, is_strict: bool
+        cls, problem: Problem, binding: Binding | None, options: Options, derivatives: int, is_strict: bool
     ) -> "RecordedResiduals":
-        recording = Recording(problem, options, derivatives)
+        recording = Recording(problem, options, derivatives, binding)
         system = System(problem, recording.system.binding)
         options = options._replace(observer=None)
         return cls(problem, options, recording.outcome, recording.parameters, system, recording, is_strict)

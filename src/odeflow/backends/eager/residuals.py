@@ -58,6 +58,9 @@ class Replayable(Residuals):
             # A backward solve would draw other random numbers, or meet a field in another state.
             if system.binding.draws or system.binding.remembers:
                 raise Irreversible
+            # Nor does it know the gradient's jump at a switch.
+            if system.binding.switches.has_crossed or system.binding.switches.has_learned_time:
+                raise Irreversible
             return Sweep(self, system, partials, backward).gradients(cotangents)
 
 

@@ -5,7 +5,7 @@ So few activations are no burden either, which is why checkpoints can be left ou
 """
 
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -18,6 +18,7 @@ from odeflow.backends.compiled import compiled_refusal, kernel_refusal
 from odeflow.backends.log import log_choice
 from odeflow.backends.protocol import Backend, Keep, Residuals
 from odeflow.control.steps import fixed_end
+from odeflow.field.roots import GuardedRoots
 from odeflow.integrate.options import Options
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.layout import Layout
@@ -40,7 +41,9 @@ class ShortFirst(Backend):
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
         points = None if options.is_adaptive else _short_steps(problem, options, keep)
         if points:
-            with suppress(_NotPlain):
+            # Only an entry that starts at zero can stay there.
+            may_meet_zero = any(keep) and not problem.y0.all()
+            with suppress(_NotPlain), GuardedRoots() if may_meet_zero else nullcontext():
                 outcome = _solve(problem, options, points)
                 if keep.states and outcome.ys[0].requires_grad:
                     outcome.ys[0].register_hook(partial(_note_reversal, outcome.stats))

@@ -88,6 +88,6 @@ def _catch_up(trace: Trace, run: Run, keep: Keep) -> None:
         point = (
             Point(run.problem.schedule.times.item(0), trace.caller.leaves) if has_failed else run.last_call()
         )
-        with torch.set_grad_enabled(keep.everything):
+        with torch.set_grad_enabled(any(keep)):
             trace.counters.learn(lambda: trace.caller.call(point))
     trace.counters.add(run.outcome.stats.nfe)

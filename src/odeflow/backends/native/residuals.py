@@ -49,9 +49,9 @@ class KernelResiduals(Replayable):
             point = Point(run.problem.schedule.times[-1, 0].item(), [leaf[-1] for leaf in ys])
             counters.uncounted(lambda: caller.call(point))
 
-        # Plain autograd would call the field no more, and would differentiate what it has kept.
+        # Plain autograd would call the field no more.
         count = None if keep.everything else counters.add
-        again = call_again if keep.everything and trace.first.keeps_a_graph else None
+        again = call_again if trace.first.keeps_a_graph else None
         options = run.options._replace(observer=None)
         residuals = cls(run.problem, options, run.outcome, run.parameters, run, trace.pure, count, again)
         residuals.strategy = "backprop" if keep.everything else "checkpoint"

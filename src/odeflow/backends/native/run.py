@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.backends.breaks import with_breaks
 from odeflow.backends.native.compiler.cost import is_worth_a_kernel
 from odeflow.backends.native.compiler.frontend import lowered
 from odeflow.backends.native.compiler.source import Passes
@@ -48,6 +49,8 @@ class Run:
         self._keep = keep
         self._reads_ends = trace.counters.needs_a_call or self._checks_last_step()
         while True:
+            if options.is_adaptive:
+                self.problem = with_breaks(problem, trace.pure, trace.inputs) or problem
             self._prepare(trace, keep, is_optional)
             missed = self._solve()
             if not missed:

@@ -128,14 +128,21 @@ class AtenGraph:
         self, uses: Sequence[Use], varying: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> list[Tensor]:
         """Those values, from `[t, *leaves]` and the inputs. For one use, it beats writing code."""
+        known = self.computed(self.behind(uses), varying, inputs)
+        return [known[use.value] for use in uses]
+
+    def computed(
+        self, needed: Iterable[int], varying: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> dict[int, Tensor]:
+        """Those values, among which is all that they are computed from."""
         known: dict[int, Tensor] = {}
-        for index in self.behind(uses):
+        for index in needed:
             value = self.values[index]
             if value.call is None:
                 known[index] = varying[index] if value.place is None else inputs[value.place]
             elif index not in known:
                 known.update(value.call.apply(lambda use: known[use.value]))
-        return [known[use.value] for use in uses]
+        return known
 
 
 def replace(nest: Any, kind: Any, change: Callable[[Any], Any]) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from odeflow.field.survey import is_kink
-from odeflow.field.tracing.graph import TIME, AtenGraph, Use, replace
+from odeflow.field.names import is_kink
+from odeflow.field.roots import guarded_base
+from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Use, replace
 from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import wrapped
@@ -95,11 +96,19 @@ def _function(aten: AtenGraph, results: Sequence[Use]) -> Function:
             whole = partial(call.function)
             args = (*whole.args, *replace(call.args, Use | Tensor, node))
             kwargs = whole.keywords | {key: replace(x, Use | Tensor, node) for key, x in call.kwargs.items()}
+            if _may_be_root(call):
+                args = (graph.call_function(guarded_base, args), *args[1:])
             made = graph.call_function(whole.func, args, kwargs)
             parts = _members(made, len(call.results)) if returns_several(whole.func) else [made]
             nodes.update(zip(call.results, parts, strict=True))
     graph.output([node(use) for use in results])
     return fx.GraphModule(constants, graph).forward  # Global hooks have had their say in the graph.
+
+
+def _may_be_root(call: Call) -> bool:
+    if call.name not in ("pow", "sqrt") or not isinstance(call.args[0], Use):
+        return False
+    return call.name == "sqrt" or isinstance(call.args[1], Use) or 0 < call.args[1] < 1
 
 
 def _members(node: fx.Node, count: int) -> list[Any]:

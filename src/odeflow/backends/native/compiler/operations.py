@@ -59,11 +59,11 @@ ELEMENTWISE: dict[str, Formula] = {
     "trunc": _costly("m::trunc({0})"),
     "fmod": _costly("m::fmod({0}, {1})", "{g}", "-{g} * m::trunc({0} / {1})"),
     "remainder": _costly("m::remainder({0}, {1})", "{g}", "-{g} * m::rint(({0} - {r}) / {1})"),
-    "sqrt": _costly("m::sqrt({0})", "{g} / (S(2) * {r})"),
+    "sqrt": _costly("m::sqrt({0})", "only({0} != 0, {g} / (S(2) * {r}))"),
     "rsqrt": _costly("S(1) / m::sqrt({0})", "S(-0.5) * {g} * {r} * {r} * {r}"),
     "pow": _costly(
         "m::pow({0}, {1})",
-        "only({1} != 0, {g} * {1} * m::pow({0}, {1} - S(1)))",
+        "only(({1} != 0) & (({0} != 0) | ({1} < 0) | ({1} >= 1)), {g} * {1} * m::pow({0}, {1} - S(1)))",
         "only(({0} != 0) | ({1} < 0), {g} * {r} * m::log({0}))",
     ),
     "exp": _costly("m::exp({0})", "{g} * {r}"),

@@ -15,7 +15,7 @@ from odeflow.backends.native.compiler.emit_warp import WarpEmitter
 from odeflow.backends.native.compiler.lower import Lowered
 from odeflow.backends.native.compiler.program import Dense, Lookup, Put, Scalar, is_strided
 from odeflow.control import chatter, controller, first_step, sampling, steps, stiffness
-from odeflow.control.norm import smallest_atol
+from odeflow.control.norm import ErrorNorm, smallest_atol
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.errors import BackendError, Status
 
@@ -148,6 +148,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
             WARP_CELLS=_aligned(emitter.cells),
             BRANCHES=len(field.branches),
             USES_TIME=int(field.time in emitter.read_elsewhere),
+            NARROW=int(ErrorNorm.entry_allowance**2),  # In no wider row can an entry hide.
             SMALLEST_ATOL=smallest_atol(field.dtype),
         ),
         _table("int OFFSETS[]", np.cumsum([0, *widths])),

@@ -70,7 +70,8 @@ struct Batch {
   }
 
   // Notes the squares of a block's entries, which are in tolerances.
-  APART void measure(const Work& w, const V* scaled) const {
+  APART void measure(Work& w, const V* scaled) const {
+    V largest = V();
     UNROLL for (int member = 0; member < MEMBERS; member++) {
       const int width = NORM_WIDTHS[member], count = width_of(member) / width;
       for (int row = 0; row < count; row++) {
@@ -78,10 +79,12 @@ struct Batch {
         UNROLL_BY_4 for (int d = 0; d < width; d++) {
           const V x = scaled[OFFSETS[member] + row * width + d];
           sum += x * x;
+          largest = m::at_least(x * x, largest);
         }
         FOR_LANES(l, w.clocks.running) squares.items[OFFSETS[member] * job.rows + w.rows[l] * count + row] = LANE(sum, l);
       }
     }
+    w.largest = only(w.clocks.running, largest);
   }
 
   // The square of the norm of what was measured: in the worst member, the mean or else the worst row.
@@ -101,6 +104,9 @@ struct Batch {
       worst = total != total || total / rows > worst ? S(total / rows) : worst;
       worst = worst_row > worst * allowance * allowance ? worst_row / (allowance * allowance) : worst;
     }
+    V largest = V();
+    for (Work* w = blocks.items; w < blocks.items + size; w++) largest = m::at_least(outlier(job, w->largest), largest);
+    for (int l = 0; l < L; l++) worst = LANE(largest, l) > worst ? LANE(largest, l) : worst;
     return worst;
   }
 

@@ -2,25 +2,28 @@
 #pragma once
 #include "method.h"
 
-FN V error_scale(const Job& job, int d, V y0, V y1) {
-  const bool is_adjoint = ADJOINT && d >= FIELD_WIDTH;
-  const double rtol = is_adjoint ? job.adjoint_rtol : job.rtol[leaf_of(d)];
-  const double atol = !is_adjoint ? job.atol[leaf_of(d)] : d < 2 * FIELD_WIDTH ? job.adjoint_atol : job.gradient_atol;
-  return S(atol > SMALLEST_ATOL ? atol : SMALLEST_ATOL) + S(rtol) * m::at_least(m::abs(y1), m::abs(y0));
+FN V error_scale(const Job& job, const Work& w, int d, V y0, V y1) {
+  const double rtol = ADJOINT && d >= FIELD_WIDTH ? job.adjoint_rtol : job.rtol[leaf_of(d)];
+  return w.atol[d] + S(rtol) * m::at_least(m::abs(y1), m::abs(y0));
 }
 
+// What the largest square of an entry counts for in the norm.
+FN V outlier(const Job& job, V squared) { return squared * S(1 / (job.entry_allowance * job.entry_allowance)); }
+
 // The mean square of entry(d), in the worst member. A single system may still have rows; none hides behind another.
-template <class Entry> FN V mean_square(Entry entry) {
+template <class Entry> FN V mean_square(const Job& job, Entry entry) {
   V worst = V();
   UNROLL for (int member = 0; member < MEMBERS; member++) {
     const int size = NORM_WIDTHS[member];
     for (int first = OFFSETS[member]; first < OFFSETS[member + 1]; first += size) {
-      V sum = V();
+      V sum = V(), largest = V();
       UNROLL_BY_4 for (int d = 0; d < size; d++) {
         const V x = entry(first + d);
         sum += x * x;
+        if (size > NARROW) largest = m::at_least(x * x, largest);
       }
-      worst = NORM_WIDTHS[0] == WIDTH ? sum * (S(1) / size) : m::max(worst, sum * (S(1) / size));
+      const V mean = size > NARROW ? m::max(sum * (S(1) / size), outlier(job, largest)) : sum * (S(1) / size);
+      worst = NORM_WIDTHS[0] == WIDTH ? mean : m::max(worst, mean);
     }
   }
   return worst;
@@ -54,7 +57,7 @@ FN V first_size(V speed, V difference, V guess, V ahead) {
 APART void choose_first_step(const Job& job, Work& w) {
   Clocks& c = w.clocks;
   const auto size_of = [&](const V* x) {
-    return finite_root(mean_square([&](int d) { return x[d] / error_scale(job, d, c.y[d], c.y[d]); }));
+    return finite_root(mean_square(job, [&](int d) { return x[d] / error_scale(job, w, d, c.y[d], c.y[d]); }));
   };
   const V speed = size_of(c.slope), guess = first_guess(size_of(c.y), speed, w.span), ahead = m::at_most(guess, w.span);
   probe_euler(w, ahead, c.running & (c.size == 0));

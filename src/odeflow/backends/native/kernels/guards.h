@@ -2,10 +2,10 @@
 #pragma once
 #include "controller.h"
 
-FN V nudge_size(const Job& job, V y, int d) {
-  const double turns = d * stiffness::GOLDEN, golden = turns - Long(turns) + 0.5, smallness = job.atol[leaf_of(d)] / job.rtol[leaf_of(d)];
-  const S floor = S(smallness < stiffness::SMALLEST_NUDGE ? stiffness::SMALLEST_NUDGE : smallness < 1 ? smallness : 1);
-  return S(DOUBLE ? 1.4901161e-8 : 3.4526698e-4) * (m::abs(y) + floor) * S(golden);
+FN V nudge_size(const Job& job, const Work& w, int d) {
+  const double turns = d * stiffness::GOLDEN, golden = turns - Long(turns) + 0.5;
+  const V smallness = m::at_most(m::at_least(w.atol[d] / S(job.rtol[leaf_of(d)]), splat(S(stiffness::SMALLEST_NUDGE))), splat(1));
+  return S(DOUBLE ? 1.4901161e-8 : 3.4526698e-4) * (m::abs(w.clocks.y[d]) + smallness) * S(golden);
 }
 
 // The Jacobian's largest |λ| on the `wanted` clocks, by power iteration on differences.
@@ -14,11 +14,11 @@ SELDOM V growth_rate(const Job& job, Work& w, M wanted) {
   V *y = spare_cells(w), *direction = w.scratch[0], *image = w.scratch[1], rate = V(), before = V();
   for (int d = 0; d < WIDTH; d++) direction[d] = splat(1);
   for (int round = 0; round < stiffness::ITERATIONS && any(wanted); round++) {
-    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + nudge_size(job, c.y[d], d) * direction[d];
+    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + nudge_size(job, w, d) * direction[d];
     probe(w, V(), image, wanted);
     V growth = V();
     for (int d = 0; d < WIDTH; d++) {
-      const V change = (image[d] - c.slope[d]) / nudge_size(job, c.y[d], d);
+      const V change = (image[d] - c.slope[d]) / nudge_size(job, w, d);
       image[d] = only(m::finite(change), change);
       growth = m::at_least(m::abs(image[d]), growth);
     }
@@ -31,10 +31,11 @@ SELDOM V growth_rate(const Job& job, Work& w, M wanted) {
 }
 
 // The largest entry(d), in tolerances.
-template <class Entry> FN V largest_entry(const Job& job, const Clocks& c, Entry entry) {
+template <class Entry> FN V largest_entry(const Job& job, const Work& w, Entry entry) {
+  const Clocks& c = w.clocks;
   V most = V();
   for (int d = 0; d < WIDTH; d++) {
-    const V size = m::abs(entry(d)) / error_scale(job, d, c.y[d], c.y[d]);
+    const V size = m::abs(entry(d)) / error_scale(job, w, d, c.y[d], c.y[d]);
     most = m::at_least(only(m::finite(size), size), most);
   }
   return most;
@@ -44,7 +45,7 @@ template <class Entry> FN V largest_entry(const Job& job, const Clocks& c, Entry
 SELDOM M chatters(const Job& job, Work& w, M wanted, V step) {
   const Clocks& c = w.clocks;
   V *y = spare_cells(w), *near = w.scratch[0], *far = w.scratch[1], *seen = w.scratch[2];
-  const auto change = [&](const V* from, const V* to) { return largest_entry(job, c, [&](int d) { return to[d] - from[d]; }); };
+  const auto change = [&](const V* from, const V* to) { return largest_entry(job, w, [&](int d) { return to[d] - from[d]; }); };
   const auto look = [&](V ahead, V later, auto nudge, V* slope) {
     for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + w.direction * ahead * c.slope[d] + w.direction * nudge(d);
     probe(w, ahead + later, slope, wanted);
@@ -68,14 +69,14 @@ SELDOM M chatters(const Job& job, Work& w, M wanted, V step) {
     if (!any(wanted)) return wanted;
   }
   const V half = S(0.5) * change(near, far), width = high - low;
-  const auto jumped = [&](int d) { return m::abs(far[d] - near[d]) > half * error_scale(job, d, c.y[d], c.y[d]); };
+  const auto jumped = [&](int d) { return m::abs(far[d] - near[d]) > half * error_scale(job, w, d, c.y[d], c.y[d]); };
   const auto is_undone = [&](V later, auto nudge) {
     look(high, later, nudge, seen);
-    return largest_entry(job, c, [&](int d) { return only(jumped(d), seen[d] - near[d]); }) < half;
+    return largest_entry(job, w, [&](int d) { return only(jumped(d), seen[d] - near[d]); }) < half;
   };
   for (int size = 2; size <= 8; size *= 4) wanted &= is_undone(V(), [&](int d) { return S(size) * width * (far[d] - near[d]); });
-  const V speed = largest_entry(job, c, [&](int d) { return near[d]; });
-  const V fastest = m::max(speed, largest_entry(job, c, [&](int d) { return far[d]; }));
+  const V speed = largest_entry(job, w, [&](int d) { return near[d]; });
+  const V fastest = m::max(speed, largest_entry(job, w, [&](int d) { return far[d]; }));
   const V later = only(fastest > 0, S(chatter::RETURN) * width * speed / fastest);
   return wanted & is_undone(later, [&](int d) { return later * far[d]; });
 }

@@ -15,9 +15,10 @@ struct Job {
   Long nudges_ends;           // and just inside the ends
   Long steps_per_leg;         // on one clock, the most attempts from one of `legs` to the next
   Long is_lenient;            // whether stiffness is only reported
-  double stiff_steps;         // from here to row_allowance, as in Options
+  double stiff_steps;         // from here to entry_allowance, as in Options
   double chatter_steps;
   double row_allowance;
+  double entry_allowance;
   double rtol[LEAVES];
   double atol[LEAVES];
   double adjoint_rtol;        // of a, and of the parameters' gradient or its sketch
@@ -43,6 +44,7 @@ struct Job {
   double* reached;            // [clocks], within the report
   double* steps;              // on one clock with a tape, the position at which each step ends
   char* tape;                 // null if there is to be no reverse pass
+  const S* atols[LEAVES];     // [rows, width]; or null, where `atol` holds for all entries
   const S* y0[LEAVES];        // [rows, width]
   S* ys[LEAVES];              // [outputs, rows, width]
   S* ends[LEAVES];            // [3, rows, width] or null: y at the last stage; the last step's start, and h·slope

@@ -14,7 +14,7 @@ FN S worse(S a, S b) { return a != a || a > b ? a : b; }
 
 APART void measure_at_start(Batch& b, Work& w, const V* x) {
   const Clocks& c = w.clocks;
-  for (int d = 0; d < WIDTH; d++) w.scratch[1][d] = x[d] / error_scale(b.job, d, c.y[d], c.y[d]);
+  for (int d = 0; d < WIDTH; d++) w.scratch[1][d] = x[d] / error_scale(b.job, w, d, c.y[d], c.y[d]);
   b.measure(w, w.scratch[1]);
 }
 

@@ -35,6 +35,7 @@ struct Work {
   Attempt attempt;
   V polynomial[DEGREE][WIDTH];  // y(t + θh) = y + θh Σₚ polynomial[p] θᵖ
   V scratch[3][WIDTH];
+  V atol[WIDTH];
   V direction, span;
   T end;
   Long rows[L];  // lanes past the batch's end repeat its last row, and never run
@@ -42,6 +43,7 @@ struct Work {
   // The field's t, its y, and all that it computes. The reverse pass keeps them for every stage.
 #if ONE_CLOCK
   V (*cells)[CELLS];  // those of the thread, which takes many blocks in turn
+  V largest;          // the square of the largest entry that was measured
 #else
   alignas(L == 1 ? 64 : sizeof(V)) V cells[REVERSIBLE ? STAGES + 1 : 1][CELLS];
 #endif

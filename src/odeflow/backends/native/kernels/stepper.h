@@ -34,7 +34,7 @@ APART void scale_errors(const Job& job, Work& w) {
   V* __restrict errors = w.scratch[0];
   FOR_ENTRIES(d) errors[d] = a.end[d] * S(0);
   if (job.step_size == 0)
-    FOR_ENTRIES(d) errors[d] += a.h * combine(E, STAGES, a.k, d) / error_scale(job, d, a.y[d], a.end[d]);
+    FOR_ENTRIES(d) errors[d] += a.h * combine(E, STAGES, a.k, d) / error_scale(job, w, d, a.y[d], a.end[d]);
 }
 #else
 // Tries a step on every running clock. `keep` keeps each stage's cells.
@@ -51,8 +51,8 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
     fail(c, c.running & (broken != 0), NOT_FINITE);
     a.accepted = c.running;
   } else {
-    const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, d, a.y[d], a.end[d]); };
-    a.accepted = judge(job, c, interval, mean_square(scaled) + broken);
+    const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, w, d, a.y[d], a.end[d]); };
+    a.accepted = judge(job, c, interval, mean_square(job, scaled) + broken);
   }
   commit(job, w, interval, write);
 }

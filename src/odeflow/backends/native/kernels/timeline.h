@@ -33,6 +33,14 @@ FN void enter_segment(const Job& job, Work& w, int l) {
   LANE(c.finishing, l) = finishing ? YES : 0;
 }
 
+FN void load_tolerances(const Job& job, Work& w, int l, Long row) {
+  const auto least = [](double atol) { return S(atol > SMALLEST_ATOL ? atol : SMALLEST_ATOL); };
+  FOR_LEAVES(leaf)
+    for (int d = 0; d < width_of(leaf); d++)
+      LANE(w.atol[OFFSETS[leaf] + d], l) = least(job.atols[leaf] ? job.atols[leaf][row * width_of(leaf) + d] : job.atol[leaf]);
+  for (int d = FIELD_WIDTH; d < WIDTH; d++) LANE(w.atol[d], l) = least(d < 2 * FIELD_WIDTH ? job.adjoint_atol : job.gradient_atol);
+}
+
 FN void load_lane(const Job& job, Work& w, int l, Long row) {
   const double start = time_of(job, 0, row), end = time_of(job, job.outputs - 1, row);
   const double sign = end < start || (ADJOINT && end == start) ? -1 : 1;  // a clock without a span runs forward
@@ -40,6 +48,7 @@ FN void load_lane(const Job& job, Work& w, int l, Long row) {
   LANE(w.direction, l) = S(sign);
   LANE(w.span, l) = S(sign * (end - start));
   LANE(w.end, l) = sign * end;
+  load_tolerances(job, w, l, row);
   load_row(w.inputs, job.tensors, l, row, job.rows);
 }
 

@@ -104,9 +104,11 @@ class Job:
         self.stops = stops
         self.arrays = arrays
         arrays.update(report=self.report, times=self._uploaded(times))
-        arrays["rtol"], arrays["atol"] = (
-            _per_leaf(x, len(field.widths)) for x in (options.rtol, options.atol)
-        )
+        arrays["rtol"] = _per_leaf(options.rtol, len(field.widths))
+        arrays["atol"] = _per_leaf(options.atol, len(field.widths))
+        if not isinstance(options.atol, float):
+            pairs = zip(options.atol, arrays["y0"], strict=True)
+            arrays["atols"] = [dense(x.expand_as(y), like) if x.numel() > 1 else None for x, y in pairs]
         if stops:
             arrays["stops"] = self._uploaded(stops.positions)
             arrays["changes"] = self._uploaded(stops.changes)
@@ -126,6 +128,7 @@ class Job:
             "chatter_steps": options.chatter_steps,
             "is_lenient": options.patience is not None,
             "row_allowance": options.norm.row_allowance,  # type: ignore[attr-defined]
+            "entry_allowance": options.norm.entry_allowance,  # type: ignore[attr-defined]
             "nudges_ends": options.perturb,
             "step_size": options.step_size or 0,
             "check_gradient": options.checks_gradient,
@@ -145,7 +148,7 @@ class Job:
 
 
 def _per_leaf(tolerance: float | Sequence[Tensor], leaves: int) -> list[float]:
-    return [tolerance] * leaves if isinstance(tolerance, float) else [float(member) for member in tolerance]
+    return [tolerance] * leaves if isinstance(tolerance, float) else [float(x.min()) for x in tolerance]
 
 
 def dense(tensor: Tensor, like: Tensor) -> Tensor:

@@ -1,0 +1,173 @@
+"""Finds the times at which a field jumps or has a narrow bump whatever y is, so that a solve can land on them.
+
+Arrays of times are `[n, clocks]`. A clock that has fewer than the others is padded with NaN.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from odeflow.control.bumps import bump_places
+from odeflow.field.tracing.graph import TIME
+from odeflow.field.tracing.pure import PureField
+from odeflow.field.tracing.recent import Recent
+from odeflow.field.tracing.timecourse import Timecourse
+from odeflow.linalg.jacobian import scattered
+from odeflow.problem.problem import Problem
+from odeflow.problem.schedule import Schedule
+from odeflow.problem.tree import leaves_of
+from odeflow.torch_private.transforms import checksum, to_host
+
+_POINTS = 2048
+_FEWEST_POINTS = 64
+_ENTRIES = 1 << 21
+"""The span is first cut into so many parts; or into fewer, to compute no more than so many numbers at once."""
+
+_MOST_ROUNDS = 40
+_MOST_BREAKS = 20_000
+_JUMP = 1e-3
+"""The share of its range by which a value must change from one time to the next to have jumped."""
+
+_ROUNDINGS = 4
+"""A break that is within so many roundings of a stop is that stop."""
+
+
+def with_breaks(problem: Problem, field: PureField, inputs: Sequence[Tensor]) -> Problem | None:
+    """The problem with those times among its stops; itself if it has none; None if they cannot be found."""
+    schedule = problem.schedule
+    if not field.uses_time:
+        return problem
+    if Timecourse not in field.compiled:
+        field.compiled[Timecourse] = Timecourse(field.graph), Recent(8)
+    course, known = field.compiled[Timecourse]
+    if not (course.sides or course.bumps):
+        return problem
+    if schedule.time_scale is not None:
+        return None
+    key = schedule.times[[0, -1]].tobytes(), *(checksum(inputs[place]) for place in course.places)
+    breaks = known.obtain(key, lambda: _Scan(course, inputs, problem).breaks())
+    return None if breaks is None else _with_stops(problem, breaks)
+
+
+def _with_stops(problem: Problem, breaks: np.ndarray) -> Problem:
+    schedule = problem.schedule
+    if schedule.has_stops and len(breaks):
+        given = [to_host(times) for times in (schedule.stops, schedule.jump_times) if times is not None]
+        breaks = _apart_from(breaks, given, schedule)
+    if not len(breaks):
+        return problem
+    stops = torch.from_numpy(breaks)
+    if schedule.stops is not None:
+        parts = stops.to(schedule.stops.device), schedule.stops
+        with torch.enable_grad():
+            stops = torch.cat([part.expand(-1, max(x.shape[1] for x in parts)) for part in parts])
+    return problem.with_schedule(stops=stops)
+
+
+def _apart_from(breaks: np.ndarray, others: list[np.ndarray], schedule: Schedule) -> np.ndarray:
+    slack = _ROUNDINGS * torch.finfo(schedule.time_dtype).eps
+    is_new = ~np.isnan(breaks)
+    for times in others:
+        for time in times:
+            is_new = is_new & ~(np.abs(breaks - time) <= slack * np.abs(time))
+    return _packed(is_new, breaks)[0]
+
+
+def _packed(kept: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+    """Those entries of each array, moved to the top of their columns."""
+    order = np.argsort(~kept, 0, kind="stable")[: kept.sum(0).max(initial=0)]
+    return [np.take_along_axis(np.where(kept, array, np.nan), order, 0) for array in arrays]
+
+
+class _Scan:
+    def __init__(self, course: Timecourse, inputs: Sequence[Tensor], problem: Problem) -> None:
+        self.course = course
+        self.inputs = inputs
+        self.schedule = schedule = problem.schedule
+        self.device = leaves_of(problem.y0)[0].device
+        self.shape = course.graph.values[TIME].shape
+        self.clocks = self.shape[0] if self.shape else 1
+        self.kind = np.float32 if schedule.time_dtype == torch.float32 else np.float64
+        self.first, self.last = np.sort(schedule.times[[0, -1]], 0)[:, None] * np.ones(self.clocks)
+
+    def breaks(self) -> np.ndarray | None:
+        try:
+            jumps = self._jumps() if self.course.sides else self.first[:0]
+            if jumps is None:
+                return None
+            found = np.concatenate([jumps, self._bumps(jumps)]) if self.course.bumps else jumps
+        except (RuntimeError, IndexError):  # As where a branch is evaluated at times that it does not serve.
+            return None
+        return _apart_from(found, [self.first, self.last], self.schedule)
+
+    def _values(self, name: str, times: np.ndarray, inputs: Sequence[Tensor]) -> np.ndarray:
+        """`[n, clocks, entries]`."""
+        given = torch.from_numpy(np.where(np.isnan(times), self.first, times).astype(self.kind))
+        given = given.reshape(len(times), *self.shape).to(self.device)
+        chunks = given.split(max(_ENTRIES // self.course.entries(name), 1))
+        return np.concatenate([self._by_clock(self.course.at(name, chunk, inputs)) for chunk in chunks])
+
+    def _by_clock(self, values: list[Tensor]) -> np.ndarray:
+        arrays = [to_host(value.float() if value.element_size() < 4 else value) for value in values]
+        parts = [x.reshape(len(x), 1 if x[0].size % self.clocks else self.clocks, -1) for x in arrays]
+        return np.concatenate([np.broadcast_to(x, (len(x), self.clocks, x.shape[2])) for x in parts], 2)
+
+    def _cuts(self, low: np.ndarray, high: np.ndarray, parts: int) -> np.ndarray:
+        """`[n, parts + 1, clocks]`: times that the field can be given, from each low to its high."""
+        share = np.linspace(0, 1, parts + 1)[:, None]
+        cuts = np.where(share < 1, low[:, None] + share * (high - low)[:, None], high[:, None])
+        return cuts.astype(self.kind).astype(float)
+
+    def _parts(self, name: str) -> int:
+        return int(np.clip(_ENTRIES // self.course.entries(name), _FEWEST_POINTS, _POINTS))
+
+    def _jumps(self) -> np.ndarray | None:
+        """Cuts each stretch in which a side changes, until its ends are neighbouring numbers."""
+        low, high = self.first, self.last
+        parts = self._parts("sides")
+        for _ in range(_MOST_ROUNDS):
+            cuts = self._cuts(low, high, parts)
+            sides = self._values("sides", cuts.reshape(-1, self.clocks), self.inputs).reshape(*cuts.shape, -1)
+            changes = ((sides[:, 1:] < sides[:, :-1]) | (sides[:, 1:] > sides[:, :-1])).any(3)
+            low, high = _packed(*(x.reshape(-1, self.clocks) for x in (changes, cuts[:, :-1], cuts[:, 1:])))
+            if len(low) > _MOST_BREAKS:
+                return None
+            # Near zero, the numbers lie closer than any step could.
+            least = np.finfo(self.kind).eps ** 2 * (self.last - self.first)
+            is_open = (np.nextafter(low.astype(self.kind), self.kind(np.inf)) < high) & (high - low > least)
+            if not is_open.any():
+                break
+            parts = max(self._parts("sides") // len(low), 4)
+        return self._confirmed(low, high) if len(low) else low
+
+    def _confirmed(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Those at which the rest of the field is given a jump, as it is not by an interpolated table."""
+        inputs = list(self.inputs)
+        for place in self.course.learned:  # Parameters that are equal now have separate gradients.
+            inputs[place] = inputs[place].detach() + 0.1 * scattered(inputs[place], place) * _size(
+                inputs[place]
+            )
+        times = np.concatenate([low, high, self._cuts(self.first, self.last, 16)[0]])
+        values = np.nan_to_num(self._values("effects", times, inputs).astype(float), posinf=0, neginf=0)
+        steps = np.abs(values[len(low) :][: len(low)] - values[: len(low)])
+        rounding = 64 * np.finfo(self.kind).eps * np.abs(values).max(0)
+        jumps = (steps > _JUMP * np.ptp(values, axis=0) + rounding).any(2)
+        # A switch at the start, such as t > 0, parts nothing.
+        is_inside = low - self.first > np.finfo(self.kind).eps ** 2 * (self.last - self.first)
+        return _packed(jumps & is_inside, high)[0]
+
+    def _bumps(self, jumps: np.ndarray) -> np.ndarray:
+        (grid,) = self._cuts(self.first, self.last, self._parts("bumps"))
+        values = self._values("bumps", grid, self.inputs)
+        spacing = (self.last - self.first) / (len(grid) - 1)
+        is_known = np.zeros(grid.shape, bool)
+        for jump in jumps:
+            is_known |= np.abs(grid - jump) <= 1.5 * spacing
+        return _packed(bump_places(values, is_known), grid)[0]
+
+
+def _size(tensor: Tensor) -> Tensor:
+    largest = tensor.detach().abs().max()
+    return largest.where(largest > 0, 1)

@@ -1,0 +1,36 @@
+"""Finds the narrow bumps in functions of t that are otherwise quiet, and that a step could pass unawares."""
+
+import numpy as np
+
+_BUSY = 30.0
+"""A function is busy where it bends so many times as much as it usually does."""
+
+_NEGLIGIBLE = 1e-4
+"""Unless that is below this share of the most that it bends."""
+
+_JOINED = 1 / 128
+_WIDEST = 1 / 4
+"""Busy stretches that are closer than the first share of the span are one. One above the second is no bump."""
+
+
+def bump_places(values: np.ndarray, is_known: np.ndarray) -> np.ndarray:
+    """From `[times, clocks, functions]` on an even grid, a mask `[times, clocks]` of the bumps' sharpest points.
+
+    Args:
+        is_known: A mask of the times beside a jump.
+    """
+    eps = np.finfo(values.dtype).eps
+    values = np.nan_to_num(values.astype(float), posinf=0, neginf=0)
+    bends = np.diff(values, 2, axis=0) * ~is_known[1:-1, :, None]
+    sizes = np.abs(bends)
+    floor = np.maximum(_NEGLIGIBLE * sizes.max(0), 16 * eps * np.abs(values).max(0))
+    is_busy = sizes > _BUSY * np.median(sizes[::8], 0) + floor
+    places = np.zeros(values.shape[:2], bool)
+    for clock, function in np.argwhere(is_busy.any(0)):
+        busy = np.flatnonzero(is_busy[:, clock, function])
+        for run in np.split(busy, np.flatnonzero(np.diff(busy) > _JOINED * len(values)) + 1):
+            bend = bends[run, clock, function]
+            # A kink bends one way only.
+            if bend.min() < 0 < bend.max() and run[-1] - run[0] < _WIDEST * len(values):
+                places[run[np.abs(bend).argmax()] + 1, clock] = True
+    return places

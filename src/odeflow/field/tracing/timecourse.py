@@ -1,0 +1,132 @@
+"""The part of a traced field that depends on t and not on y. It can be looked at before the solve."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from odeflow.field.names import REMAINDERS, SEARCHES, SWITCHES
+from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Use, Value
+
+_PEAKED = {"exp", "reciprocal", "div", "pow", "tanh", "sigmoid", "erf", "atan", "softplus", "sinc", "rsqrt"}
+_PEAKED |= {"relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "hardtanh", "exp2"}
+"""What a narrow bump is made with."""
+
+_NO_BUMPS = SEARCHES | {"mm", "addmm", "bmm", "mv", "index", "index_select", "gather"}
+"""What follows these is a layer or a table, which is too large to look through at every solve."""
+
+_MOST_BUMPS = 512
+
+Reader = Callable[[dict[int, Tensor]], Tensor]
+"""Makes a tensor of the graph's values."""
+
+
+class Timecourse:
+    """Three lists of functions of t.
+
+    Attributes:
+        sides: They are constant between the times at which the field may jump.
+        effects: The values that the rest of the field reads.
+        bumps: Those that could be narrow peaks.
+        places: The field's inputs on which any of them depends.
+        learned: Those that need a gradient and move no switch.
+    """
+
+    def __init__(self, graph: AtenGraph) -> None:
+        self.graph = graph
+        values = graph.values
+        results = [use for path in graph.paths for use in (*path.outputs, *(x for x, _ in path.guards))]
+        needed = graph.behind(results)
+        writes = (index for index, value in enumerate(values) if value.call and value.call.name == "write")
+        own = graph.after([TIME]) - graph.after([*graph.leaves, *writes])
+        pairs = ((index, values[index].call) for index in needed if index in own)
+        calls = {index: call for index, call in pairs if call}
+        switches = [index for index, call in calls.items() if _is_switch(call, values[index], values)]
+        self.sides = [_side(index, calls[index]) for index in switches]
+        # Two switches may lie close together on either side of the point where a level turns.
+        turns = [call.args[0].value for call in calls.values() if _is_even(call)] if switches else []
+        self.sides += [_reading(index, torch.sign) for index in turns]
+        uses = [use for index in needed if index not in own for use in _uses(values[index])]
+        effects = sorted({use.value for use in (*uses, *results)} & own - {TIME}) if switches else []
+        self.effects = [_reading(index) for index in effects]
+        bumps = self._bumps(calls)
+        self.bumps = [_reading(index) for index in bumps]
+        self._needs = {
+            "sides": graph.behind(map(Use, [*switches, *turns])),
+            "effects": graph.behind(map(Use, effects)),
+            "bumps": graph.behind(map(Use, bumps)),
+        }
+        inputs = {
+            index for needs in self._needs.values() for index in needs if values[index].place is not None
+        }
+        self.places = [values[index].place or 0 for index in sorted(inputs)]
+        self.learned = [values[x].place or 0 for x in inputs - {*self._needs["sides"]} if values[x].is_active]
+
+    def _bumps(self, calls: dict[int, Call]) -> list[int]:
+        values = self.graph.values
+        large = self.graph.after(index for index, call in calls.items() if call.name in _NO_BUMPS)
+        peaked = [index for index, call in calls.items() if _is_peaked(call, values) and index not in large]
+        peaked = [index for index in peaked if values[index].dtype.is_floating_point]
+        entries = sum(math.prod(values[index].shape) for index in peaked)
+        return peaked if entries <= _MOST_BUMPS * math.prod(values[TIME].shape) else []
+
+    def entries(self, name: str) -> int:
+        """How many numbers it takes to compute that list at one time."""
+        values = (self.graph.values[index] for index in self._needs[name])
+        return sum(math.prod(value.shape) for value in values if value.varies)
+
+    @torch.no_grad()
+    def at(self, name: str, times: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The list of that name, for `times` that have one more leading dimension than t."""
+
+        def at_one(t: Tensor) -> list[Tensor]:
+            known = self.graph.computed(self._needs[name], [t], inputs)
+            return [reader(known) for reader in getattr(self, name)]
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of operations for which vmap falls back on a loop.
+            return torch.vmap(at_one)(times)
+
+
+def _uses(value: Value) -> list[Use]:
+    return value.call.uses() if value.call else []
+
+
+def _is_switch(call: Call, result: Value, values: list[Value]) -> bool:
+    """One of the user's own, unlike a comparison with which a smooth operation is written."""
+    if not any(values[use.value].dtype.is_floating_point for use in call.uses()):
+        return False
+    if call.name == "_to_copy":
+        return not result.dtype.is_floating_point
+    if call.name == "div":
+        return bool(call.kwargs.get("rounding_mode"))
+    return call.name in SWITCHES and (call.origin in SWITCHES or call.origin == "div")
+
+
+def _is_even(call: Call) -> bool:
+    is_square = call.name in ("pow", "mul") and call.args[1] in (2, call.args[0])
+    return call.name == "abs" or (is_square and isinstance(call.args[0], Use))
+
+
+def _is_peaked(call: Call, values: list[Value]) -> bool:
+    if call.name == "div":  # A change of the unit of time is none.
+        return isinstance(call.args[1], Use) and values[call.args[1].value].varies
+    return call.name in _PEAKED
+
+
+def _reading(index: int, function: Callable[[Tensor], Tensor] | None = None) -> Reader:
+    return lambda known: known[index] if function is None else function(known[index])
+
+
+def _side(index: int, call: Call) -> Reader:
+    if call.name not in REMAINDERS:
+        return _reading(index)
+
+    def quotient(known: dict[int, Tensor]) -> Tensor:
+        parts: list[Any] = [known[x.value] if isinstance(x, Use) else x for x in (*call.args, 1)]
+        return ((parts[0] - known[index]) / parts[1]).round()
+
+    return quotient
