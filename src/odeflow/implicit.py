@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from odeflow.control.norm import spread
 from odeflow.control.units import DefaultAtol, fitted_atol, known_sizes
 from odeflow.field.ambient import outside_compile, without_autocast
-from odeflow.linalg.jacobian import equilibrated, jacobian, recording, scattered
+from odeflow.linalg.jacobian import equilibrated, jacobian, recording
 from odeflow.linalg.jacobian import times as product
 from odeflow.linalg.newton import EXACT_ORDERS, Function, damped_newton, through_root
 from odeflow.methods.registry import resolve_method
@@ -22,6 +22,7 @@ from odeflow.problem.errors import InputError
 from odeflow.problem.layout import Layout, shared_rows
 from odeflow.problem.pose import pose
 from odeflow.problem.problem import Problem
+from odeflow.problem.scatter import scattered
 from odeflow.problem.schedule import Schedule, wrapped
 from odeflow.problem.solution import Solution
 from odeflow.problem.tree import Tree, leaves_of, rebuild

@@ -13,8 +13,8 @@ from odeflow.control.bumps import bump_places
 from odeflow.field.tracing.graph import TIME
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recent import Recent
+from odeflow.field.tracing.switches import jiggled
 from odeflow.field.tracing.timecourse import Timecourse
-from odeflow.linalg.jacobian import scattered
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule
 from odeflow.problem.tree import leaves_of
@@ -56,14 +56,7 @@ def _with_stops(problem: Problem, breaks: np.ndarray) -> Problem:
     if schedule.has_stops and len(breaks):
         given = [to_host(times) for times in (schedule.stops, schedule.jump_times) if times is not None]
         breaks = _apart_from(breaks, given, schedule)
-    if not len(breaks):
-        return problem
-    stops = torch.from_numpy(breaks)
-    if schedule.stops is not None:
-        parts = stops.to(schedule.stops.device), schedule.stops
-        with torch.enable_grad():
-            stops = torch.cat([part.expand(-1, max(x.shape[1] for x in parts)) for part in parts])
-    return problem.with_schedule(stops=stops)
+    return problem.with_more_stops(breaks)
 
 
 def _apart_from(breaks: np.ndarray, others: list[np.ndarray], schedule: Schedule) -> np.ndarray:
@@ -146,9 +139,7 @@ class _Scan:
         """Those at which the rest of the field is given a jump, as it is not by an interpolated table."""
         inputs = list(self.inputs)
         for place in self.course.learned:  # Parameters that are equal now have separate gradients.
-            inputs[place] = inputs[place].detach() + 0.1 * scattered(inputs[place], place) * _size(
-                inputs[place]
-            )
+            inputs[place] = jiggled(inputs[place], place)
         times = np.concatenate([low, high, self._cuts(self.first, self.last, 16)[0]])
         values = np.nan_to_num(self._values("effects", times, inputs).astype(float), posinf=0, neginf=0)
         steps = np.abs(values[len(low) :][: len(low)] - values[: len(low)])
@@ -166,8 +157,3 @@ class _Scan:
         for jump in jumps:
             is_known |= np.abs(grid - jump) <= 1.5 * spacing
         return _packed(bump_places(values, is_known), grid)[0]
-
-
-def _size(tensor: Tensor) -> Tensor:
-    largest = tensor.detach().abs().max()
-    return largest.where(largest > 0, 1)

@@ -7,7 +7,6 @@ from odeflow.control.controller import Controller
 from odeflow.integrate.grid import inner_points
 from odeflow.integrate.options import Options
 from odeflow.problem.problem import Problem
-from odeflow.problem.tree import leaves_of
 from odeflow.torch_private.dispatch import is_observed
 from odeflow.torch_private.transforms import is_transformed
 

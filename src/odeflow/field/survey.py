@@ -11,6 +11,7 @@ from odeflow.field.names import SWITCHES, is_kink, name_of
 from odeflow.field.roots import is_root
 from odeflow.field.watch import WeakTensors
 from odeflow.problem.tree import leaves_of
+from odeflow.torch_private.transforms import is_transformed
 
 _READS = {"bool", "item", "float", "int", "index"}
 _PLAIN = {"get", "to", "type_as", "view", "reshape", "expand", "repeat", "unsqueeze", "clone", "cat", "stack"}
@@ -47,13 +48,17 @@ class Sources:
         if any(x in self.state for x in tensors):
             self.state.update(made)
             return Source.STATE
-        is_learned = any(x in self._learned or (x not in self._time and x.requires_grad) for x in tensors)
+        is_learned = any(x in self._learned or (x not in self._time and _may_be_learned(x)) for x in tensors)
         if is_learned:
             self._learned.update(made)
         if not any(x in self._time for x in tensors):
             return Source.NOTHING
         self._time.update(made)
         return Source.LEARNED_TIME if is_learned else Source.TIME
+
+
+def _may_be_learned(tensor: Tensor) -> bool:
+    return tensor.requires_grad or is_transformed()
 
 
 class Survey(TorchFunctionMode):

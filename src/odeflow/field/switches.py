@@ -104,7 +104,7 @@ def _level(func: Any, name: str, args: Any, kwargs: Any) -> tuple[Tensor, Callab
     if not is_real or "out" in kwargs or len(args) < 1 + takes_two:
         return None
     if name in COMPARISONS:
-        return args[0] - args[1], lambda level: func(level.clone(), 0)
+        return args[0] - args[1], lambda level: getattr(torch, name)(level, 0)
     if name in QUOTIENTS or name in REMAINDERS:
         return args[0] / _divisor(args), torch.trunc if name in ("fmod", "frac") else torch.floor
     place = int(name == "searchsorted")

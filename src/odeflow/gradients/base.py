@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -74,11 +75,14 @@ class _Solve(torch.autograd.Function):
 
 
 def _finer_for(residuals: Residuals, cotangents: Cotangents) -> Options | None:
-    """The options that a plain reverse pass comes to."""
+    """The options that a plain reverse pass comes to, with shorter steps yet for the higher derivatives."""
     if not residuals.options.checks_gradient:
         return None
     with torch.no_grad(), untransformed():
-        return refined_reverse(residuals, _plain(cotangents, residuals.outcome)).finer
+        finer = refined_reverse(residuals, _plain(cotangents, residuals.outcome)).finer
+    return finer and finer._replace(
+        controller=replace(finer.controller, max_step=finer.controller.max_step / 2)
+    )
 
 
 def _plain(cotangents: Cotangents, outcome: Outcome) -> Cotangents:

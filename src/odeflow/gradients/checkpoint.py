@@ -6,11 +6,12 @@ import torch
 
 from odeflow.backends.protocol import Backend, Keep
 from odeflow.gradients.base import Gradient, attach
+from odeflow.gradients.rehearsal import solve_rehearsed
 from odeflow.integrate.options import Options
 from odeflow.problem.errors import InputError
 from odeflow.problem.problem import Problem
 from odeflow.problem.solution import Outcome
-from odeflow.torch_private.transforms import is_transformed
+from odeflow.torch_private.transforms import is_forward_mode, is_transformed
 
 
 def check_budget(states: int) -> None:
@@ -23,6 +24,9 @@ class Backprop(Gradient):
     """The gradient of `Checkpoint`, in memory that grows with the steps. On eager it is plain autograd."""
 
     def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
+        is_differentiated = torch.is_grad_enabled() or is_forward_mode()
+        if is_differentiated and options.checks_gradient and (problem.schedule.dense or is_transformed()):
+            return solve_rehearsed(problem, options, backend)
         keep = Keep(everything=torch.is_grad_enabled() or is_transformed())
         return attach(*backend.forward(problem, options, keep))
 

@@ -21,10 +21,10 @@ from torch import Tensor
 
 from odeflow.backends.protocol import Cotangents, Estimate, Residuals, Reversal
 from odeflow.integrate.options import Options
-from odeflow.linalg.jacobian import scattered
 from odeflow.problem.checks import tightest
 from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Inputs
+from odeflow.problem.scatter import scattered
 
 _PER_STEP = 3
 _FEWEST_STEPS = 4
@@ -45,6 +45,10 @@ _AMBITIOUS_ROUNDS = 2
 _MOST_GROWTH = 64
 _MOST_OF_FEW = 4096
 """A refined solve takes at most so many times the steps; or so many steps, if that is more."""
+
+
+class Unresolved(GradientError):
+    """No affordable number of steps gives an accurate gradient."""
 
 
 class Refined(NamedTuple):
@@ -179,8 +183,8 @@ def _times(tolerance: float | Sequence[Tensor], factor: float) -> float | Sequen
     return tolerance * factor if isinstance(tolerance, float) else [member * factor for member in tolerance]
 
 
-def _unresolved(steps: int) -> GradientError:
-    return GradientError(
+def _unresolved(steps: int) -> Unresolved:
+    return Unresolved(
         f"The gradient is not yet within 1% of the ODE's own on {steps} steps: the sensitivity of the state "
         "changes much faster than the state does. If a fast decay that the state does not show is the cause, "
         'use method="rodas5". Otherwise shorten the span, or give Controller(max_step=...) to allow for more '

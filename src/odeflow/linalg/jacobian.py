@@ -12,6 +12,7 @@ from torch import Tensor
 
 from odeflow.field.ambient import autograd_on
 from odeflow.problem.errors import InputError
+from odeflow.problem.scatter import scattered
 from odeflow.torch_private.transforms import is_transformed, to_host
 
 Pullback: TypeAlias = Callable[[Tensor], Tensor]
@@ -127,14 +128,6 @@ def _identity(size: int, like: Tensor) -> Tensor:
             "explicit method."
         )
     return torch.eye(size, dtype=like.dtype, device=like.device)
-
-
-def scattered(like: Tensor, seed: int = 0) -> Tensor:
-    """Numbers in [-1, 1) without a pattern, shaped like `like`. They leave the random generators alone."""
-    index = torch.arange(1, like.numel() + 1, device=like.device) + 7919 * seed
-    for _ in range(2):
-        index = (index * index + 48271 * index + 11) % 2147483647
-    return (index % 65536 / 32768 - 1).reshape(like.shape).to(like.dtype)
 
 
 def _probes(output: Tensor, structural: bool) -> Tensor:

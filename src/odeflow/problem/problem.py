@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from odeflow.problem.schedule import Schedule
@@ -76,6 +77,17 @@ class Problem(NamedTuple):
 
     def with_schedule(self, **changes: Any) -> "Problem":
         return Problem(self.terms, self.y0, self.schedule._replace(**changes))
+
+    def with_more_stops(self, times: np.ndarray) -> "Problem":
+        """With the stops `[K, 1 or clocks]` ahead of its own."""
+        if not len(times):
+            return self
+        stops = torch.from_numpy(times)
+        if self.schedule.stops is not None:
+            parts = stops.to(self.schedule.stops.device), self.schedule.stops
+            with torch.enable_grad():
+                stops = torch.cat([part.expand(-1, max(x.shape[1] for x in parts)) for part in parts])
+        return self.with_schedule(stops=stops)
 
     def inputs(self, parameters: Sequence[Any]) -> Inputs:
         """Its own tensors, beside the parameters that a backend has found."""

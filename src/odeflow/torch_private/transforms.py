@@ -31,6 +31,39 @@ def untransformed() -> Iterator[None]:
         forward_ad._current_level = level
 
 
+def is_forward_mode() -> bool:
+    """Whether tangents are being carried along, which `no_grad` does not stop."""
+    return forward_ad._current_level >= 0
+
+
+def unwrapped(tensor: Tensor, has_tangents: bool) -> Tensor:
+    """Under `untransformed`, the values inside every wrapper; of the members of a `vmap`, the first.
+
+    The result is a leaf that requires a gradient if anything differentiates the tensor. One that has no
+    wrapper and no tangent is returned as it is.
+
+    Args:
+        has_tangents: Whether forward mode is among the transforms. A wrapper no longer shows its own.
+    """
+    if not _functorch.is_functorch_wrapped_tensor(tensor) and not _has_tangent(tensor):
+        return tensor
+    is_tracked = False
+    order = list(range(tensor.ndim))
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            order.insert(_functorch.maybe_get_bdim(tensor), -1)
+        else:
+            is_tracked |= tensor.requires_grad or (has_tangents and tensor.is_floating_point())
+        tensor = _functorch.get_unwrapped(tensor)
+    is_tracked |= tensor.requires_grad or _has_tangent(tensor)
+    member = tensor.detach()[tuple(0 if axis < 0 else slice(None) for axis in order)]
+    return member.clone().requires_grad_(is_tracked)
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether `vmap`, or autograd's `is_grads_batched`, hides a batch dimension in `tensor`."""
     while _functorch.is_functorch_wrapped_tensor(tensor):

@@ -12,7 +12,7 @@ from odeflow.backends.native import adjoint
 from odeflow.backends.native.notes import with_gradients
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.job import dense, packed
-from odeflow.backends.protocol import BackwardSolve, Cotangents, Estimate, Keep, Reversal
+from odeflow.backends.protocol import BackwardSolve, Cotangents, Estimate, Irreversible, Keep, Reversal
 from odeflow.control import sampling
 from odeflow.field.binding import changed_in_place
 from odeflow.field.system import System
@@ -78,7 +78,10 @@ class KernelResiduals(Replayable):
                 inputs[place] = copy
             elif checksum(copy) != checksum(inputs[place]):  # Higher derivatives need the original.
                 raise changed_in_place(copy)
-        return System(self.pure.posed(self.problem, inputs))
+        system = System(self.pure.posed(self.problem, inputs))
+        with torch.no_grad():
+            system(*system.initial())  # Its first call shows a system the field's switches and roots.
+        return system
 
     def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:
         run = self.run.again(finer) if finer else self.run
@@ -120,6 +123,8 @@ class KernelResiduals(Replayable):
 
     def solve_backward(self, cotangents: Sequence[Tensor], backward: BackwardSolve) -> Inputs:
         """Python does what the kernel lacks."""
+        if self.run.field.switches and self.options.is_adaptive:  # It lacks the gradient's jump there.
+            raise Irreversible
         if self.problem.schedule.stops_are_grid:  # The backward solve has a grid of its own.
             problem = self.problem.with_schedule(stops=None, stops_are_grid=False)
             return replace(self, problem=problem).solve_backward(cotangents, backward)

@@ -83,10 +83,15 @@ class Path(NamedTuple):
 
 @dataclass(eq=False)
 class AtenGraph:
-    """Each value comes after those that it is computed from."""
+    """Each value comes after those that it is computed from.
+
+    Attributes:
+        switches: The values at whose changes a kernel must stop, as `moving_switches` gives them.
+    """
 
     values: list[Value] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
+    switches: dict[int, bool] = field(default_factory=dict)
 
     def add(self, call: Call, results: Iterable[tuple[Sequence[int], torch.dtype]]) -> list[int]:
         """Appends the results of a call, given by their shapes and types."""
@@ -128,14 +133,17 @@ class AtenGraph:
         self, uses: Sequence[Use], varying: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> list[Tensor]:
         """Those values, from `[t, *leaves]` and the inputs. For one use, it beats writing code."""
-        known = self.computed(self.behind(uses), varying, inputs)
+        known = self.computed(self.behind(uses), varying, inputs, {})
         return [known[use.value] for use in uses]
 
     def computed(
-        self, needed: Iterable[int], varying: Sequence[Tensor], inputs: Sequence[Tensor]
+        self,
+        needed: Iterable[int],
+        varying: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        known: dict[int, Tensor],
     ) -> dict[int, Tensor]:
-        """Those values, among which is all that they are computed from."""
-        known: dict[int, Tensor] = {}
+        """Those values, among which is all that they are computed from. It adds to those `known`."""
         for index in needed:
             value = self.values[index]
             if value.call is None:

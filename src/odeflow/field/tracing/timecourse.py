@@ -3,13 +3,13 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from odeflow.field.names import REMAINDERS, SEARCHES, SWITCHES
+from odeflow.field.names import SEARCHES
 from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Use, Value
+from odeflow.field.tracing.switches import is_switch, side_of
 
 _PEAKED = {"exp", "reciprocal", "div", "pow", "tanh", "sigmoid", "erf", "atan", "softplus", "sinc", "rsqrt"}
 _PEAKED |= {"relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "hardtanh", "exp2"}
@@ -44,7 +44,7 @@ class Timecourse:
         own = graph.after([TIME]) - graph.after([*graph.leaves, *writes])
         pairs = ((index, values[index].call) for index in needed if index in own)
         calls = {index: call for index, call in pairs if call}
-        switches = [index for index, call in calls.items() if _is_switch(call, values[index], values)]
+        switches = [index for index, call in calls.items() if is_switch(call, values[index], values)]
         self.sides = [_side(index, calls[index]) for index in switches]
         # Two switches may lie close together on either side of the point where a level turns.
         turns = [call.args[0].value for call in calls.values() if _is_even(call)] if switches else []
@@ -83,7 +83,7 @@ class Timecourse:
         """The list of that name, for `times` that have one more leading dimension than t."""
 
         def at_one(t: Tensor) -> list[Tensor]:
-            known = self.graph.computed(self._needs[name], [t], inputs)
+            known = self.graph.computed(self._needs[name], [t], inputs, {})
             return [reader(known) for reader in getattr(self, name)]
 
         with warnings.catch_warnings():
@@ -93,17 +93,6 @@ class Timecourse:
 
 def _uses(value: Value) -> list[Use]:
     return value.call.uses() if value.call else []
-
-
-def _is_switch(call: Call, result: Value, values: list[Value]) -> bool:
-    """One of the user's own, unlike a comparison with which a smooth operation is written."""
-    if not any(values[use.value].dtype.is_floating_point for use in call.uses()):
-        return False
-    if call.name == "_to_copy":
-        return not result.dtype.is_floating_point
-    if call.name == "div":
-        return bool(call.kwargs.get("rounding_mode"))
-    return call.name in SWITCHES and (call.origin in SWITCHES or call.origin == "div")
 
 
 def _is_even(call: Call) -> bool:
@@ -122,11 +111,4 @@ def _reading(index: int, function: Callable[[Tensor], Tensor] | None = None) -> 
 
 
 def _side(index: int, call: Call) -> Reader:
-    if call.name not in REMAINDERS:
-        return _reading(index)
-
-    def quotient(known: dict[int, Tensor]) -> Tensor:
-        parts: list[Any] = [known[x.value] if isinstance(x, Use) else x for x in (*call.args, 1)]
-        return ((parts[0] - known[index]) / parts[1]).round()
-
-    return quotient
+    return lambda known: side_of(call, known[index], known)

@@ -15,6 +15,7 @@ from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recorder import Recorder, Simplifier, draws_random_numbers
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.signature import Recording
+from odeflow.field.tracing.switches import moving_switches
 from odeflow.field.watch import upstream
 from odeflow.problem.errors import OdeflowError
 from odeflow.problem.problem import Problem
@@ -186,11 +187,20 @@ class Trace:
         try:
             pure = PureField(self._record(paths, promoted).graph, numbers, promoted)
             self._verify(pure, paths)
+            self._find_switches(pure, paths)
         except Refusal as refusal:
             if refusal.lasts:
                 self._site.fields.put(key, (refusal.cause, refusal.remedy, refusal.line))
             raise
         return self._site.fields.put(key, pure)
+
+    def _find_switches(self, pure: PureField, paths: list[tuple[Point, Observation]]) -> None:
+        if self._simplifier:  # Without one, no kernel is to come.
+            ends = [
+                self.caller.time_tensor(time) for time in self._problem.schedule.times[[0, -1], 0].tolist()
+            ]
+            inputs = _inputs(paths[-1][1], [pure.numbers[at] for at in pure.promoted])
+            pure.graph.switches = moving_switches(pure.graph, ends, self.caller.leaves, inputs)
 
     def _record(self, paths: list[tuple[Point, Observation]], promoted: list[int]) -> Recorder:
         recorder = Recorder(self._simplifier)

@@ -56,6 +56,7 @@ class Emitter(Statements):
         self.groups = [group for groups in (self.guards, *self.bodies) for group in groups]
         self.read_elsewhere = {operand.buffer for branch in lowered.branches for _, operand in branch.outputs}
         self.read_elsewhere |= {branch.condition.buffer for branch in lowered.branches if branch.condition}
+        self.read_elsewhere |= {x.buffer for switch in lowered.switches for x in (switch.level, switch.side)}
         for group in self.groups:
             own = {step.result for step in group}
             self.read_elsewhere |= {operand.buffer for step in group for operand in step.operands} - own
@@ -75,19 +76,35 @@ class Emitter(Statements):
         # In an adjoint's kernel `field` is that of augment.h. warp_field.h names a warp's accordingly.
         name = "plain_field" if is_adjoint and not self.prefix else f"{self.prefix}field"
         own = self.restrict
-        field = [line for group in self.guards for line in self._group(group, backward=False)]
+        # A switch on a branch that is not taken is on no side.
+        has_stale_sides = self.lowered.has_branches and self.lowered.switches
+        field = (
+            ["for (int j = 0; j < SWITCHES; j++) a[SIDES[j]] = splat(S(NOT_A_NUMBER));"]
+            if has_stale_sides
+            else []
+        )
+        field += [line for group in self.guards for line in self._group(group, backward=False)]
         field += self._branches(backward=False)
         functions = block(f"{inline} void {name}(const Inputs& in, V* {own}a, V* {own}k)", field)
         arrays = f"const V* {own}a, V* {own}g, const V* {own}gk"
         if reversible:
             header = f"FN void {self.prefix}pull(const Inputs& in, Sums& sums, {arrays}, M on)"
-            pull = block(header, self._branches(backward=True))
+            guards = [line for group in self.guards[::-1] for line in self._group(group, backward=True)]
+            pull = block(header, self._branches(backward=True) + guards)
             functions += self._sums() + pull
         if is_adjoint and not self.lowered.one_clock:
             self.sketching = True
             sketch = ["V mixture = V();", *self._branches(backward=True), "return mixture;"]
             functions += block(f"FN V {self.prefix}sketch(const Inputs& in, {arrays})", sketch)
         return "\n".join([*self.loops.tables(), *self._inputs(), *functions, ""])
+
+    def switch_cells(self) -> np.ndarray:
+        """`[3, entries]`: the cell of each switch's level, that of its side, and whether it reads y."""
+        parts = [
+            np.broadcast_arrays(self._index(switch.level), self._index(switch.side), switch.reads_y)
+            for switch in self.lowered.switches
+        ]
+        return np.concatenate([np.zeros((3, 0), int), *parts], 1)
 
     def _branches(self, backward: bool) -> list[str]:
         """All lanes take the same branch, since a guard never depends on the row."""
@@ -116,6 +133,9 @@ class Emitter(Statements):
         members += [f"V row{buffer.start}[{buffer.size}];" for buffer in self.rows]
         prepare = ["for (int i = 0; i < TENSORS; i++) in.tensors[i] = tensors[i];"]
         prepare += ["for (int i = 0; i < NUMBERS; i++) in.numbers[i] = S(in.wide[i] = numbers[i]);"]
+        if self.lowered.switches:
+            members.append("V forced[SWITCHES];")
+            prepare.append("for (V& side : in.forced) side = splat(S(NOT_A_NUMBER));")
         for (buffer, first, n, k, wn, wk), name in self.matrices.items():
             members.append(f"Matrix<{n}, {k}, {wn}, {wk}> {name};")
             prepare.append(f"in.{name}.prepare(tensors[{buffer.source}] + {first});")

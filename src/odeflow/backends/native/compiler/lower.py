@@ -32,6 +32,7 @@ from odeflow.backends.native.compiler.program import (
     too_large,
 )
 from odeflow.backends.native.compiler.rows import Rows, RowsMix
+from odeflow.backends.native.compiler.switches import Switch, watched
 from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Path, Use, find, replace
 from odeflow.field.tracing.refusal import Refusal
 
@@ -78,6 +79,7 @@ class Lowered:
     one_clock: bool
     widths: list[int]
     norm_widths: list[int]
+    switches: list[Switch]
     kernels: dict[Any, Any] = field(default_factory=dict)
     schemas: dict[str, Any] = field(default_factory=dict)
     is_worthwhile: dict[int, bool] = field(default_factory=dict)
@@ -124,10 +126,22 @@ def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, one_clock: bool) -> Lo
         branches.append(Branch(condition, program.steps[first:], outputs))
     lowering.forget()
     lowering.hoisted.trim()
-    program.prune_gradients(operand for branch in branches for _, operand in branch.outputs)
+    levels = [switch.level for switch in lowering.switches]
+    program.prune_gradients((operand for branch in branches for _, operand in branch.outputs), levels)
     norm_widths = widths if rows > 1 else [math.prod(shape[1:]) for shape in shapes]
     return Lowered(
-        program, lowering.hoisted, t, y, guards, branches, dtype, rows, one_clock, widths, norm_widths
+        program,
+        lowering.hoisted,
+        t,
+        y,
+        guards,
+        branches,
+        dtype,
+        rows,
+        one_clock,
+        widths,
+        norm_widths,
+        lowering.switches,
     )
 
 
@@ -162,7 +176,8 @@ class _Lowering(Rows):
         if call.name not in ("read", "write") and not is_primitive(call.function):
             remedy = "Write it with the operations that docs/native.md lists"
             raise Refusal(f"uses {call.origin}, which has no native form", remedy)
-        return self._operation(call, index, stride)
+        ids = self._operation(call, index, stride)
+        return watched(self, index, stride, ids, self.moving[index]) if index in self.moving else ids
 
     def _operation(self, call: Call, index: int, stride: int | None) -> np.ndarray:
         if call.name in IDENTITIES:

@@ -115,6 +115,9 @@ ELEMENTWISE: dict[str, Formula] = {
     "logical_not": _cheap("truth({0} == 0)"),
     # No operation of ATen's: it marks an integer that must lie between two bounds. See integers.py.
     "within": _cheap("within({0}, {1}, {2}, in.tensors[TENSORS - 1])"),
+    # Nor these: a switch's level, and its side unless another is forced on it. See switches.py.
+    "level": _cheap("{0}", "{g}"),
+    "forced": _cheap("{1} == {1} ? {1} : {0}"),
     # Nor this: an index into a length, which may count from the end. See lookups.py.
     "position": _costly("position({0}, {1}, {2}, in.tensors[TENSORS - 1])"),
 }

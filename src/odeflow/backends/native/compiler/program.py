@@ -50,6 +50,7 @@ class Kind(Enum):
     SHARED = auto()  # an input that is the same for all rows, such as a weight
     TABLE = auto()  # an input that is read at positions which the kernel computes
     NUMBER = auto()  # a Python number, passed at run time so that changing it needs no new kernel
+    FORCED = auto()  # the sides that are imposed on a switch, or NaN
     LITERAL = auto()  # a number in the source
 
 
@@ -58,7 +59,9 @@ class Buffer:
     """The ids from `start` on. It is `active` if it needs a gradient.
 
     Attributes:
-        source: For an input, its place among the kernel's tensors; for a number, among its numbers.
+        source: For an input, its place among the kernel's tensors; for a number, among its numbers; for
+            forced sides, the first one's among all.
+        is_aside: Whether it reaches the outputs only through a switch, so that its cotangent is mostly zero.
         stride: For a ROW input, the distance in its tensor from one row to the next.
     """
 
@@ -69,6 +72,7 @@ class Buffer:
     source: int = 0
     stride: int = 0
     literal: float = 0.0
+    is_aside: bool = False
 
     @property
     def ids(self) -> np.ndarray:
@@ -301,17 +305,20 @@ class Program:
         operand = self.operand(ids)
         return operand if _separable(operand.index) else self.operand(ids, copy=True)
 
-    def prune_gradients(self, outputs: Iterable[Operand]) -> None:
+    def prune_gradients(self, outputs: Iterable[Operand], levels: Iterable[Operand]) -> None:
         """Leaves out of the reverse pass what reaches `outputs` only through a comparison or a `detach`.
 
         Autograd never visits those steps. Their cotangent is zero, but their derivative may be infinite.
+        What reaches the `levels` of switches stays in, for the gradient's jump there.
         """
         needed = {operand.buffer for operand in outputs if operand.live}
+        aside = {operand.buffer for operand in levels if operand.live}
         for step in reversed(self.steps):
-            step.result.active &= step.result in needed
+            step.result.is_aside = step.result not in needed
+            step.result.active &= step.result in needed or step.result in aside
             for operand in step.operands:
                 operand.live &= step.result.active
-            needed.update(operand.buffer for operand in step.pulled())
+            (aside if step.result.is_aside else needed).update(operand.buffer for operand in step.pulled())
 
     def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """From `[batch, m, k]` and `[batch, k, n]`."""

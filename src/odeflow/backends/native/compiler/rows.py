@@ -36,17 +36,20 @@ class Rows(ABC):
     """The values of a graph, each as the ids of one row in `program`.
 
     Attributes:
+        switches: Those that have been lowered so far; see switches.py.
         spread: For each row of the kernel, which of these it reads; None if they are the kernel's own.
     """
 
     def __init__(self, aten: AtenGraph, rows: int, dtype: torch.dtype) -> None:
         self.values = aten.values
+        self.moving = aten.switches
         self.rows = rows
         self.dtype = dtype
         self.program = Program(rows == 1)
         self.hoisted = Invariants(aten)
         self.integers = Integers(self.program, dtype)
         self.known: dict[tuple[int, int | None], np.ndarray] = {}
+        self.switches: list[Any] = []
         self.spread: np.ndarray | None = None
         self._coarser: dict[tuple[int, int], Rows] = {}
 

@@ -14,7 +14,7 @@ from odeflow.backends.native.compiler.emit import Emitter
 from odeflow.backends.native.compiler.emit_warp import WarpEmitter
 from odeflow.backends.native.compiler.lower import Lowered
 from odeflow.backends.native.compiler.program import Dense, Lookup, Put, Scalar, is_strided
-from odeflow.control import chatter, controller, first_step, sampling, steps, stiffness
+from odeflow.control import chatter, controller, first_step, sampling, steps, stiffness, switching
 from odeflow.control.norm import ErrorNorm, smallest_atol
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.errors import BackendError, Status
@@ -69,7 +69,9 @@ def cuda_holder(field: Lowered) -> Holder:
     }
     if field.has_branches and (field.rows > 1 or not fits[Holder.THREAD]):
         raise BackendError("the field branches, and on CUDA each row has its own clock. Use torch.where")
-    fits[Holder.WARP] &= not (field.has_branches or any(map(_needs_one_thread, field.program.steps)))
+    fits[Holder.WARP] &= not (
+        field.has_branches or field.switches or any(map(_needs_one_thread, field.program.steps))
+    )
     asked = asked_layout()
     holders = [holder for holder in fits if not asked or holder.value == asked]
     if not holders:
@@ -109,7 +111,7 @@ def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, holder: Hold
     config = [
         '#pragma once\n#include "platform.h"',
         f"enum Status {{ {', '.join(f'{status.name} = {status.value}' for status in Status)} }};",
-        *map(_namespace, [chatter, controller, first_step, sampling, steps, stiffness]),
+        *map(_namespace, [chatter, controller, first_step, sampling, steps, stiffness, switching]),
         *_shapes(field, emitter, passes, holder),
         # The quadrature of adjoint.h needs the cells of every stage, so it always evaluates the first.
         *_method(tableau, tableau.fsal and (passes is not Passes.ADJOINT or field.one_clock)),
@@ -126,6 +128,8 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
     plain_cells = _aligned(sum(field.widths) + 1 if holder is Holder.WARP else emitter.cells)
     cells = _aligned(sum(widths) + 1) + 2 * plain_cells if is_adjoint else plain_cells
     in_lanes = field.rows > 1 and holder is Holder.LANE
+    switch_cells = emitter.switch_cells()
+    tables = zip(("LEVELS", "SIDES", "READS_Y"), switch_cells, strict=True)
     switches = {
         "ROWS_IN_LANES": in_lanes,
         "WARP_PER_ROW": holder is Holder.WARP,
@@ -133,6 +137,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
         "REGROUPS": in_lanes and not (is_adjoint or field.one_clock) and cells >= _WORTH_REGROUPING,
         "ADJOINT": is_adjoint,
         "ONE_CLOCK": field.one_clock,
+        "WATCHES": bool(field.switches) and not is_adjoint,
     }
     return [
         f"typedef {'double' if field.dtype == torch.float64 else 'float'} S;",
@@ -146,11 +151,13 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
             CELLS=cells,
             PLAIN_CELLS=plain_cells,
             WARP_CELLS=_aligned(emitter.cells),
+            SWITCHES=switch_cells.shape[1],
             BRANCHES=len(field.branches),
             USES_TIME=int(field.time in emitter.read_elsewhere),
             NARROW=int(ErrorNorm.entry_allowance**2),  # In no wider row can an entry hide.
             SMALLEST_ATOL=smallest_atol(field.dtype),
         ),
+        *(_table(f"int {name}[]", cells) for name, cells in tables if field.switches),
         _table("int OFFSETS[]", np.cumsum([0, *widths])),
         _table("int NORM_WIDTHS[]", np.array(norm_widths)),
     ]

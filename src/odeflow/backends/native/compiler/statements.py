@@ -67,6 +67,7 @@ class Statements:
             Kind.CELL: f"a[{index}]",
             Kind.ROW: f"in.row{buffer.start}[{index}]",
             Kind.SHARED: f"splat(in.tensors[{buffer.source}][{index}])",
+            Kind.FORCED: f"in.forced[{buffer.source} + {index}]",
             Kind.NUMBER: f"splat(in.numbers[{buffer.source}])",
         }[buffer.kind]
 
@@ -267,6 +268,8 @@ class Statements:
         for step in reversed(maps):
             for operand, pull in step.pulled().items():
                 share = pull.format(*arguments[step], g=f"d{own[step.result]}", r=own[step.result])
+                if step.result.is_aside:
+                    share = f"only(d{own[step.result]} != 0, {share})"
                 if operand.buffer in own:
                     lines.append(f"d{own[operand.buffer]} += {share};")
                 else:

@@ -110,6 +110,17 @@ struct Batch {
     return worst;
   }
 
+  // The least size to which a switch has cut the attempt, or zero.
+  FN S shortest() const {
+    S least = 0;
+#if WATCHES
+    for (const Work* w = blocks.items; w < blocks.items + size; w++)
+      FOR_LANES(l, w->attempt.shorter > 0)
+        if (least == 0 || LANE(w->attempt.shorter, l) < least) least = LANE(w->attempt.shorter, l);
+#endif
+    return least;
+  }
+
   SELDOM void report() const {
     const Clocks& c = lead().clocks;
     const Long members[] = {status, LANE(c.accepted, 0), LANE(c.rejected, 0), evaluations, 0, culprit, is_stiff};

@@ -54,12 +54,15 @@ template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end)
     const Interval interval = next_interval(job, b.lead());
     end = LANE(interval.end, 0);
     extra.evaluate(b, 1, STAGES, [&](Work& w) {
-      evaluate_stages(w, interval_to(w, end), false);
+      const Interval own = interval_to(w, end);
+      evaluate_stages(w, own, false);
+      read_switches(job, w, own, false);
+      cut_short(job, w, own, splat(LANE(interval.smallest, 0)));
       scale_errors(job, w);
       b.measure(w, w.scratch[0]);
     });
     const S squared = worse(b.norm(), is_adaptive ? extra.error(LANE(b.lead().attempt.h, 0)) : 0);
-    if (is_adaptive ? any(judge(job, c, interval, splat(squared))) : squared == 0) return true;
+    if (is_adaptive ? any(judge_near_switches(job, c, interval, splat(squared), splat(b.shortest()))) : squared == 0) return true;
     b.status = is_adaptive ? LANE(c.status, 0) : NOT_FINITE;
   }
 }
@@ -107,6 +110,7 @@ APART void repeat_step(const Job& job, Work& w, bool keep) {
   const Interval interval = interval_to(w, job.steps[w.clocks.attempts]);
   restart(w);
   evaluate_stages(w, interval, keep);
+  read_switches(job, w, interval, keep);
   w.attempt.accepted = w.clocks.running;
   commit(job, w, interval, false);
 }

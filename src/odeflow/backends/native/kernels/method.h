@@ -56,6 +56,14 @@ STEP_PART void restart(Work& w) {
   evaluate(w, 0, w.cells[0], a.k[0]);
   FOR_ENTRIES(d) c.slope[d] = a.restarted ? a.k[0][d] : c.slope[d];
   c.evaluations += count(a.restarted);
+#if WATCHES
+  // A jump that takes y past a switch is no crossing. One of t alone keeps its side, to cross after the stop.
+  for (int j = 0; j < SWITCHES; j++) {
+    const M is_new = READS_Y[j] ? a.restarted : a.restarted & (c.sides[j] != c.sides[j]);
+    c.sides[j] = is_new ? w.cells[0][SIDES[j]] : c.sides[j];
+    c.levels[j] = is_new ? w.cells[0][LEVELS[j]] : c.levels[j];
+  }
+#endif
 }
 
 STEP_PART void evaluate_stages(Work& w, const Interval& step, bool keep) {

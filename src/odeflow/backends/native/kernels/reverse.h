@@ -4,28 +4,12 @@
 //
 // A second set of adjoints carries the estimate of the first's error, as gradients/refinement.py explains.
 #pragma once
-#include "config.h"
+#include "saltation.h"
 #if ONE_CLOCK
 #include "lockstep.h"
 #else
 #include "stepper.h"
 #endif
-
-struct Adjoints {
-  Sums sums;
-  V y[WIDTH], slope[WIDTH], variation;  // of the clocks' state, slope and time
-  V k[STAGES][WIDTH], polynomial[DEGREE + 1][WIDTH], h, time;  // within one attempt
-  alignas(L == 1 ? 64 : sizeof(V)) V cells[CELLS];
-  V deviation[WIDTH];                                          // of its error estimate
-};
-
-struct Reversal {
-  Adjoints gradient, error;
-  S weight;  // how many blocks this one's error stands for; zero while it is not checked
-#if REGROUPS
-  Clocks gathered;
-#endif
-};
 
 // Takes in the cotangents of lane l's outputs in this step. The last row of the polynomial is that of y.
 FN void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, int l) {
@@ -173,9 +157,13 @@ APART M retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, cons
 FN void retreat_both(const Job& job, const Pullback* back, Work& w, Reversal& r, const Clocks& before) {
   const M fast = retreat(job, back[0], w, r.gradient, before, r.error.deviation);
   if (r.weight == 0 && job.check_gradient && any(fast)) r.weight = 1;
-  if (r.weight == 0) return;
-  FOR_ENTRIES(d) r.error.deviation[d] *= r.weight;
-  retreat(job, back[1], w, r.error, before, nullptr);
+  if (r.weight != 0) {
+    FOR_ENTRIES(d) r.error.deviation[d] *= r.weight;
+    retreat(job, back[1], w, r.error, before, nullptr);
+  }
+#if WATCHES
+  if (any(w.attempt.accepted & w.attempt.crosses)) pull_switches(w, r, before);
+#endif
 }
 
 FN void clear_rows(Adjoints& g) {

@@ -17,6 +17,10 @@ struct Clocks {
   V size, ratio;          // the length of step to try, and the error ratio of the last accepted one
   V covered;              // the time gone by since the last check for stiffness and chatter
   V low, high;            // the positions between which the field is called
+#if WATCHES
+  V sides[SWITCHES], levels[SWITCHES];
+  V longest, crossing, since;  // the longest attempt; the latest step across a switch, and the time since
+#endif
   M running, fresh, retrying, finishing;
   M segment, saved, status, accepted, rejected, evaluations, next_check;
   Long attempts;
@@ -27,6 +31,11 @@ struct Attempt {
   V y[WIDTH], end[WIDTH], k[STAGES][WIDTH];
   V h;
   M accepted, lands, restarted;
+#if WATCHES
+  V sides[SWITCHES], levels[SWITCHES];  // at its end
+  V shorter;                            // a size with which to try again, or zero
+  M crosses;
+#endif
 };
 
 struct Work {

@@ -2,6 +2,7 @@
 #pragma once
 #include "guards.h"
 #include "saver.h"
+#include "switches.h"
 #include "tape.h"
 
 // Moves the clocks that have accepted the attempt. `write` saves their outputs.
@@ -19,6 +20,7 @@ STEP_PART void commit(const Job& job, Work& w, const Interval& interval, bool wr
     c.y[d] = a.accepted ? a.end[d] : a.y[d];
     if (FSAL) c.slope[d] = a.accepted ? a.k[STAGES - 1][d] : a.k[0][d];
   }
+  pass_switches(w, interval);
   c.position = choose(a.accepted, interval.end, c.position);
   c.covered += only(a.accepted, interval.size);
   c.accepted += count(a.accepted & ((interval.size > 0) | unless(interval.lands)));
@@ -45,6 +47,7 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
   guard(job, w);
   const Interval interval = next_interval(job, w);
   evaluate_stages(w, interval, keep);
+  read_switches(job, w, interval, keep);
   V broken = V();
   FOR_ENTRIES(d) broken += a.end[d] * S(0);
   if (job.step_size > 0) {
@@ -52,7 +55,8 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
     a.accepted = c.running;
   } else {
     const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, w, d, a.y[d], a.end[d]); };
-    a.accepted = judge(job, c, interval, mean_square(job, scaled) + broken);
+    const V shorter = cut_short(job, w, interval, interval.smallest);
+    a.accepted = judge_near_switches(job, c, interval, mean_square(job, scaled) + broken, shorter);
   }
   commit(job, w, interval, write);
 }

@@ -70,6 +70,9 @@ APART void start_clocks(const Job& job, Work& w, Long first_row) {
   }
   c.size = splat(S(job.first_step));
   c.ratio = splat(1);
+#if WATCHES
+  for (V& side : c.sides) side = splat(S(NOT_A_NUMBER));
+#endif
   c.next_check += stiffness::CHECK_EVERY;
   c.fresh = c.running;
   V broken = V();
@@ -78,12 +81,13 @@ APART void start_clocks(const Job& job, Work& w, Long first_row) {
 }
 
 // The field's t, that far ahead of the clocks.
-FN V field_time(const Work& w, T ahead) {
+FN V field_time(const Work& w, const Clocks& c, T ahead) {
   if (!USES_TIME) return V();
-  const Clocks& c = w.clocks;
   const V t = w.direction * m::at_most(m::at_least(narrow(c.position + ahead), c.low), c.high);
   return ONE_CLOCK ? splat(LANE(t, 0)) : t;  // Idle lanes must take the same branches as the others.
 }
+
+FN V field_time(const Work& w, T ahead) { return field_time(w, w.clocks, ahead); }
 
 // Takes the clocks that have landed on a stop through its jump, into the next segment.
 APART void pass_stops(const Job& job, Work& w, M stopped) {

@@ -1,0 +1,19 @@
+// What the reverse of the steps carries from one to the next.
+#pragma once
+#include "state.h"
+
+struct Adjoints {
+  Sums sums;
+  V y[WIDTH], slope[WIDTH], variation;  // of the clocks' state, slope and time
+  V k[STAGES][WIDTH], polynomial[DEGREE + 1][WIDTH], h, time;  // within one attempt
+  alignas(L == 1 ? 64 : sizeof(V)) V cells[CELLS];
+  V deviation[WIDTH];                                          // of its error estimate
+};
+
+struct Reversal {
+  Adjoints gradient, error;
+  S weight;  // how many blocks this one's error stands for; zero while it is not checked
+#if REGROUPS
+  Clocks gathered;
+#endif
+};

@@ -1,0 +1,79 @@
+// Cuts the attempts that would step over a switch of the field, by the rules of control/switching.py.
+#pragma once
+#include "controller.h"
+
+#if WATCHES
+FN M differ(V side, V other) { return (side < other) | (side > other); }
+
+// Notes the switches at the end of the attempt, and whether it crosses one. `keep` is as it was for its stages.
+APART void read_switches(const Job& job, Work& w, const Interval& step, bool keep) {
+  Attempt& a = w.attempt;
+  a.crosses = M();
+  if (job.step_size > 0) return;
+  V* cells = FSAL ? w.cells[REVERSIBLE && keep ? STAGES - 1 : 0] : spare_cells(w);
+  if (!FSAL) {
+    FOR_ENTRIES(d) cells[d] = a.end[d];
+    cells[TIME] = field_time(w, choose(w.clocks.running, step.end - w.clocks.position, T()));
+    evaluate(w, STAGES, cells, w.scratch[0]);
+    w.clocks.evaluations += count(w.clocks.running);
+  }
+  for (int j = 0; j < SWITCHES; j++) {
+    a.sides[j] = cells[SIDES[j]];
+    a.levels[j] = cells[LEVELS[j]];
+    a.crosses |= differ(w.clocks.sides[j], a.sides[j]);
+  }
+  a.crosses &= w.clocks.running;
+}
+
+FN V allowed_crossing(const Job& job, const Clocks& c, V smallest) {
+  using namespace switching;
+  const double eps = DOUBLE ? 2.220446049250313e-16 : 1.1920929e-7;
+  double rtol = job.rtol[0];
+  FOR_LEAVES(leaf) rtol = job.rtol[leaf] < rtol ? job.rtol[leaf] : rtol;
+  const V sliding = m::at_most(S(SLIDING_GROWTH) * c.crossing, S(SLIDING_SHARE) * c.longest);
+  const V least = m::at_least(S(rtol > eps ? rtol : eps) * c.longest, S(ROUNDINGS * eps) * m::abs(narrow(c.position)));
+  return m::at_least(m::at_least(only(c.since <= S(SLIDING_GAP) * c.crossing, sliding), least), S(2) * smallest);
+}
+
+// Gives each clock whose attempt is too long to cross a size that ends just short of its first switch.
+APART V cut_short(const Job& job, Work& w, const Interval& step, V smallest) {
+  using namespace switching;
+  Clocks& c = w.clocks;
+  Attempt& a = w.attempt;
+  c.longest = m::at_least(step.size, c.longest);
+  if (!any(a.crosses)) return a.shorter = V();
+  V theta = splat(1);
+  for (int j = 0; j < SWITCHES; j++) {
+    // Only a level that passes zero shows where it does.
+    const V share = c.levels[j] / (c.levels[j] - a.levels[j]), guess = (share >= 0) & (share <= 1) ? share : splat(0.5);
+    theta = differ(c.sides[j], a.sides[j]) ? m::at_most(guess, theta) : theta;
+  }
+  const V allowed = allowed_crossing(job, c, smallest);
+  const V cut = step.size * m::at_most(m::at_least(S(SHORT_OF) * theta, splat(S(LEAST_CUT))), splat(S(MOST_CUT)));
+  return a.shorter = only(a.crosses & (step.size > allowed), m::at_least(cut, S(MOST_CUT) * allowed));
+}
+
+FN void pass_switches(Work& w, const Interval& step) {
+  Clocks& c = w.clocks;
+  const Attempt& a = w.attempt;
+  const M moved = a.accepted | unless(c.running);  // Idle lanes must take the same branches as the others.
+  for (int j = 0; j < SWITCHES; j++) {
+    c.sides[j] = moved ? a.sides[j] : c.sides[j];
+    c.levels[j] = moved ? a.levels[j] : c.levels[j];
+  }
+  c.crossing = a.accepted & a.crosses ? step.size : c.crossing;
+  c.since = only(unless(a.accepted & a.crosses), c.since + only(a.accepted, step.size));
+}
+#else
+FN void read_switches(const Job&, Work&, const Interval&, bool) {}
+FN V cut_short(const Job&, Work&, const Interval&, V) { return V(); }
+FN void pass_switches(Work&, const Interval&) {}
+#endif
+
+// As `judge`, but an attempt that has a `shorter` size is rejected whatever its error, which met the switch.
+FN M judge_near_switches(const Job& job, Clocks& c, const Interval& step, V squared, V shorter) {
+  if (!WATCHES) return judge(job, c, step, squared);
+  const M accepted = judge(job, c, step, (shorter > 0) & (squared <= 1) ? splat(2) : squared);
+  c.size = (shorter > 0) & m::finite(squared) ? shorter : c.size;
+  return accepted;
+}
