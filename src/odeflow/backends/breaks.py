@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.control.bumps import bump_places
+from odeflow.control.bumps import bump_stops
 from odeflow.field.tracing.graph import TIME
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recent import Recent
@@ -156,4 +156,8 @@ class _Scan:
         is_known = np.zeros(grid.shape, bool)
         for jump in jumps:
             is_known |= np.abs(grid - jump) <= 1.5 * spacing
-        return _packed(bump_places(values, is_known), grid)[0]
+        places = bump_stops(values, is_known)
+        padded = np.full((max(map(len, places)), self.clocks), np.nan)
+        for clock, own in enumerate(places):
+            padded[: len(own), clock] = own
+        return (self.first + spacing * padded).astype(self.kind).astype(float)

@@ -12,25 +12,39 @@ _JOINED = 1 / 128
 _WIDEST = 1 / 4
 """Busy stretches that are closer than the first share of the span are one. One above the second is no bump."""
 
+_PIECES = 12
+_MOST_STOPS = 2000
+"""Each bump is cut into so many pieces, if that makes no more stops than this."""
 
-def bump_places(values: np.ndarray, is_known: np.ndarray) -> np.ndarray:
-    """From `[times, clocks, functions]` on an even grid, a mask `[times, clocks]` of the bumps' sharpest points.
+
+def bump_stops(values: np.ndarray, is_known: np.ndarray) -> list[np.ndarray]:
+    """From `[times, clocks, functions]` on an even grid: for each clock, fractional indices into that grid.
+
+    They resolve a bump even where it has no effect yet, as behind a weight of zero.
 
     Args:
-        is_known: A mask of the times beside a jump.
+        is_known: `[times, clocks]`, a mask of the times beside a jump.
     """
+    stops = []
+    for extents in _extents(values, is_known):
+        pieces = min(max(_MOST_STOPS // max(len(extents), 1), 2), _PIECES)
+        stops.append(np.unique([np.linspace(first, last, pieces + 1) for first, last in extents]))
+    return stops
+
+
+def _extents(values: np.ndarray, is_known: np.ndarray) -> list[set[tuple[int, int]]]:
     eps = np.finfo(values.dtype).eps
     values = np.nan_to_num(values.astype(float), posinf=0, neginf=0)
     bends = np.diff(values, 2, axis=0) * ~is_known[1:-1, :, None]
     sizes = np.abs(bends)
     floor = np.maximum(_NEGLIGIBLE * sizes.max(0), 16 * eps * np.abs(values).max(0))
     is_busy = sizes > _BUSY * np.median(sizes[::8], 0) + floor
-    places = np.zeros(values.shape[:2], bool)
+    extents: list[set[tuple[int, int]]] = [set() for _ in range(values.shape[1])]
     for clock, function in np.argwhere(is_busy.any(0)):
         busy = np.flatnonzero(is_busy[:, clock, function])
         for run in np.split(busy, np.flatnonzero(np.diff(busy) > _JOINED * len(values)) + 1):
             bend = bends[run, clock, function]
             # A kink bends one way only.
             if bend.min() < 0 < bend.max() and run[-1] - run[0] < _WIDEST * len(values):
-                places[run[np.abs(bend).argmax()] + 1, clock] = True
-    return places
+                extents[clock].add((run[0], run[-1] + 2))
+    return extents

@@ -81,7 +81,8 @@ class Binding:
         self.earlier_calls = 0
         self.switches = SwitchLog()
         self.quarantine: Quarantine | None = None
-        self.draws = self.remembers = self.needs_autograd = self._is_replaying = self._stashes = False
+        self.draws = self.remembers = self.needs_autograd = self._is_replaying = False
+        self._stash_inputs: list[Tensor] = []
         self._y0: list[Tensor] = []
         self._inspections = 0 if inspect else _INSPECTED_CALLS
         self._visitor: Visitor | None = None
@@ -157,19 +158,22 @@ class Binding:
 
     def _evaluate(self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree]) -> Tree:
         is_recorded = torch.is_grad_enabled()
-        is_stashing = self._stashes and not is_recorded and self._visitor is self._watcher
+        is_stashing = bool(self._stash_inputs) and not is_recorded and self._visitor is self._watcher
         is_first = self._inspections == 1
         if self.reads_switches or (self.switches.least and is_first):
             field = _under(self.switches.reader, field)
         if (is_first or self.survey.has_roots) and (is_recorded or is_stashing or is_transformed()):
             field = _under(lambda *_: GuardedRoots(), field)
         if is_stashing:
-            field = with_marked_state(field, [*self._y0, *self.parameters()])
+            field = with_marked_state(field, self._stash_inputs)
         elif not self.needs_autograd:
             return self.call(field, t, copy_y())
         with autograd_on():
             y = copy_y()
-            y = rebuild(y, [leaf if leaf.requires_grad else leaf.requires_grad_() for leaf in leaves_of(y)])
+            if not is_stashing:
+                y = rebuild(
+                    y, [leaf if leaf.requires_grad else leaf.requires_grad_() for leaf in leaves_of(y)]
+                )
             result = self.call(field, t, y)
         return result if is_recorded else _detached(result)
 
@@ -216,7 +220,11 @@ class Binding:
             self.needs_autograd |= self._carryover.keeps_a_value
             result = result if recorded else _detached(result)
             inspection.settle()
-            self._stashes |= self._has_kept(inspection, own_nodes)
+            if not self._stash_inputs and self._has_kept(inspection, own_nodes):
+                inputs = (*self._y0, *self.parameters())
+                self._stash_inputs = [
+                    x for x in inputs if x.requires_grad and node_number(x.grad_fn) < first_node
+                ]
             kept = t.detach(), _detached(copy_y())
             self._typical = _TypicalCall(field, *kept, state, inspection, _detached(result))
         drew = self.state.learn(generators, inspection.writes())

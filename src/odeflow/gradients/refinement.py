@@ -39,8 +39,10 @@ _ONE_OF_KINKED = 5
 estimate and falls only as h does. That is for all tensors together; any one may reach so many times as much."""
 
 _DEFAULT_RTOL = 1e-5
+
 _AMBITIOUS_ROUNDS = 2
-"""After so many refinements, what will do for a field with kinks will do for any."""
+_UNSEEN_KINKS = 3
+"""After so many refinements, a field that seemed smooth need be only so many times as accurate as that."""
 
 _MOST_GROWTH = 64
 _MOST_OF_FEW = 4096
@@ -96,6 +98,7 @@ def _shares(residuals: Residuals, is_ambitious: bool) -> tuple[float, float]:
     least = 1.0 if not is_ambitious else looseness**0.25
     kinked = max(_KINKED * max(looseness**0.75, least), 4 * eps)
     if residuals.has_kinks or not is_ambitious:
+        kinked /= 1 if residuals.has_kinks else _UNSEEN_KINKS
         return min(kinked, 0.1), min(_ONE_OF_KINKED * kinked, 0.2)
     steps = max(int(residuals.outcome.stats.accepted.numpy().max()), _FEWEST_STEPS)
     smooth = min(_PER_STEP * steps * max(rtol, 16 * eps), _ONE_OF_KINKED * kinked, 0.2)

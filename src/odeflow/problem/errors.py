@@ -113,6 +113,13 @@ ADVICE = {
 }
 
 
+SLIDING = (
+    "The state slides along a discontinuity of the field, as under dry friction or a relay, and the steps that "
+    "cross it have no true gradient. Smooth the switch, as in tanh(v / 1e-3) for sign(v), or handle the "
+    "sticking with an event."
+)
+
+
 def failure(status: int, time: float, sample: int | None, failed: int = 1) -> SolveError:
     """The error for `failed` clocks, the first of which stopped at `time`."""
     where = "" if sample is None else f" in sample {sample}"

@@ -20,6 +20,7 @@ from odeflow.field.tracing.calls import Point
 from odeflow.field.tracing.pure import PureField, unknown_branch
 from odeflow.field.tracing.trace import Trace
 from odeflow.integrate.options import Options
+from odeflow.problem.errors import SLIDING, GradientError
 from odeflow.problem.problem import Inputs
 from odeflow.problem.schedule import time_gradient
 from odeflow.problem.tree import leaves_of
@@ -96,9 +97,13 @@ class KernelResiduals(Replayable):
                 (len(schedule.times), run.field.rows), dtype=torch.float64
             )
             arrays["stops"] = arrays["times"].new_zeros((stops, run.field.rows))
+        if run.field.switches:
+            arrays["slides"] = arrays["evaluations"].new_zeros(())
         power = {"power": sampling.power(self.has_kinks)}
         pullbacks = packed("Pullback", run.field, arrays, {}) + packed("Pullback", run.field, errors, power)
         nfe = run.kernel.reverse(run.job.packed, pullbacks, arrays["evaluations"])
+        if arrays.get("slides"):
+            raise GradientError(SLIDING)
         gradients = self._with_times(self._gradients(arrays, run.job.arrays["tensors"]), arrays)
         estimates = [
             Estimate(*triple)

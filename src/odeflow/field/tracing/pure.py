@@ -80,12 +80,14 @@ def _function(aten: AtenGraph, results: Sequence[Use]) -> Function:
     constants: dict[str, Tensor] = {}
     varying, inputs = (fx.Proxy(graph.placeholder(name)) for name in ("varying", "inputs"))
     nodes: dict[int, fx.Node] = {}
+    of_time = aten.untracked_time()
 
     def node(x: Use | Tensor) -> fx.Node:
         if isinstance(x, Tensor):
             constants[f"constant{len(constants)}"] = x
             return graph.get_attr(f"constant{len(constants) - 1}")
-        return nodes[x.value] if x.live else graph.call_method("detach", (nodes[x.value],))
+        is_live = x.live or x.value in of_time
+        return nodes[x.value] if is_live else graph.call_method("detach", (nodes[x.value],))
 
     for index in aten.behind(results):
         call = aten.values[index].call

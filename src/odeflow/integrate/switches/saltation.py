@@ -5,7 +5,7 @@ earlier by δg / g′, with g′ the level's rate on the way in, and so
 
     δy⁺ = δy⁻ + Δf · δg / g′.
 
-If the far side leads back, the state slides along the switch. Then δy is moved along Δf until δg is zero.
+If the far side leads back, the state slides along the switch, and differentiating it raises.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,6 +21,8 @@ from odeflow.integrate.switches.reading import Reading, by_clock, first_of, flip
 from odeflow.linalg.jacobian import recording
 from odeflow.linalg.newton import only_to_order
 from odeflow.problem.devices import moved
+from odeflow.problem.errors import SLIDING
+from odeflow.torch_private.transforms import to_host
 
 _SECOND_ORDER = (
     "The field jumps at a comparison, and only first derivatives are exact across that. "
@@ -46,6 +48,7 @@ class Saltation:
         self.y = y
         self.beyond = beyond
         self.forced: dict[Any, Tensor] = {}
+        self.slides = False
         self.now = self._read()
         self.incoming = self._by_clock(self.now.slope)
 
@@ -64,6 +67,8 @@ class Saltation:
                 total = total + self._of_switch(before, after, clocks)
         if self.system.problem.terms.mass is not None:
             total = only_to_order(total, 0, _SINGULAR)
+        elif self.slides:
+            total = only_to_order(total, 0, SLIDING)
         elif derivatives > 1:
             total = only_to_order(total, 1, _SECOND_ORDER)
         return total.reshape(self.y.shape)
@@ -113,5 +118,5 @@ class Saltation:
         ).nan_to_num(0)
         rate = gradient[:, :1] + (gradient[:, 1:] * self.incoming).sum(1, keepdim=True)
         change = (gradient[:, 1:] * jump).sum(1, keepdim=True)
-        divisor = torch.where(rate * (rate + change) < 0, -change, rate)
-        return (jump / divisor).where(divisor.abs() > 0, 0)
+        self.slides |= bool(to_host((rate * (rate + change) < 0).any()))
+        return (jump / rate).where(rate.abs() > 0, 0)

@@ -126,7 +126,8 @@ def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, one_clock: bool) -> Lo
         branches.append(Branch(condition, program.steps[first:], outputs))
     lowering.forget()
     lowering.hoisted.trim()
-    levels = [switch.level for switch in lowering.switches]
+    switches = list(lowering.switches.values())
+    levels = [switch.level for switch in switches]
     program.prune_gradients((operand for branch in branches for _, operand in branch.outputs), levels)
     norm_widths = widths if rows > 1 else [math.prod(shape[1:]) for shape in shapes]
     return Lowered(
@@ -141,7 +142,7 @@ def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, one_clock: bool) -> Lo
         one_clock,
         widths,
         norm_widths,
-        lowering.switches,
+        switches,
     )
 
 

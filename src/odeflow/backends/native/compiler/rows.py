@@ -43,13 +43,14 @@ class Rows(ABC):
     def __init__(self, aten: AtenGraph, rows: int, dtype: torch.dtype) -> None:
         self.values = aten.values
         self.moving = aten.switches
+        self._of_time = aten.untracked_time() if aten.switches else set()
         self.rows = rows
         self.dtype = dtype
         self.program = Program(rows == 1)
         self.hoisted = Invariants(aten)
         self.integers = Integers(self.program, dtype)
         self.known: dict[tuple[int, int | None], np.ndarray] = {}
-        self.switches: list[Any] = []
+        self.switches: dict[Any, Any] = {}
         self.spread: np.ndarray | None = None
         self._coarser: dict[tuple[int, int], Rows] = {}
 
@@ -81,7 +82,7 @@ class Rows(ABC):
                 refusal.line = refusal.line or (call.line if call else None)
                 raise
         ids = self.known[use.value, stride]
-        return ids if use.live else -np.abs(ids)
+        return ids if use.live or use.value in self._of_time else -np.abs(ids)
 
     def entries(self, use: Use) -> np.ndarray:
         """The numbers of a value's entries, in its shape."""

@@ -12,16 +12,20 @@ from odeflow.field.tracing.refusal import Refusal
 
 
 class Switch(NamedTuple):
-    """Cells for each of its entries in a row."""
+    """The cells of its entries in a row, and the ids that stand for it in the field."""
 
     level: Operand
     side: Operand
     reads_y: bool
+    result: np.ndarray
 
 
 def watched(rows: Rows, index: int, stride: int | None, natural: np.ndarray, reads_y: bool) -> np.ndarray:
     """The ids of a switch's result, given those that it has by itself. It is added to `rows.switches`."""
     program = rows.program
+    key = natural.tobytes()  # Each path through the field has its own copy of a guard.
+    if key in rows.switches:
+        return rows.switches[key].result
     call = rows.values[index].call
     assert call is not None
     arguments = [rows.broadcast(argument, index, stride) for argument in _operands(rows, call)]
@@ -36,13 +40,14 @@ def watched(rows: Rows, index: int, stride: int | None, natural: np.ndarray, rea
             "round", program.map("div", program.map("sub", arguments[0], natural, one), arguments[1])
         )
     slots = program.allocate(Kind.FORCED, natural.size)
-    slots.source = sum(switch.side.index.size for switch in rows.switches)
+    slots.source = sum(switch.side.index.size for switch in rows.switches.values())
     level = program.map("level", level, slots.ids)
     forced = program.map("forced", side, slots.ids)
-    rows.switches.append(Switch(program.operand(level), program.operand(forced), reads_y))
-    if call.name not in REMAINDERS:
-        return forced
-    return program.map("add", natural, program.map("sub", side, forced, one), arguments[1])
+    result = forced
+    if call.name in REMAINDERS:
+        result = program.map("add", natural, program.map("sub", side, forced, one), arguments[1])
+    rows.switches[key] = Switch(program.operand(level), program.operand(forced), reads_y, result)
+    return result
 
 
 def _operands(rows: Rows, call: Call) -> list[object]:

@@ -59,6 +59,7 @@ struct Pullback {
   Long sizes[TENSORS];          // the entries of each gradient in `tensors`
   double power;                 // in the second, as in control/sampling.py
   Long* evaluations;            // [rows]
+  Long* slides;                 // is set if the gradient meets a state that slides along a switch
   double* times;                // [outputs, rows]
   double* stops;                // [segments, rows]; given whenever `times` is
   const S* cotangents[LEAVES];  // [outputs, rows, width]

@@ -162,7 +162,7 @@ FN void retreat_both(const Job& job, const Pullback* back, Work& w, Reversal& r,
     retreat(job, back[1], w, r.error, before, nullptr);
   }
 #if WATCHES
-  if (any(w.attempt.accepted & w.attempt.crosses)) pull_switches(w, r, before);
+  if (any(w.attempt.accepted & w.attempt.crosses)) pull_switches(back[0], w, r, before);
 #endif
 }
 
@@ -190,12 +190,13 @@ FN void flush_sums(const Job& job, const Pullback* back, const Reversal& r) {
 APART void open_block(const Job& job, const Pullback* back, Reversal& r, Long first_row) {
   clear_rows(r.gradient);
   clear_rows(r.error);
-  const Long blocks = (job.rows + L - 1) / L, block = first_row / L;
-  const Long stride = L == 1 || blocks * CELLS <= sampling::FEW_CELLS ? 1 : sampling::STRIDE;
-  const Long group = block / stride, size = blocks - group * stride < stride ? blocks - group * stride : stride;
+  const Long blocks = (job.rows + L - 1) / L, block = first_row / L, group = block / sampling::STRIDE;
+  r.weight = job.check_gradient;
+  if (L == 1 || blocks * CELLS <= sampling::FEW_CELLS) return;
+  const Long left = blocks - group * sampling::STRIDE, size = left < sampling::STRIDE ? left : sampling::STRIDE;
   // The place within each group moves on, so that the threads get equal shares.
-  const bool is_checked = job.check_gradient && block % stride == group % size;
-  r.weight = !is_checked ? 0 : back[1].power == 1 ? S(size) : LANE(m::sqrt(splat(S(size))), 0);
+  if (block % sampling::STRIDE != group % size) r.weight = 0;
+  r.weight *= back[1].power == 1 ? S(size) : LANE(m::sqrt(splat(S(size))), 0);
 }
 
 FN void store_adjoints(const Job& job, const Pullback& back, const Work& w, const Adjoints& g, int l) {
