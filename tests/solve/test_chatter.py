@@ -8,6 +8,7 @@ import torch
 import odeflow
 import odeflow.torchdiffeq as dropin
 from odeflow import Status
+from odeflow.control.stiffness import CHECK_EVERY
 from tests.support import close, double
 
 
@@ -86,4 +87,4 @@ def test_chatter_that_the_tolerance_can_afford_gives_the_right_path():
 def test_a_field_that_only_switches_often_is_no_chatter(field, end):
     options = {"backend": "native", "rtol": 1e-7, "max_steps": 200_000, "per_sample": True}
     solution = odeflow.solve(field, double([[1, 0.5], [2, 0.3]]), [0, end], **options)
-    assert (solution.stats.accepted + solution.stats.rejected > 20_000).all()
+    assert (solution.stats.accepted + solution.stats.rejected > 3 * CHECK_EVERY).all()

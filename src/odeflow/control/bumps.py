@@ -12,7 +12,7 @@ _JOINED = 1 / 128
 _WIDEST = 1 / 4
 """Busy stretches that are closer than the first share of the span are one. One above the second is no bump."""
 
-_PIECES = 12
+_PIECES = 24
 _MOST_STOPS = 2000
 """Each bump is cut into so many pieces, if that makes no more stops than this."""
 

@@ -17,6 +17,10 @@ PATIENCE = 0.1
 
 ITERATIONS = 6
 NEAR_THE_LIMIT = 0.7
+WIDER = 8
+STEADY = 0.5
+"""A rate that falls below this share on differences so many times wider is that of a jump, not of stiffness."""
+
 GOLDEN = 0.6180339887
 SMALLEST_NUDGE = 1e-12
 
@@ -33,10 +37,12 @@ def nudge_sizes(norm: ErrorNorm, y: Tensor) -> Tensor:
     return norm.eps**0.5 * (y.abs() + smallness) * golden.to(y.dtype)
 
 
-def growth_rate(field: Callable[[Tensor], Tensor], norm: ErrorNorm, y: Tensor) -> np.ndarray:
-    """Per row, the Jacobian's largest |λ|, by power iteration on differences."""
+def growth_rate(
+    field: Callable[[Tensor], Tensor], norm: ErrorNorm, y: Tensor, times: float = 1
+) -> np.ndarray:
+    """Per row, the Jacobian's largest |λ|, by power iteration on so many `times` the usual differences."""
     slope = field(y)
-    sizes = nudge_sizes(norm, y)
+    sizes = times * nudge_sizes(norm, y)
     direction = torch.ones_like(y)
     growths = []
     for _ in range(ITERATIONS):

@@ -19,7 +19,14 @@ from odeflow.field.watch import Inspection, Mapper, NeedsAutograd, Swapper, Visi
 from odeflow.problem.errors import GradientError
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.torch_private.switches import uncompiled
-from odeflow.torch_private.transforms import has_hooks, is_transformed, next_node_number, node_number, version
+from odeflow.torch_private.transforms import (
+    has_hooks,
+    is_transformed,
+    is_view,
+    next_node_number,
+    node_number,
+    version,
+)
 
 _INSPECTED_CALLS = 2  # The first call may set things up, so the second is the one that is typical.
 
@@ -192,7 +199,7 @@ class Binding:
             return self._visited(field, t, y, args, inspection)
 
         looked_at: Callable[..., Tree] = inspected
-        if self._inspections == 1:
+        if self._inspections == 1 or copies:
             looked_at = _under(self.survey.of, inspected)
 
         try:
@@ -220,7 +227,7 @@ class Binding:
             self.needs_autograd |= self._carryover.keeps_a_value
             result = result if recorded else _detached(result)
             inspection.settle()
-            if not self._stash_inputs and self._has_kept(inspection, own_nodes):
+            if self._inspections == _INSPECTED_CALLS and self._has_kept(inspection, own_nodes):
                 inputs = (*self._y0, *self.parameters())
                 self._stash_inputs = [
                     x for x in inputs if x.requires_grad and node_number(x.grad_fn) < first_node
@@ -235,6 +242,10 @@ class Binding:
 
     def _has_kept(self, inspection: Inspection, own_nodes: range) -> bool:
         """Whether a tensor that the call computed, and that a loss might be made of, outlives it."""
+        for tensor in inspection.versions:  # The graph of a buffer that it reuses would keep them alive too.
+            is_scratch = not (self._carryover.keeps_a_value or tensor in self.survey.accumulators)
+            if is_scratch and node_number(tensor.grad_fn) in own_nodes and not is_view(tensor):
+                tensor.detach_()
         made = [x for x in inspection.made.alive() if x not in inspection.versions]
         kept = [*made, *self.survey.accumulators.alive()]
         return any(node_number(x.grad_fn) in own_nodes or x in self.survey.sources.state for x in kept)

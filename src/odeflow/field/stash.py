@@ -32,7 +32,7 @@ class _Unrecorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[None, ...]:
-        if cotangent is None:
+        if cotangent is None or not cotangent.any():
             return (None,) * len(ctx.needs_input_grad)
         raise GradientError(
             "The loss depends on a tensor that the field computed from y and kept, and the solve has no graph "

@@ -99,6 +99,9 @@ class Guards:
         stiff = (
             suspect & at_the_limit & (self.timeline.end - clocks.position > size * self.options.stiff_steps)
         )
+        if stiff.any():
+            wider = stiffness.growth_rate(self._field_at(clocks), self.norm, point.y, stiffness.WIDER)
+            stiff = stiff & (self.system.per_clock(wider) > stiffness.STEADY * self.system.per_clock(radii))
         if not stiff.any():
             return clocks
         if self.options.patience is None:

@@ -89,6 +89,11 @@ def to_host(tensor: Tensor) -> np.ndarray:
     return np.asarray(values.max(tuple(i for i, axis in enumerate(order) if axis < 0))) if hidden else values
 
 
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd takes it for a view of another."""
+    return tensor._is_view()
+
+
 def version(tensor: Tensor) -> int:
     """A count of the writes into `tensor`. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version

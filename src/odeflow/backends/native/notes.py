@@ -42,5 +42,8 @@ def with_gradients(field: Lowered, tensors: list[Tensor]) -> set[int]:
         return field.active
     visits = tensors[-1][_VISITED:][: len(field.branches)].tolist()
     taken = [branch for branch, visited in zip(field.branches, visits, strict=True) if visited]
-    buffers = {operand.buffer for branch in taken for operand in branch.operands() if operand.live}
+    operands = [x for step in field.guards for x in step.operands] + [
+        x for branch in taken for x in branch.operands()
+    ]
+    buffers = {operand.buffer for operand in operands if operand.live}
     return {buffer.source for buffer in buffers if buffer.kind is not Kind.CELL}

@@ -8,17 +8,17 @@ FN V nudge_size(const Job& job, const Work& w, int d) {
   return S(DOUBLE ? 1.4901161e-8 : 3.4526698e-4) * (m::abs(w.clocks.y[d]) + smallness) * S(golden);
 }
 
-// The Jacobian's largest |λ| on the `wanted` clocks, by power iteration on differences.
-SELDOM V growth_rate(const Job& job, Work& w, M wanted) {
+// The Jacobian's largest |λ| on the `wanted` clocks, by power iteration on so many `times` the usual differences.
+SELDOM V growth_rate(const Job& job, Work& w, M wanted, S times) {
   const Clocks& c = w.clocks;
   V *y = spare_cells(w), *direction = w.scratch[0], *image = w.scratch[1], rate = V(), before = V();
   for (int d = 0; d < WIDTH; d++) direction[d] = splat(1);
   for (int round = 0; round < stiffness::ITERATIONS && any(wanted); round++) {
-    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + nudge_size(job, w, d) * direction[d];
+    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + times * nudge_size(job, w, d) * direction[d];
     probe(w, V(), image, wanted);
     V growth = V();
     for (int d = 0; d < WIDTH; d++) {
-      const V change = (image[d] - c.slope[d]) / nudge_size(job, w, d);
+      const V change = (image[d] - c.slope[d]) / (times * nudge_size(job, w, d));
       image[d] = only(m::finite(change), change);
       growth = m::at_least(m::abs(image[d]), growth);
     }
@@ -92,8 +92,9 @@ SELDOM void stop_if_stalled(const Job& job, Work& w, M checked) {
   const M chattering = chatters(job, w, slow, m::at_least(size, mean_size));
   fail(c, chattering & (mean_size * S(job.chatter_steps) < remaining), CHATTER);
   const M suspect = slow & unless(chattering);
-  const M at_the_limit = size * growth_rate(job, w, suspect) > S(stiffness::NEAR_THE_LIMIT * STABILITY_LIMIT);
-  fail(c, suspect & at_the_limit & (size < too_short), STIFF);
+  const V rate = growth_rate(job, w, suspect, 1);
+  const M stiff = suspect & (size * rate > S(stiffness::NEAR_THE_LIMIT * STABILITY_LIMIT)) & (size < too_short);
+  fail(c, stiff & (growth_rate(job, w, stiff, stiffness::WIDER) > S(stiffness::STEADY) * rate), STIFF);
 }
 
 #if !ONE_CLOCK
