@@ -12,6 +12,7 @@ import torch
 import odeflow
 from odeflow.backends.native.compiler.operations import ELEMENTWISE, MOVES, OTHERS
 from odeflow.backends.native.compiler.rewrites import BORROWED, REWRITES
+from odeflow.field.roots import GuardedRoots
 from odeflow.field.tracing.recorder import Recorder
 from tests.native import operation_cases as cases
 from tests.native.compare import graph_of
@@ -78,7 +79,8 @@ def gradients(results, inputs):
 def disagreements(group, sizes, count, dtype, size_of_terms):
     functions, one = list(group.values()), torch.ones(ROWS, 1, dtype=dtype)
     inputs = [draws(sizes(dtype), count, dtype) for _ in functions]
-    expected = outputs(functions, one, inputs)
+    with GuardedRoots():
+        expected = outputs(functions, one, inputs)
     actual = by_kernel(functions, one, inputs, expected)
     tolerance = 3e-5 if dtype == torch.float32 else 1e-12
     columns = inputs, actual, expected, gradients(actual, inputs), gradients(expected, inputs)
@@ -162,6 +164,9 @@ def test_every_operation_of_the_compiler_has_a_case(monkeypatch):
         for function in group.values():
             graph_of(function, *[torch.ones(1, WIDTH)] * count)
     assert {*ELEMENTWISE, *MOVES, *OTHERS, *REWRITES, *BORROWED} - met == {
+        "level",
+        "forced",
+        "continued",
         "within",
         "position",
         "read",

@@ -120,7 +120,7 @@ def test_a_refusal_names_the_line_and_is_remembered(reason, field, monkeypatch):
         ("events", {"events": odeflow.Event(lambda t, y: y.sum())}),
         ("dense", {"dense": True}),
         ("explicit Tableau", {"method": "adams"}),
-        ("tolerances", {"atol": double([1e-6, 1e-7, 1e-8])}),
+        ("tolerances", {"rtol": double([1e-4, 1e-5, 1e-6])}),
         ("float32 or all float64", {"y0": Y0.cdouble()}),
     ],
 )

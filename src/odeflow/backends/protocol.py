@@ -51,6 +51,13 @@ class Estimate(NamedTuple):
     error: Tensor
 
 
+def estimates(values: Inputs, gradients: Inputs, errors: Inputs) -> list[Estimate]:
+    """One for each input that has a gradient. Those of the times follow the path, which is under control."""
+    errors = errors._replace(t=None, stops=None, jump_times=None)
+    triples = zip(values.flat(), gradients.flat(), errors.flat(), strict=True)
+    return [Estimate(*triple) for triple in triples if triple[1] is not None and triple[2] is not None]
+
+
 class Reversal(NamedTuple):
     """The result of a reverse pass.
 

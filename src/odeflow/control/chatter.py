@@ -16,6 +16,9 @@ from odeflow.torch_private.transforms import to_host
 LOOK_AHEAD = 16
 """How many steps ahead to look for the discontinuity."""
 
+MOST_OF_MEAN = 4
+"""The step counts as at most so many mean steps, since it grows far between two switches that are no chatter."""
+
 HALVINGS = 8
 
 RETURN = 8

@@ -19,7 +19,7 @@ ITERATIONS = 6
 NEAR_THE_LIMIT = 0.7
 WIDER = 8
 STEADY = 0.5
-"""A rate that falls below this share on differences so many times wider is that of a jump, not of stiffness."""
+"""A rate that falls below this share on differences so many times wider is that of a jump."""
 
 GOLDEN = 0.6180339887
 SMALLEST_NUDGE = 1e-12

@@ -1,7 +1,7 @@
 """Finds the tensors that a user's functions reach, so that a backward pass can call them again."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from odeflow.field.ambient import autocast_dtype, autograd_on, random_state
 from odeflow.field.carryover import Carryover
+from odeflow.field.modes import under
 from odeflow.field.quarantine import Quarantine
 from odeflow.field.roots import GuardedRoots
-from odeflow.field.stash import with_marked_state
+from odeflow.field.stash import has_kept, with_marked_state
 from odeflow.field.state import FieldState, Snapshot
 from odeflow.field.survey import Survey
 from odeflow.field.switches import SwitchLog
@@ -22,7 +23,6 @@ from odeflow.torch_private.switches import uncompiled
 from odeflow.torch_private.transforms import (
     has_hooks,
     is_transformed,
-    is_view,
     next_node_number,
     node_number,
     version,
@@ -151,10 +151,14 @@ class Binding:
         """The tensors that the field takes from outside during `calls`."""
         visitor = self._visitor
         read = WeakTensors()
+        stand_ins = WeakTensors()
 
         def visit(tensor: Tensor) -> Tensor:
-            read.add(tensor)
-            return visitor.visit(tensor) if visitor else tensor
+            value = visitor.visit(tensor) if visitor else tensor
+            if tensor not in stand_ins:
+                read.add(tensor)
+            stand_ins.update([value] if value is not tensor else [])
+            return value
 
         self._visitor = Mapper(visit)
         try:
@@ -168,9 +172,9 @@ class Binding:
         is_stashing = bool(self._stash_inputs) and not is_recorded and self._visitor is self._watcher
         is_first = self._inspections == 1
         if self.reads_switches or (self.switches.least and is_first):
-            field = _under(self.switches.reader, field)
+            field = under(self.switches.reader, field)
         if (is_first or self.survey.has_roots) and (is_recorded or is_stashing or is_transformed()):
-            field = _under(lambda *_: GuardedRoots(), field)
+            field = under(lambda *_: GuardedRoots(), field)
         if is_stashing:
             field = with_marked_state(field, self._stash_inputs)
         elif not self.needs_autograd:
@@ -200,7 +204,7 @@ class Binding:
 
         looked_at: Callable[..., Tree] = inspected
         if self._inspections == 1 or copies:
-            looked_at = _under(self.survey.of, inspected)
+            looked_at = under(self.survey.of, inspected)
 
         try:
             return self._evaluate(looked_at, t.clone(), copy_y), inspection
@@ -227,28 +231,22 @@ class Binding:
             self.needs_autograd |= self._carryover.keeps_a_value
             result = result if recorded else _detached(result)
             inspection.settle()
-            if self._inspections == _INSPECTED_CALLS and self._has_kept(inspection, own_nodes):
+            if self._inspections == _INSPECTED_CALLS and has_kept(
+                inspection, self.survey, own_nodes, self._carryover.keeps_a_value
+            ):
                 inputs = (*self._y0, *self.parameters())
                 self._stash_inputs = [
                     x for x in inputs if x.requires_grad and node_number(x.grad_fn) < first_node
                 ]
             kept = t.detach(), _detached(copy_y())
             self._typical = _TypicalCall(field, *kept, state, inspection, _detached(result))
+        elif self._visitor:  # A recorded solve may be repeated too.
+            inspection.settle()
         drew = self.state.learn(generators, inspection.writes())
         self.draws = drew and self._inspections > 1
         if self._inspections == 1 and self.after_survey:
             self.after_survey()
         return result
-
-    def _has_kept(self, inspection: Inspection, own_nodes: range) -> bool:
-        """Whether a tensor that the call computed, and that a loss might be made of, outlives it."""
-        for tensor in inspection.versions:  # The graph of a buffer that it reuses would keep them alive too.
-            is_scratch = not (self._carryover.keeps_a_value or tensor in self.survey.accumulators)
-            if is_scratch and node_number(tensor.grad_fn) in own_nodes and not is_view(tensor):
-                tensor.detach_()
-        made = [x for x in inspection.made.alive() if x not in inspection.versions]
-        kept = [*made, *self.survey.accumulators.alive()]
-        return any(node_number(x.grad_fn) in own_nodes or x in self.survey.sources.state for x in kept)
 
     @contextmanager
     def visiting(self, visitor: Visitor) -> Iterator[None]:
@@ -271,7 +269,8 @@ class Binding:
     def parameters(self) -> list[Tensor]:
         """The outside tensors that require a gradient, of all the calls watched so far."""
         seen = self._watcher.seen.alive() if self._watcher else []
-        return [tensor for tensor in seen if tensor.is_leaf or tensor not in self.state.initial.values]
+        written = self.state.initial.values
+        return [x for x in seen if x.requires_grad and (x.is_leaf or x not in written)]
 
     @contextmanager
     def replaying(self, parameters: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> Iterator[None]:
@@ -349,18 +348,6 @@ class Binding:
                 if result.shape != value.shape or (result - value).abs().nan_to_num(0, 0).sum() > slack:
                     return False
         return True
-
-
-def _under(
-    mode_for: Callable[[Tensor, list[Tensor]], AbstractContextManager[Any]], field: Callable[..., Tree]
-) -> Callable[..., Tree]:
-    """The field inside a torch function mode, which is made for each call from its t and y."""
-
-    def inside(t: Tensor, y: Tree, *args: Any) -> Tree:
-        with uncompiled(), mode_for(t, leaves_of(y)):
-            return field(t, y, *args)
-
-    return inside
 
 
 def _as_it_was(tensor: Tensor, inspection: Inspection) -> Tensor:

@@ -35,8 +35,8 @@ That is strict, because a step that is far too long can have a small estimate by
 
 _KINKED = 8e-4
 _ONE_OF_KINKED = 5
-"""The share that it may reach at the default rtol on a field with kinks, where the error is about ten times the
-estimate and falls only as h does. That is for all tensors together; any one may reach so many times as much."""
+"""The share that it may reach on a field with kinks, at the default rtol: for all tensors together, and so
+many times as much for any one. There the error is about ten times its estimate, and falls only as h does."""
 
 _DEFAULT_RTOL = 1e-5
 

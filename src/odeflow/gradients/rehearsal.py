@@ -63,7 +63,7 @@ def _rehearse(problem: Problem, options: Options, backend: Backend) -> tuple[Opt
 
 
 def _plain(problem: Problem, has_tangents: bool) -> Problem:
-    """Its twin outside every transform. It is dense, as only the backend that will run the real one can be."""
+    """Its twin outside every transform. Being dense keeps it on the backend that the real one needs."""
     twins: dict[Tensor, Tensor] = {}
 
     def twin(tensor: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def _plain(problem: Problem, has_tangents: bool) -> Problem:
     )
     events = [wrapped(event, on_twins, on_twins) for event in problem.schedule.events]
     if problem.schedule.dense:  # It may be called at any time.
-        times = np.linspace(*problem.schedule.times[[0, -1]], _DENSE_OUTPUTS)
+        times = np.linspace(problem.schedule.times[0], problem.schedule.times[-1], _DENSE_OUTPUTS)
         t = torch.from_numpy(times if problem.schedule.per_sample else times[:, 0])
         plain = plain.with_schedule(t=t, times=times)
     return plain.with_schedule(events=events, dense=True)

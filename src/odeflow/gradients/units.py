@@ -30,7 +30,7 @@ def solve_in_units(solve: Callable[[Options], Outcome], problem: Problem, option
     outcome = solve(options._replace(atol=atol, max_steps=most))
     if not outcome.status.any():
         return outcome
-    # What is small at the start may be mere rounding, and no step could follow a large field to its precision.
+    # What is small at the start may be mere rounding, to whose precision no step can follow the field.
     usual = solve(options)
     is_better = np.count_nonzero(usual.status) < np.count_nonzero(outcome.status)
     return usual if is_better and _largest(usual) >= _RESOLVED * options.atol else outcome

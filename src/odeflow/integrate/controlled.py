@@ -176,6 +176,6 @@ class ControlledStepper(Stepper):
 
 
 def _cut_short(clocks: Clocks, accepted: np.ndarray, shorter: np.ndarray) -> tuple[Clocks, np.ndarray]:
-    """Rejects the attempts that have a `shorter` size. Their error estimates met the switch, and say little."""
+    """Rejects the attempts that have a `shorter` size. Their error estimates met the switch."""
     clocks = clocks.retry(shorter * accepted)
     return clocks._replace(size=np.where(shorter > 0, shorter, clocks.size)), accepted & (shorter == 0)

@@ -73,7 +73,8 @@ class Guards:
         remaining = np.minimum(self.timeline.end - clocks.position, self.timeline.span(clocks.position))
         slow = clocks.running & (remaining > np.minimum(size, mean_size) * self.options.stiff_steps)
         # Chatter looks like stiffness, so it is ruled out first, also where it may yet end by itself.
-        chatters = slow & self._chatters(clocks, point, np.maximum(size, mean_size)) if slow.any() else slow
+        step = np.clip(size, mean_size, chatter.MOST_OF_MEAN * mean_size)
+        chatters = slow & self._chatters(clocks, point, step) if slow.any() else slow
         clocks = clocks.fail(chatters & (remaining > mean_size * self.options.chatter_steps), Status.CHATTER)
         return self._stop_if_stiff(clocks, point, slow & ~chatters, size)
 

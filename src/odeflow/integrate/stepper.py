@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from odeflow.field.survey import Source
-from odeflow.field.switches import Switch
 from odeflow.field.system import System
 from odeflow.integrate import outputs
 from odeflow.integrate.events.conditions import Conditions
@@ -17,8 +16,7 @@ from odeflow.integrate.options import Attempt, Options
 from odeflow.integrate.outputs import LocalInterpolation, Variation
 from odeflow.integrate.state import Carry, Clocks, Move, Record, State
 from odeflow.integrate.switches.approach import after_step
-from odeflow.integrate.switches.reading import read
-from odeflow.integrate.switches.saltation import Saltation
+from odeflow.integrate.switches.saltation import Saltations
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.integrate.triage import quarantine_failed
 from odeflow.methods.base import Point, Step, Trial
@@ -194,27 +192,16 @@ class Stepper(ABC):
     def _with_saltations(self, record: Record, start: Carry, end: Carry, stopped: np.ndarray) -> Carry:
         """With the gradient's jump at the switches inside the step, and at those on its stop."""
         first, last, _, segment = record.interval
-        watch = record.state.watch
         crossed = self._crossed(record)
+        jumps = Saltations(self.timeline, record.state.watch, self.derivatives, last, end.point.y)
         y = end.point.y
-
-        def term(
-            position: np.ndarray, near: Carry, beyond: np.ndarray, clocks: np.ndarray, least: Source
-        ) -> Tensor:
-            (t,) = self.timeline.field_times(position[None], segment, near.variation)
-            with torch.no_grad():
-                reading = read(self.system, *self.timeline.field_times(last[None], beyond), y.detach())
-
-            def is_wanted(switch: Switch) -> bool:
-                return switch.source >= least and not (watch and watch.is_harmless(switch))
-
-            return Saltation(self.system, t, near.point.y, reading).term(clocks, is_wanted, self.derivatives)
-
         if crossed.any():
-            y = y + term(first, start, segment, crossed, Source.TIME)
+            (t,) = self.timeline.field_times(first[None], segment, start.variation)
+            y = y + jumps.term(t, start.point.y, segment, crossed, Source.TIME)
         # A stop stands for the switches that depend on nothing but t.
         if stopped.any() and self.system.binding.switches.has_learned_time:
-            y = y + term(last, end, segment + stopped, stopped, Source.LEARNED_TIME)
+            (t,) = self.timeline.field_times(last[None], segment, end.variation)
+            y = y + jumps.term(t, end.point.y, segment + stopped, stopped, Source.LEARNED_TIME)
         return end._replace(point=end.point._replace(y=y))
 
     def _end(

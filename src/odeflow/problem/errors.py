@@ -114,9 +114,9 @@ ADVICE = {
 
 
 SLIDING = (
-    "The state slides along a discontinuity of the field, as under dry friction or a relay, and the steps that "
-    "cross it have no true gradient. Smooth the switch, as in tanh(v / 1e-3) for sign(v), or handle the "
-    "sticking with an event."
+    "The state slides along a discontinuity of the field, as under dry friction or a relay, and the steps "
+    "that cross it have no true gradient. Smooth the switch, as in tanh(v / 1e-3) for sign(v), or handle "
+    "the sticking with an event."
 )
 
 

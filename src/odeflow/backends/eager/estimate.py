@@ -10,12 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from odeflow.backends.protocol import Cotangents, Estimate
+from odeflow.backends.protocol import Cotangents
 from odeflow.control import sampling
 from odeflow.field.system import System
 from odeflow.integrate.options import Options
 from odeflow.integrate.state import Move, Record
-from odeflow.problem.problem import Inputs
 from odeflow.problem.solution import Outcome
 
 
@@ -38,12 +37,6 @@ def seed(
     if move.record.hits and of_start is not None:  # The loss may depend on the event's time alone.
         total = of_start.where(system.column(move.record.hits.fired), total)
     return total.where(system.column(move.record.accepted), 0)
-
-
-def estimates(values: Inputs, gradients: Inputs, errors: Inputs) -> list[Estimate]:
-    """One for each input that has a gradient."""
-    triples = zip(values.flat(), gradients.flat(), errors.flat(), strict=True)
-    return [Estimate(*triple) for triple in triples if triple[1] is not None and triple[2] is not None]
 
 
 class Sample(NamedTuple):

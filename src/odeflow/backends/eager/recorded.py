@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, estimates, seed, share_of
+from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, seed, share_of
 from odeflow.backends.eager.residuals import EagerResiduals, paired
-from odeflow.backends.protocol import Cotangents, Reversal
+from odeflow.backends.protocol import Cotangents, Reversal, estimates
 from odeflow.field.binding import Binding, field_changed
 from odeflow.field.partials import Pairs, summed, vjp
 from odeflow.field.system import System

@@ -82,7 +82,8 @@ class EagerResiduals(Replayable):
 
     @property
     def has_kinks(self) -> bool:
-        return self.system.binding.survey.has_kinks
+        # A field that changes its own buffers is a little different at every call.
+        return self.system.binding.survey.has_kinks or bool(self.system.binding.state.initial.values)
 
     def as_solved(self) -> System:
         for tensor, then in self._checksums.items():

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, estimates, seed, share_of
+from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, seed, share_of
 from odeflow.backends.eager.residuals import EagerResiduals
-from odeflow.backends.protocol import Cotangents, Reversal
+from odeflow.backends.protocol import Cotangents, Reversal, estimates
 from odeflow.field.binding import field_changed
 from odeflow.field.partials import Partials, summed
 from odeflow.field.quarantine import check_unspoiled

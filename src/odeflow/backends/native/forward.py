@@ -78,9 +78,8 @@ def _most_entries(problem: Problem) -> int:
 def _catch_up(trace: Trace, run: Run, keep: Keep) -> None:
     """Leaves the field as the solve's own calls would have."""
     if trace.counters.needs_a_call:
-        tableau = run.options.method.tableau
-        ends_on_a_call = tableau is not None and tableau.fsal
-        if keep.everything and run.is_reversible and trace.first.keeps_a_graph and not ends_on_a_call:
+        lacks_a_graph = run.is_reversible and trace.first.keeps_a_graph and not run.ends_on_a_call
+        if keep.everything and lacks_a_graph:
             line = trace.first.changes[0].line
             cause = "keeps a function of y, whose gradient needs this method's last stage"
             raise Refusal(cause, 'Keep it detached, or use "dopri5" or "tsit5"', line, lasts=False)
@@ -88,6 +87,7 @@ def _catch_up(trace: Trace, run: Run, keep: Keep) -> None:
         point = (
             Point(run.problem.schedule.times.item(0), trace.caller.leaves) if has_failed else run.last_call()
         )
+        marks = [*run.leaves, *run.parameters] if lacks_a_graph else []
         with torch.set_grad_enabled(any(keep)):
-            trace.counters.learn(lambda: trace.caller.call(point))
+            trace.counters.learn(lambda: trace.caller.call(point, marks))
     trace.counters.add(run.outcome.stats.nfe)

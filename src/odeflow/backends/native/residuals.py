@@ -12,7 +12,7 @@ from odeflow.backends.native import adjoint
 from odeflow.backends.native.notes import with_gradients
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.job import dense, packed
-from odeflow.backends.protocol import BackwardSolve, Cotangents, Estimate, Irreversible, Keep, Reversal
+from odeflow.backends.protocol import BackwardSolve, Cotangents, Irreversible, Keep, Reversal, estimates
 from odeflow.control import sampling
 from odeflow.field.binding import changed_in_place
 from odeflow.field.system import System
@@ -52,7 +52,7 @@ class KernelResiduals(Replayable):
 
         # Plain autograd would call the field no more.
         count = None if keep.everything else counters.add
-        again = call_again if trace.first.keeps_a_graph else None
+        again = call_again if trace.first.keeps_a_graph and run.ends_on_a_call else None
         options = run.options._replace(observer=None)
         residuals = cls(run.problem, options, run.outcome, run.parameters, run, trace.pure, count, again)
         residuals.strategy = "backprop" if keep.everything else "checkpoint"
@@ -88,30 +88,29 @@ class KernelResiduals(Replayable):
         run = self.run.again(finer) if finer else self.run
         if run is None:
             raise unknown_branch()
-        schedule = self.problem.schedule
-        arrays = self._pullback(cotangents.ys)
-        errors = self._pullback(()) if run.options.checks_gradient else {}
-        if schedule.needs_gradient:
-            stops = len(run.job.stops.source) if run.job.stops else 1
-            arrays["times"] = run.leaves[0].new_zeros(
-                (len(schedule.times), run.field.rows), dtype=torch.float64
-            )
-            arrays["stops"] = arrays["times"].new_zeros((stops, run.field.rows))
-        if run.field.switches:
-            arrays["slides"] = arrays["evaluations"].new_zeros(())
+        arrays = self._pullback(cotangents.ys) | self._notes(run)
+        errors = self._pullback((), is_error=True) if run.options.checks_gradient else {}
         power = {"power": sampling.power(self.has_kinks)}
         pullbacks = packed("Pullback", run.field, arrays, {}) + packed("Pullback", run.field, errors, power)
         nfe = run.kernel.reverse(run.job.packed, pullbacks, arrays["evaluations"])
         if arrays.get("slides"):
             raise GradientError(SLIDING)
-        gradients = self._with_times(self._gradients(arrays, run.job.arrays["tensors"]), arrays)
-        estimates = [
-            Estimate(*triple)
-            for name in ("y0", "deltas", "tensors")
-            for triple in zip(run.job.arrays[name], arrays[name], errors.get(name, ()), strict=False)
-            if triple[1] is not None
-        ]
-        return Reversal(gradients, estimates, run.outcome, nfe + (run.outcome.stats.nfe if finer else 0))
+        tensors = run.job.arrays["tensors"]
+        gradients = self._with_times(self._gradients(arrays, tensors), arrays)
+        values = self.problem.inputs(self.parameters)
+        found = estimates(values, gradients, self._gradients(errors, tensors)) if errors else []
+        return Reversal(gradients, found, run.outcome, nfe + (run.outcome.stats.nfe if finer else 0))
+
+    def _notes(self, run: Run) -> dict[str, Tensor]:
+        """The members of a `Pullback` that only the reverse of the steps fills in."""
+        like = run.leaves[0]
+        schedule = self.problem.schedule
+        notes = {"slides": like.new_zeros((), dtype=torch.int64)} if run.field.switches else {}
+        if schedule.needs_gradient:
+            stops = len(run.job.stops.source) if run.job.stops else 1
+            notes["times"] = like.new_zeros((len(schedule.times), run.field.rows), dtype=torch.float64)
+            notes["stops"] = notes["times"].new_zeros((stops, run.field.rows))
+        return notes
 
     def _with_times(self, gradients: Inputs, arrays: dict[str, Any]) -> Inputs:
         schedule = self.problem.schedule
@@ -144,7 +143,7 @@ class KernelResiduals(Replayable):
         of_times = adjoint.of_times(self.as_solved(), self.outcome.ys, cotangents, arrays["y0"])
         return gradients._replace(t=time_gradient(self.problem.schedule.t, of_times))
 
-    def _pullback(self, cotangents: Sequence[Tensor | None]) -> dict[str, Any]:
+    def _pullback(self, cotangents: Sequence[Tensor | None], is_error: bool = False) -> dict[str, Any]:
         """The arrays of a `Pullback`, with zeros for each gradient that is needed."""
         like = self.outcome.ys[0]
         field = self.run.field
@@ -157,7 +156,7 @@ class KernelResiduals(Replayable):
         return {
             "evaluations": like.new_empty(field.rows, dtype=torch.int64),
             "cotangents": [None if x is None else dense(x, like) for x in cotangents],
-            "y0": zeros(leaves_of(self.problem.y0), schedule.needs_gradient),
+            "y0": zeros(leaves_of(self.problem.y0), schedule.needs_gradient and not is_error),
             "deltas": zeros(schedule.jump_deltas, False),
             "tensors": [torch.zeros_like(x) if place in field.active else None for place, x in tensors],
         }

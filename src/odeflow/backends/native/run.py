@@ -154,6 +154,12 @@ class Run:
         tableau = self.options.method.tableau
         return bool(self._duties and self._duties.check_last_step and tableau and tableau.stages > 1)
 
+    @property
+    def ends_on_a_call(self) -> bool:
+        """Whether the field's last call is on the last output."""
+        tableau = self.options.method.tableau
+        return tableau is not None and tableau.fsal
+
     def last_call(self) -> Point:
         """Where the field was evaluated last."""
         end = self.problem.schedule.times[-1, 0].item()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from odeflow.field.ambient import autograd_on, random_state, set_random_state
+from odeflow.field.stash import with_marked_state
 from odeflow.field.tracing.changes import MISSING, Change, Draw, Effect
 from odeflow.field.tracing.effects import Effects
 from odeflow.field.tracing.frames import Frames, Script
@@ -230,9 +231,10 @@ class Caller:
         self._norms.undo()
         set_random_state(self.leaves[0].device, self.generators)
 
-    def call(self, point: Point) -> None:
-        """A plain call, for its effects."""
+    def call(self, point: Point, marks: Sequence[Tensor] = ()) -> None:
+        """A plain call, for its effects. What it keeps of y raises if it is differentiated by the `marks`."""
         field, args, *_ = self.problem.terms
+        field = with_marked_state(field, marks) if marks else field
         with self._ambient():
             t, leaves = self._arguments(point)
             field(t, rebuild(self.problem.y0, leaves), *args)

@@ -129,7 +129,7 @@ class AtenGraph:
         return found
 
     def untracked_time(self) -> set[int]:
-        """What depends on t alone, if t had no gradient as it was recorded. A switch's time needs its rate."""
+        """What depends on t alone, if t had no gradient as it was recorded. A switch needs its rate."""
         if any(value.call and Use(TIME) in value.call.uses() for value in self.values):
             return set()
         return {x for x in self.after([TIME]) - self.after(self.leaves) if not self.values[x].is_active}

@@ -47,7 +47,7 @@ def moving_switches(
     learned = graph.after(index for index, value in enumerate(values) if value.is_active and not value.call)
     moving = of_y | (graph.after([TIME]) & learned)
     guards = set(graph.behind(guard.condition for path in graph.paths for guard in path.guards))
-    found = {}
+    found: dict[int, bool] = {}
     for path in graph.paths:
         for index in {*graph.behind(path.outputs), *guards} & moving - found.keys():
             call = values[index].call
@@ -101,7 +101,7 @@ class _Trial:
         return False
 
     def _computed(self, share: float, wanted: Sequence[Use], known: dict[int, Tensor]) -> dict[int, Tensor]:
-        t = torch.lerp(*self.ends, (share + 1) / 2)
+        t = torch.lerp(self.ends[0], self.ends[1], (share + 1) / 2)
         leaves = [x + share * self.reach * _size(x) * scattered(x, 1) for x in self.leaves]
         return self.graph.computed(self.graph.behind(wanted), [t, *leaves], self.inputs, known)
 

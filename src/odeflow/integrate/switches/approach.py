@@ -93,7 +93,7 @@ class Approach:
     def _first_switch(
         self, watch: Watch, start: Reading, end: Reading, moving: np.ndarray, is_short: np.ndarray
     ) -> tuple[np.ndarray, dict[Any, int]]:
-        """Per clock, the fraction of the attempt at which the field first jumps, or infinity; and the points."""
+        """Per clock, the fraction of the attempt at which the field first jumps, or inf; and the points."""
         first = np.full(self.system.clocks, np.inf)
         points = dict(watch.points)
         for before, after in start.beside(end):
@@ -121,7 +121,7 @@ class Approach:
     def _effect(
         self, start: Reading, end: Reading, pair: tuple[Switch, Switch], picked: Tensor, theta: Tensor
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Per clock, whether the entry picked makes a kink, and whether a jump. With neither it does nothing."""
+        """Per clock, whether the entry picked makes a kink, and whether a jump. It may also do nothing."""
         before, after = pair
         early = read(self.system, start.t, start.y, {before.key: flipped(before.side, after.side, picked)})
         late = read(self.system, end.t, end.y, {after.key: flipped(after.side, before.side, picked)})

@@ -9,15 +9,18 @@ If the far side leads back, the state slides along the switch, and differentiati
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.field.survey import Source
 from odeflow.field.switches import Switch
 from odeflow.field.system import System
+from odeflow.integrate.switches.approach import Watch
 from odeflow.integrate.switches.reading import Reading, by_clock, first_of, flipped, flips, read
+from odeflow.integrate.timeline import Timeline
 from odeflow.linalg.jacobian import recording
 from odeflow.linalg.newton import only_to_order
 from odeflow.problem.devices import moved
@@ -34,7 +37,40 @@ _SINGULAR = (
 )
 
 
-class Saltation:
+class Saltations(NamedTuple):
+    """Those of one step, which ends at `position` with the state `end`."""
+
+    timeline: Timeline
+    watch: Watch | None
+    derivatives: int
+    position: np.ndarray
+    end: Tensor
+
+    def term(self, t: Tensor, y: Tensor, segment: np.ndarray, clocks: np.ndarray, least: Source) -> Tensor:
+        """Zeros shaped like the state, which carry δy⁺ - δy⁻ on those clocks.
+
+        Args:
+            t: The time, and `y` the state, just before the switches.
+            segment: That in which the step's end lies beyond them.
+            least: Only switches that depend on so much count.
+        """
+        system = self.timeline.system
+        (later,) = self.timeline.field_times(self.position[None], segment)
+        with torch.no_grad():
+            beyond = read(system, later, self.end.detach())
+        flipping = _Flipping(system, t, y, beyond)
+        total = flipping.total(clocks, lambda x: x.source >= least and not self._is_harmless(x))
+        if system.problem.terms.mass is not None:
+            return only_to_order(total, 0, _SINGULAR)
+        if flipping.slides:
+            return only_to_order(total, 0, SLIDING)
+        return only_to_order(total, 1, _SECOND_ORDER) if self.derivatives > 1 else total
+
+    def _is_harmless(self, switch: Switch) -> bool:
+        return self.watch is not None and self.watch.is_harmless(switch)
+
+
+class _Flipping:
     """Adds up the switches that change sides at one point, an entry of each clock at a time.
 
     Args:
@@ -52,26 +88,18 @@ class Saltation:
         self.now = self._read()
         self.incoming = self._by_clock(self.now.slope)
 
-    def term(self, clocks: np.ndarray, is_wanted: Callable[[Switch], bool], derivatives: int) -> Tensor:
-        """Zeros shaped like the state, which carry δy⁺ - δy⁻ on those clocks."""
+    def total(self, clocks: np.ndarray, is_wanted: Callable[[Switch], bool]) -> Tensor:
         total = torch.zeros_like(self.incoming)
         done: set[Any] = set()
-        # A switch may lead to another path, and so to other switches.
         while True:
+            # A switch may lead to another path, and so to other switches.
             pairs = [pair for pair in self.now.beside(self.beyond) if pair[0].key not in done]
             if not pairs:
-                break
+                return total.reshape(self.y.shape)
             before, after = pairs[0]
             done.add(before.key)
             if is_wanted(before) and flips(self.system, before.side, after.side, clocks)[1].any():
                 total = total + self._of_switch(before, after, clocks)
-        if self.system.problem.terms.mass is not None:
-            total = only_to_order(total, 0, _SINGULAR)
-        elif self.slides:
-            total = only_to_order(total, 0, SLIDING)
-        elif derivatives > 1:
-            total = only_to_order(total, 1, _SECOND_ORDER)
-        return total.reshape(self.y.shape)
 
     @torch.no_grad()
     def _read(self) -> Reading:
@@ -109,7 +137,7 @@ class Saltation:
                 total = total + self._response(gradient) * shift
 
     def _response(self, gradient: Tensor) -> Tensor:
-        """δy⁺ - δy⁻ per unit of δg, for the entry that was forced last. `gradient` is that of g by t and y."""
+        """δy⁺ - δy⁻ per unit of δg, for the entry that was forced last, whose g has that `gradient`."""
         slope = self.now.slope
         self.now = self._read()
         # A branch may be NaN before its switch.

@@ -118,6 +118,8 @@ ELEMENTWISE: dict[str, Formula] = {
     # Nor these: a switch's level, and its side unless another is forced on it. See switches.py.
     "level": _cheap("{0}", "{g}"),
     "forced": _cheap("{1} == {1} ? {1} : {0}"),
+    # And a remainder whose quotient has been forced from one value to another.
+    "continued": _cheap("({1} < {2}) | ({1} > {2}) ? {0} + ({1} - {2}) * {3} : {0}", "{g}"),
     # Nor this: an index into a length, which may count from the end. See lookups.py.
     "position": _costly("position({0}, {1}, {2}, in.tensors[TENSORS - 1])"),
 }

@@ -45,7 +45,7 @@ def watched(rows: Rows, index: int, stride: int | None, natural: np.ndarray, rea
     forced = program.map("forced", side, slots.ids)
     result = forced
     if call.name in REMAINDERS:
-        result = program.map("add", natural, program.map("sub", side, forced, one), arguments[1])
+        result = program.map("continued", natural, side, forced, arguments[1])
     rows.switches[key] = Switch(program.operand(level), program.operand(forced), reads_y, result)
     return result
 

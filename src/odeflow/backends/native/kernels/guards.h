@@ -89,7 +89,7 @@ SELDOM void stop_if_stalled(const Job& job, Work& w, M checked) {
   const V remaining = narrow(w.end - c.position), too_short = remaining / S(job.stiff_steps);
   const M slow = checked & (m::at_most(size, mean_size) < too_short);
   if (!any(slow)) return;
-  const M chattering = chatters(job, w, slow, m::at_least(size, mean_size));
+  const M chattering = chatters(job, w, slow, m::at_most(m::at_least(size, mean_size), S(chatter::MOST_OF_MEAN) * mean_size));
   fail(c, chattering & (mean_size * S(job.chatter_steps) < remaining), CHATTER);
   const M suspect = slow & unless(chattering);
   const V rate = growth_rate(job, w, suspect, 1);
