@@ -1,4 +1,4 @@
-"""Finds the times at which a field jumps or has a narrow bump whatever y is, so that a solve can land on them.
+"""Finds the times at which a field jumps or has a narrow bump whatever y is, for a solve to land on.
 
 Arrays of times are `[n, clocks]`. A clock that has fewer than the others is padded with NaN.
 """
@@ -23,7 +23,7 @@ from odeflow.torch_private.transforms import checksum, to_host
 _POINTS = 2048
 _FEWEST_POINTS = 64
 _ENTRIES = 1 << 21
-"""The span is first cut into so many parts; or into fewer, to compute no more than so many numbers at once."""
+"""The span is first cut into so many parts; or fewer, to compute no more than so many numbers at once."""
 
 _MOST_ROUNDS = 40
 _MOST_BREAKS = 20_000

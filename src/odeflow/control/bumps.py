@@ -10,7 +10,7 @@ _NEGLIGIBLE = 1e-4
 
 _JOINED = 1 / 128
 _WIDEST = 1 / 4
-"""Busy stretches that are closer than the first share of the span are one. One above the second is no bump."""
+"""Busy stretches closer than the first share of the span are one. One above the second is no bump."""
 
 _PIECES = 24
 _MOST_STOPS = 2000

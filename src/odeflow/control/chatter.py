@@ -17,7 +17,7 @@ LOOK_AHEAD = 16
 """How many steps ahead to look for the discontinuity."""
 
 MOST_OF_MEAN = 4
-"""The step counts as at most so many mean steps, since it grows far between two switches that are no chatter."""
+"""The step counts as at most so many mean steps, since it grows far between two harmless switches."""
 
 HALVINGS = 8
 

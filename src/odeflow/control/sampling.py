@@ -1,7 +1,7 @@
 """How much of a reverse pass carries the estimate of its error. On all of it, that would add a half."""
 
 STRIDE = 8
-"""A kernel checks every step of one block of rows in so many. Python checks all rows in one step of so many."""
+"""A kernel checks one block of rows in so many, and Python one step in so many."""
 
 FEW_CELLS = 256
 FEW_ENTRIES = 1024
@@ -16,5 +16,5 @@ PHASE = 0.382
 
 
 def power(has_kinks: bool) -> float:
-    """A part that stands for n has its error multiplied by this power of n. Those of kinks are independent."""
+    """The error of a part that stands for n is multiplied by this power of n. Kinks err independently."""
     return 0.5 if has_kinks else 1.0

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from odeflow.problem.problem import Problem
 from odeflow.problem.tree import leaves_of
-from odeflow.torch_private.transforms import to_host
+from odeflow.torch_private.transforms import is_transformed, to_host
 
 _SMALL_MEMBER = 1e6
 _SMALL_ENTRY = 1e3
@@ -31,6 +31,8 @@ class DefaultAtol(float):
 def fitted_atol(usual: float, sizes: Sequence[np.ndarray], like: Tensor) -> float | list[Tensor]:
     """For members whose entries are about as large as those of `sizes`."""
     tops = [float(size.max(initial=0)) for size in sizes]
+    if min(tops) >= _SMALL_MEMBER * usual and all(size.min() >= _SMALL_ENTRY * usual for size in sizes):
+        return usual
     # A member that is zero has no size of its own.
     units = [top or max(tops) for top in tops]
     members = [usual * unit if 0 < unit < _SMALL_MEMBER * usual else usual for unit in units]
@@ -66,5 +68,6 @@ def peak(path: Tensor) -> np.ndarray:
 
 
 def _size(tensor: Tensor) -> np.ndarray:
-    tensor = tensor.detach()
-    return np.asarray(np.abs(to_host(tensor.float() if tensor.element_size() < 4 else tensor.abs())))
+    if tensor.dtype not in (torch.float32, torch.float64) or is_transformed():
+        tensor = tensor.detach().abs().to(torch.promote_types(tensor.real.dtype, torch.float32))
+    return np.asarray(np.abs(to_host(tensor)))

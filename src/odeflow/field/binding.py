@@ -180,12 +180,7 @@ class Binding:
         elif not self.needs_autograd:
             return self.call(field, t, copy_y())
         with autograd_on():
-            y = copy_y()
-            if not is_stashing:
-                y = rebuild(
-                    y, [leaf if leaf.requires_grad else leaf.requires_grad_() for leaf in leaves_of(y)]
-                )
-            result = self.call(field, t, y)
+            result = self.call(field, t, copy_y() if is_stashing else _tracked(copy_y()))
         return result if is_recorded else _detached(result)
 
     @property
@@ -205,7 +200,6 @@ class Binding:
         looked_at: Callable[..., Tree] = inspected
         if self._inspections == 1 or copies:
             looked_at = under(self.survey.of, inspected)
-
         try:
             return self._evaluate(looked_at, t.clone(), copy_y), inspection
         except NeedsAutograd:
@@ -231,13 +225,7 @@ class Binding:
             self.needs_autograd |= self._carryover.keeps_a_value
             result = result if recorded else _detached(result)
             inspection.settle()
-            if self._inspections == _INSPECTED_CALLS and has_kept(
-                inspection, self.survey, own_nodes, self._carryover.keeps_a_value
-            ):
-                inputs = (*self._y0, *self.parameters())
-                self._stash_inputs = [
-                    x for x in inputs if x.requires_grad and node_number(x.grad_fn) < first_node
-                ]
+            self._look_for_a_stash(inspection, own_nodes)
             kept = t.detach(), _detached(copy_y())
             self._typical = _TypicalCall(field, *kept, state, inspection, _detached(result))
         elif self._visitor:  # A recorded solve may be repeated too.
@@ -247,6 +235,12 @@ class Binding:
         if self._inspections == 1 and self.after_survey:
             self.after_survey()
         return result
+
+    def _look_for_a_stash(self, inspection: Inspection, own_nodes: range) -> None:
+        is_typical = self._inspections == _INSPECTED_CALLS
+        if is_typical and has_kept(inspection, self.survey, own_nodes, self._carryover.keeps_a_value):
+            inputs = [x for x in (*self._y0, *self.parameters()) if x.requires_grad]
+            self._stash_inputs = [x for x in inputs if node_number(x.grad_fn) < own_nodes.start]
 
     @contextmanager
     def visiting(self, visitor: Visitor) -> Iterator[None]:
@@ -355,6 +349,10 @@ def _as_it_was(tensor: Tensor, inspection: Inspection) -> Tensor:
     if tensor not in inspection.values and version(tensor) != inspection.versions[tensor]:
         raise changed_in_place(tensor)
     return inspection.values[tensor] if inspection.has_changed(tensor) else tensor
+
+
+def _tracked(tree: Tree) -> Tree:
+    return rebuild(tree, [leaf if leaf.requires_grad else leaf.requires_grad_() for leaf in leaves_of(tree)])
 
 
 def _detached(tree: Tree) -> Tree:

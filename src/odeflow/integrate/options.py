@@ -67,6 +67,7 @@ class Options(NamedTuple):
         perturb: Whether to call the field just inside the ends and the grid's points, as it is at stops.
         patience: If given, stiffness and a random field only cause a warning, and chatter ends a solve only
             if it would take more steps than this.
+        may_stall: Whether nothing but `max_steps` ends a slow solve.
     """
 
     method: Method
@@ -81,6 +82,7 @@ class Options(NamedTuple):
     forced_step: float = 0.0
     perturb: bool = False
     patience: float | None = None
+    may_stall: bool = False
 
     @property
     def is_adaptive(self) -> bool:
@@ -93,6 +95,8 @@ class Options(NamedTuple):
     @property
     def stiff_steps(self) -> float:
         """A stiff clock that would need more steps than this fails, or with `patience` warns."""
+        if self.may_stall:
+            return np.inf
         return _LENIENT_STEPS if self.patience else stiffness.PATIENCE * self.max_steps
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from odeflow.problem.checks import as_tensor
@@ -47,8 +48,10 @@ class Stats:
         self.gradient = gradient
         self.backward_nfe = nfe
         self.backward_accepted = steps
-        self.backward_rejected = steps * 0
-        self.refined = (steps - self.accepted).clamp_min(0)
+        self.backward_rejected = torch.zeros_like(steps)
+        self.refined = (
+            self.backward_rejected if steps is self.accepted else (steps - self.accepted).clamp_min(0)
+        )
 
     def note_adjoint(self, nfe: int, accepted: Tensor, rejected: Tensor) -> None:
         """Takes in a backward solve."""

@@ -7,6 +7,7 @@ But the solve reads views of its inputs, where a pass from the outputs can stop 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -34,9 +35,15 @@ _UNRELATED = 0.1
 class _Step(NamedTuple):
     move: Move
     record: Record
-    start: Tensor
-    end: Tensor
     deviation: Callable[[], Tensor]
+
+    @property
+    def start(self) -> Tensor:
+        return self.record.state.carry.point.y
+
+    @property
+    def end(self) -> Tensor:
+        return self.move.state.carry.point.y
 
 
 class Recording:
@@ -59,11 +66,7 @@ class Recording:
 
     def _keep(self, move: Move) -> None:
         if self.options.checks_gradient and move.deviation and move.record:
-            start = move.record.state.carry.point.y
-            step = _Step(
-                move._replace(path=None), move.record, start, move.state.carry.point.y, move.deviation
-            )
-            self._steps.append(step)
+            self._steps.append(_Step(move._replace(path=None), move.record, move.deviation))
 
     @property
     def _first_y(self) -> Tensor:
@@ -91,9 +94,7 @@ class Recording:
     def reverse(self, cotangents: Cotangents, parameters: Sequence[Tensor], may_sample: bool) -> Reversal:
         """The gradients, and the estimates of their errors."""
         steps = self._steps
-        sample = (
-            Sample.of(self.system, self.options, self.outcome, self._last) if may_sample and steps else None
-        )
+        sample = Sample.of(self.system, self.options, self.outcome, self._last) if may_sample else None
         weights = [sample.weight(step.record) if sample else 1.0 for step in steps]
         checked = [(step, weight) for step, weight in zip(steps, weights, strict=True) if weight]
         states = [self._first_y, *(y for step, _ in checked for y in (step.start, step.end))]
@@ -106,12 +107,9 @@ class Recording:
             with torch.enable_grad():
                 sources.append((step.deviation(), weight * cotangent))
         # An error is carried through a run of checked steps, and no further.
-        gaps = [
-            step.start
-            for step, *pair in zip(steps[1:], weights, weights[1:], strict=False)
-            if pair[1] and not pair[0]
-        ]
-        errors = self._pull_errors(sources, parameters, [y for y in gaps if y.grad_fn], of_state)
+        begins_a_run = [now and not before for before, now in pairwise(weights)]
+        gaps = [step.start for step in compress(steps[1:], begins_a_run) if step.start.grad_fn]
+        errors = self._pull_errors(sources, parameters, gaps, of_state)
         values = self._own._replace(parameters=parameters)
         return Reversal(gradients, estimates(values, gradients, errors), self.outcome, 0, sample is not None)
 

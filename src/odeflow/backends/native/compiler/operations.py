@@ -39,6 +39,7 @@ _TIE = "({0} == {1} ? S(0.5) * {g} : only(%s, {g}))"
 _POLAR = "only({0} * {0} + {1} * {1} != 0, %s / ({0} * {0} + {1} * {1}))"
 _TURN = "(S(3.141592653589793) * {0})"
 _RAMP = "m::min(m::max({0} + S(3), V()), splat(6)) / S(6)"
+_MOVED = "({1} < {2}) | ({1} > {2})"
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LOGIC = {"and": "&", "or": "|", "xor": "^"}
 
@@ -119,7 +120,9 @@ ELEMENTWISE: dict[str, Formula] = {
     "level": _cheap("{0}", "{g}"),
     "forced": _cheap("{1} == {1} ? {1} : {0}"),
     # And a remainder whose quotient has been forced from one value to another.
-    "continued": _cheap("({1} < {2}) | ({1} > {2}) ? {0} + ({1} - {2}) * {3} : {0}", "{g}"),
+    "continued": _cheap(
+        _MOVED + " ? {0} + ({1} - {2}) * {3} : {0}", "{g}", "", "", f"only({_MOVED}, {{g}} * ({{1}} - {{2}}))"
+    ),
     # Nor this: an index into a length, which may count from the end. See lookups.py.
     "position": _costly("position({0}, {1}, {2}, in.tensors[TENSORS - 1])"),
 }

@@ -1,4 +1,4 @@
-"""A switch of the field as kernels/switches.h needs it: with its level, and with a side that can be forced."""
+"""A switch of the field as kernels/switches.h needs it: with its level, and a side that can be forced."""
 
 from typing import NamedTuple
 

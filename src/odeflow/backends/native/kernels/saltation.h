@@ -11,6 +11,17 @@ APART void evaluate_at_start(Work& w, const Clocks& before, V* slope) {
   field(w.inputs, cells, slope);
 }
 
+// The field at the start of the attempt, with each switch that the stop before it has passed put back.
+APART void undo_switches_on_stop(Work& w, const Clocks& before, V* slope) {
+  evaluate_at_start(w, before, slope);
+  for (int j = 0; j < SWITCHES; j++) {
+    const M passed = differ(spare_cells(w)[SIDES[j]], before.sides[j]);
+    if (READS_Y[j] || !any(passed)) continue;
+    w.inputs.forced[j] = passed ? before.sides[j] : w.inputs.forced[j];
+    evaluate_at_start(w, before, slope);
+  }
+}
+
 // Pulls a cotangent of level j back into g.cells, and on the lanes that are `on` into the sums.
 APART void pull_level(Work& w, Adjoints& g, int j, V cotangent, M on) {
   clear(g.cells);
@@ -38,14 +49,12 @@ SELDOM void pull_switches(const Pullback& back, Work& w, Reversal& r, const Cloc
   // Every switch meets λ as it is beyond them all, without the step's own outputs. The deviations hold that.
   FOR_ENTRIES(d) r.gradient.deviation[d] = r.gradient.y[d] - r.gradient.polynomial[DEGREE][d];
   FOR_ENTRIES(d) r.error.deviation[d] = r.error.y[d];
-  for (int j = 0; j < SWITCHES; j++) forced[j] = READS_Y[j] ? forced[j] : before.sides[j];
-  evaluate_at_start(w, before, slope);
+  undo_switches_on_stop(w, before, slope);
   FOR_ENTRIES(d) incoming[d] = slope[d];
   for (int j = 0; j < SWITCHES; j++) {
-    const V side = cells[SIDES[j]];
-    M on = differ(side, a.sides[j]) & a.accepted & a.crosses;
+    M on = differ(cells[SIDES[j]], a.sides[j]) & a.accepted & a.crosses;
     if (!any(on)) continue;
-    forced[j] = on | unless(before.running) ? a.sides[j] : side;
+    forced[j] = on | unless(before.running) ? a.sides[j] : forced[j];
     evaluate_at_start(w, before, jump);
     pull_level(w, r.gradient, j, splat(1), M());
     V rate = r.gradient.cells[TIME], change = V();
