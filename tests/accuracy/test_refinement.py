@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import odeflow
 import odeflow.torchdiffeq as dropin
@@ -189,3 +190,24 @@ def test_a_chain_of_recorded_solves_counts_each_path_once():
             -1
         ]
     close(torch.stack(torch.autograd.grad(y[0], [k, twice])), [-2 * math.exp(-3), -math.exp(-3)], 1e-5)
+
+
+def test_chaos_that_the_refinement_uncovers_raises():
+    def lorenz(t, y):
+        return torch.stack([10 * (y[1] - y[0]), y[0] * (r - y[2]) - y[1], y[0] * y[1] - 8 / 3 * y[2]])
+
+    r = double(28, grad=True)
+    end = odeflow.solve(lorenz, double([1, 1, 1]), [0, 40]).ys[-1, 0]
+    with pytest.raises(odeflow.GradientError, match="another path"):
+        end.backward()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_field_that_checkpoints_its_own_layers(is_reentrant):
+    k = nn.Parameter(double(1.0))
+
+    def field(t, y):
+        return checkpoint(lambda y: -k * y, y, use_reentrant=is_reentrant)
+
+    dropin.odeint(field, double([1], grad=True), double([0, 1]), options={"backend": "eager"})[-1].backward()
+    close(k.grad, -math.exp(-1))

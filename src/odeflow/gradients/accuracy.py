@@ -21,7 +21,8 @@ _ONE_OF_KINKED = 5
 """The share that it may reach on a field with kinks, at the default rtol: for all tensors together, and so
 many times as much for any one. There the error is about ten times its estimate, and falls only as h does."""
 
-_DEFAULT_RTOL = 1e-5
+DEFAULT_RTOL = 1e-5
+
 _UNSEEN_KINKS = 3
 """When ambition has run out, a field that seemed smooth need be only so many times as accurate as that."""
 
@@ -57,7 +58,7 @@ def _shares(residuals: Residuals, is_ambitious: bool) -> tuple[float, float]:
     """How large an estimate may be against its gradient: that of all tensors together, and of each."""
     eps = residuals.eps
     rtol = max(tightest(residuals.options.rtol), eps / 8)
-    looseness = rtol / _DEFAULT_RTOL
+    looseness = rtol / DEFAULT_RTOL
     kinked = max(_KINKED * max(looseness**0.75, looseness**0.25 if is_ambitious else 1), 4 * eps)
     steps = max(int(residuals.outcome.stats.accepted.numpy().max()), _FEWEST_STEPS)
     overstated = _PER_ORDER ** max(4 - (residuals.options.method.error_order or 4), 0)

@@ -19,7 +19,7 @@ import numpy as np
 from torch import Tensor
 
 from odeflow.backends.protocol import Cotangents, Estimate, Residuals, Reversal
-from odeflow.gradients.accuracy import excess
+from odeflow.gradients.accuracy import DEFAULT_RTOL, excess
 from odeflow.integrate.options import Options
 from odeflow.problem.checks import tightest
 from odeflow.problem.errors import GradientError
@@ -37,6 +37,12 @@ _MOST_OF_FEW = 10_000
 _MOST_OF_LIMIT = 4
 """A refined solve takes at most so many times the steps, or so many if that is more; and at most so many times
 `max_steps`."""
+
+_ASTRAY = (
+    "On the finer steps that the gradient needs, the solve takes another path, so neither is the ODE's own. "
+    "That is chaos, or an atol that is too large for the state. Shorten the span, or tighten the tolerances. "
+    "Controller(check_gradient=False) gives the gradient of the steps as they are."
+)
 
 
 class Unresolved(GradientError):
@@ -73,6 +79,9 @@ def refined_reverse(residuals: Residuals, cotangents: Cotangents) -> Refined:
         rounds += 1
         both = reversal.estimates, _changes(coarse, reversal) or reversal.estimates
         over = min(excess(residuals, cotangents, x, rounds < _AMBITIOUS_ROUNDS) for x in both)
+    is_promised = tightest(residuals.options.rtol) <= DEFAULT_RTOL
+    if rounds and is_promised and not residuals.outcome.is_like(reversal.solved):
+        raise Unresolved(_ASTRAY)
     residuals.outcome.stats.note_reversal(residuals.strategy, nfe, reversal.solved.stats.accepted)
     residuals.count_calls(nfe)
     return Refined(reversal.gradients, finer)

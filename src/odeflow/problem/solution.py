@@ -84,6 +84,15 @@ class Outcome(NamedTuple):
     backend: str = "eager"
     reason: str = "it was asked for"
 
+    @torch.no_grad()
+    def is_like(self, other: "Outcome") -> bool:
+        """Whether the two paths are within a tenth of their size, where both have been reached."""
+        for own, theirs in zip(self.ys, other.ys, strict=True):
+            gap, size = (torch.linalg.vector_norm(x.abs().nan_to_num(0, 0)) for x in (own - theirs, own))
+            if gap > 0.1 * size:
+                return False
+        return True
+
 
 @dataclass(slots=True, eq=False)
 class Solution:

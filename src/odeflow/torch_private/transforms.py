@@ -130,6 +130,11 @@ def is_opaque(node: Node) -> bool:
     return type(node).__name__ == "CppFunction"
 
 
+def is_reentrant(node: Node) -> bool:
+    """Whether an autograd node is that of `checkpoint(..., use_reentrant=True)`."""
+    return type(node).__name__ == "CheckpointFunctionBackward"
+
+
 def has_hooks(tensor: Tensor) -> bool:
     """Whether `register_hook` has put a function on its gradient."""
     return bool(tensor._backward_hooks)

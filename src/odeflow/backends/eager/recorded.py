@@ -27,9 +27,7 @@ from odeflow.integrate.state import Move, Record
 from odeflow.linalg.newton import EXACT_ORDERS
 from odeflow.problem.problem import Inputs, Problem
 from odeflow.problem.tree import rebuild
-
-_UNRELATED = 0.1
-"""A second solve that differs from the first by this share of the state has met another field."""
+from odeflow.torch_private.transforms import is_reentrant
 
 
 class _Step(NamedTuple):
@@ -47,7 +45,11 @@ class _Step(NamedTuple):
 
 
 class Recording:
-    """One solve with its graph, from which so many orders of derivative may be taken."""
+    """One solve with its graph, from which so many orders of derivative may be taken.
+
+    Attributes:
+        is_reentrant: Whether a node starts a backward pass of its own, which no pass of ours can contain.
+    """
 
     def __init__(self, problem: Problem, options: Options, derivatives: int, binding: Binding | None = None):
         self.options = options
@@ -62,7 +64,9 @@ class Recording:
         viewed = [*self._own.flat(), *self.views.of.values()]
         self._borders = {x.grad_fn for x in viewed if x is not None and x.grad_fn}
         ends = [x for x in (*self.outcome.ys, self.outcome.event_t) if x is not None]
-        self._leaves = [node.variable for node in upstream(ends, self._borders) if hasattr(node, "variable")]
+        nodes = list(upstream(ends, self._borders))
+        self._leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        self.is_reentrant = any(map(is_reentrant, nodes))
 
     def _keep(self, move: Move) -> None:
         if self.options.checks_gradient and move.deviation and move.record:
@@ -175,15 +179,8 @@ class RecordedResiduals(EagerResiduals):
             again = Recording(self.problem, options, derivatives, binding)
         finally:
             binding.state.restore(present)
-        pairs = zip(self.outcome.ys, again.outcome.ys, strict=True)
         if not (
-            self.recording.views.of.keys() <= again.views.of.keys() and all(_are_alike(*x) for x in pairs)
+            self.recording.views.of.keys() <= again.views.of.keys() and self.outcome.is_like(again.outcome)
         ):
             raise field_changed()
         return again
-
-
-@torch.no_grad()
-def _are_alike(first: Tensor, second: Tensor) -> bool:
-    gap, size = (torch.linalg.vector_norm(x.abs().nan_to_num(0, 0)) for x in (first - second, first))
-    return bool(gap <= _UNRELATED * size)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,8 @@ from odeflow.problem.scatter import scattered
 _REACHES = (1.0, 30.0, 1000.0)
 """How far from the start, in units of the state's size, to look for the other side of a switch."""
 
-_COARSE = 6
-_FINE = 15
+_COARSE = 11
+_FINE = 19
 _VANISHING = 0.1
 """Between so many halvings of a bracket around a kink, its effect falls below this share."""
 
@@ -93,9 +94,9 @@ class _Trial:
                 low, high = self._point(-1), self._point(1)
                 changed = ((low.side < high.side) | (low.side > high.side)).flatten().nonzero()
                 if len(changed):
-                    return any(
-                        self._vanishes(low, high, int(entry)) for entry in changed[:: len(changed) // 3 + 1]
-                    )
+                    entries = changed[:: len(changed) // 3 + 1]
+                    coarse, fine = np.array([self._effects(low, high, int(entry)) for entry in entries]).T
+                    return bool(coarse.any() and (fine <= _VANISHING * coarse).all())
         except (RuntimeError, IndexError):  # The line has left the field's domain.
             pass
         return False
@@ -111,7 +112,8 @@ class _Trial:
         assert call is not None
         return _Point(share, side_of(call, known[self.index], known))
 
-    def _vanishes(self, low: _Point, high: _Point, entry: int) -> bool:
+    def _effects(self, low: _Point, high: _Point, entry: int) -> list[float]:
+        """Those of forcing the entry, in the coarse bracket around its threshold and in the fine one."""
         effects = []
         for halving in range(1, _FINE + 1):
             middle = self._point((low.share + high.share) / 2)
@@ -119,7 +121,7 @@ class _Trial:
             low, high = (middle, high) if is_before else (low, middle)
             if halving in (_COARSE, _FINE):
                 effects.append(max(self._effect(low, high, entry), self._effect(high, low, entry)))
-        return effects[1] < _VANISHING * effects[0]
+        return effects
 
     def _effect(self, point: _Point, other: _Point, entry: int) -> float:
         """How much the field changes at one point when that entry takes its side from the other."""
