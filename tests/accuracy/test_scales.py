@@ -63,7 +63,7 @@ def test_an_atol_that_is_given_is_obeyed(backend):
 
 def test_a_start_that_is_mere_rounding_does_no_harm():
     """The source jumps where nothing can see it, and no step crosses that to one part in 1e40."""
-    ys = odeflow.solve(lambda t, y: (t.item() > 1) + 0 * y, double([1e-33]), [0, 2], backend="eager").ys
+    ys = odeflow.solve(lambda t, y: float(t.numpy() > 1) + 0 * y, double([1e-33]), [0, 2], backend="eager").ys
     close(ys[-1], 1, 1e-4)
 
 

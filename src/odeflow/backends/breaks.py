@@ -4,6 +4,7 @@ Arrays of times are `[n, clocks]`. A clock that has fewer than the others is pad
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,14 +41,13 @@ def with_breaks(problem: Problem, field: PureField, inputs: Sequence[Tensor]) ->
     if not field.uses_time:
         return problem
     if Timecourse not in field.compiled:
-        field.compiled[Timecourse] = Timecourse(field.graph), Recent(8)
+        field.compiled[Timecourse] = Timecourse(field.graph), Recent(16)
     course, known = field.compiled[Timecourse]
     if not (course.sides or course.bumps):
         return problem
     if schedule.time_scale is not None:
         return None
-    key = schedule.times[[0, -1]].tobytes(), *(checksum(inputs[place]) for place in course.places)
-    breaks = known.obtain(key, lambda: _Scan(course, inputs, problem).breaks())
+    breaks = _Scan(course, inputs, problem, known).breaks()
     return None if breaks is None else _with_stops(problem, breaks)
 
 
@@ -75,9 +75,14 @@ def _packed(kept: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
 
 
 class _Scan:
-    def __init__(self, course: Timecourse, inputs: Sequence[Tensor], problem: Problem) -> None:
+    """Each of its three parts is `known` from an earlier solve that had the same span and tensors."""
+
+    def __init__(
+        self, course: Timecourse, inputs: Sequence[Tensor], problem: Problem, known: Recent[Any]
+    ) -> None:
         self.course = course
         self.inputs = inputs
+        self.known = known
         self.schedule = schedule = problem.schedule
         self.device = leaves_of(problem.y0)[0].device
         self.shape = course.graph.values[TIME].shape
@@ -86,14 +91,28 @@ class _Scan:
         self.first, self.last = np.sort(schedule.times[[0, -1]], 0)[:, None] * np.ones(self.clocks)
 
     def breaks(self) -> np.ndarray | None:
+        jumps = bumps = self.first[:0]
+        key: Any = self.first.tobytes(), self.last.tobytes()
         try:
-            jumps = self._jumps() if self.course.sides else self.first[:0]
-            if jumps is None:
-                return None
-            found = np.concatenate([jumps, self._bumps(jumps)]) if self.course.bumps else jumps
+            if self.course.sides:
+                key = self._key(key, "sides")
+                low, high = self.known.obtain(key, self._brackets)
+                if len(low) > _MOST_BREAKS:
+                    return None
+                if len(low):
+                    jumps = self.known.obtain(self._key(key, "effects"), lambda: self._confirmed(low, high))
+            if self.course.bumps:
+                bumps = self.known.obtain(
+                    self._key(jumps.tobytes(), key, "bumps"), lambda: self._bumps(jumps)
+                )
         except (RuntimeError, IndexError):  # As where a branch is evaluated at times that it does not serve.
             return None
-        return _apart_from(found, [self.first, self.last], self.schedule)
+        found = np.concatenate([jumps, bumps])
+        return _apart_from(found, [self.first, self.last], self.schedule) if len(found) else found
+
+    def _key(self, *parts: Any) -> Any:
+        """The last part is the name of a list of the timecourse."""
+        return *parts, *(checksum(self.inputs[place]) for place in self.course.places(parts[-1]))
 
     def _values(self, name: str, times: np.ndarray, inputs: Sequence[Tensor]) -> np.ndarray:
         """`[n, clocks, entries]`."""
@@ -116,7 +135,7 @@ class _Scan:
     def _parts(self, name: str) -> int:
         return int(np.clip(_ENTRIES // self.course.entries(name), _FEWEST_POINTS, _POINTS))
 
-    def _jumps(self) -> np.ndarray | None:
+    def _brackets(self) -> tuple[np.ndarray, np.ndarray]:
         """Cuts each stretch in which a side changes, until its ends are neighbouring numbers."""
         low, high = self.first, self.last
         parts = self._parts("sides")
@@ -125,21 +144,20 @@ class _Scan:
             sides = self._values("sides", cuts.reshape(-1, self.clocks), self.inputs).reshape(*cuts.shape, -1)
             changes = ((sides[:, 1:] < sides[:, :-1]) | (sides[:, 1:] > sides[:, :-1])).any(3)
             low, high = _packed(*(x.reshape(-1, self.clocks) for x in (changes, cuts[:, :-1], cuts[:, 1:])))
-            if len(low) > _MOST_BREAKS:
-                return None
             # Near zero, the numbers lie closer than any step could.
             least = np.finfo(self.kind).eps ** 2 * (self.last - self.first)
             is_open = (np.nextafter(low.astype(self.kind), self.kind(np.inf)) < high) & (high - low > least)
-            if not is_open.any():
+            if len(low) > _MOST_BREAKS or not is_open.any():
                 break
             parts = max(self._parts("sides") // len(low), 4)
-        return self._confirmed(low, high) if len(low) else low
+        return low, high
 
     def _confirmed(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """Those at which the rest of the field is given a jump, as it is not by an interpolated table."""
         inputs = list(self.inputs)
-        for place in self.course.learned:  # Parameters that are equal now have separate gradients.
-            inputs[place] = jiggled(inputs[place], place)
+        for place in {*self.course.places("effects")} - {*self.course.places("sides")}:
+            if inputs[place].requires_grad:  # Parameters that are equal now have separate gradients.
+                inputs[place] = jiggled(inputs[place], place)
         times = np.concatenate([low, high, self._cuts(self.first, self.last, 16)[0]])
         values = np.nan_to_num(self._values("effects", times, inputs).astype(float), posinf=0, neginf=0)
         steps = np.abs(values[len(low) :][: len(low)] - values[: len(low)])

@@ -3,7 +3,7 @@
 STRIDE = 8
 """A kernel checks one block of rows in so many, and Python one step in so many."""
 
-FEW_CELLS = 256
+FEW_CELLS = 768
 FEW_ENTRIES = 1024
 """Everything is checked if all blocks compute no more values than the first, or the state is no larger than
 the second. The call itself then costs more."""

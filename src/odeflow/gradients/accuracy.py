@@ -1,4 +1,4 @@
-"""How accurate a gradient must be, by the estimates of its error. benchmarks/gradient_check.py measures it."""
+"""How accurate a gradient must be, by the estimates of its error."""
 
 import math
 from collections.abc import Sequence

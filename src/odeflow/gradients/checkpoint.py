@@ -40,7 +40,8 @@ class Checkpoint(Gradient):
         λₙ = λₙ₊₁ᵀ ∂Φₙ/∂yₙ,    ∂L/∂θ = Σₙ λₙ₊₁ᵀ ∂Φₙ/∂θ,
 
     and takes in the gradient of each output on the way. Each step is repeated from a stored state, on the
-    online schedule of Wang, Moin and Iaccarino (2009).
+    online schedule of Wang, Moin and Iaccarino (2009). Under error control, steps that prove too long for the
+    gradient are replaced by finer ones.
 
     Attributes:
         states: The most states to hold. A solve of more steps recomputes the others, each at most r times

@@ -35,8 +35,8 @@ _GAIN = 3
 _MOST_GROWTH = 64
 _MOST_OF_FEW = 10_000
 _MOST_OF_LIMIT = 4
-"""A refined solve takes at most so many times the steps, or so many if that is more; and at most so many times
-`max_steps`."""
+"""A refined solve takes at most so many times the steps, or so many if that is more; and at most so many
+times `max_steps`."""
 
 _ASTRAY = (
     "On the finer steps that the gradient needs, the solve takes another path, so neither is the ODE's own. "

@@ -31,39 +31,27 @@ class Timecourse:
         sides: They are constant between the times at which the field may jump.
         effects: The values that the rest of the field reads.
         bumps: Those that could be narrow peaks.
-        places: The field's inputs on which any of them depends.
-        learned: Those that need a gradient and move no switch.
     """
 
     def __init__(self, graph: AtenGraph) -> None:
         self.graph = graph
-        values = graph.values
-        results = [use for path in graph.paths for use in (*path.outputs, *(x for x, _ in path.guards))]
-        needed = graph.behind(results)
-        writes = (index for index, value in enumerate(values) if value.call and value.call.name == "write")
-        own = graph.after([TIME]) - graph.after([*graph.leaves, *writes])
-        pairs = ((index, values[index].call) for index in needed if index in own)
-        calls = {index: call for index, call in pairs if call}
-        switches = [index for index, call in calls.items() if is_switch(call, values[index], values)]
-        self.sides = [_side(index, calls[index]) for index in switches]
+        calls, effects = _time_part(graph)
+        switches = [
+            index for index, call in calls.items() if is_switch(call, graph.values[index], graph.values)
+        ]
         # Two switches may lie close together on either side of the point where a level turns.
-        turns = [call.args[0].value for call in calls.values() if _is_even(call)] if switches else []
-        self.sides += [_reading(index, torch.sign) for index in turns]
-        uses = [use for index in needed if index not in own for use in _uses(values[index])]
-        effects = sorted({use.value for use in (*uses, *results)} & own - {TIME}) if switches else []
-        self.effects = [_reading(index) for index in effects]
+        turns = [call.args[0].value for call in calls.values() if switches and _is_even(call)]
         bumps = self._bumps(calls)
-        self.bumps = [_reading(index) for index in bumps]
-        self._needs = {
-            "sides": graph.behind(map(Use, [*switches, *turns])),
-            "effects": graph.behind(map(Use, effects)),
-            "bumps": graph.behind(map(Use, bumps)),
-        }
-        inputs = {
-            index for needs in self._needs.values() for index in needs if values[index].place is not None
-        }
-        self.places = [values[index].place or 0 for index in sorted(inputs)]
-        self.learned = [values[x].place or 0 for x in inputs - {*self._needs["sides"]} if values[x].is_active]
+        self.sides = [*(_side(x, calls[x]) for x in switches), *(_reading(x, torch.sign) for x in turns)]
+        self.effects = list(map(_reading, effects))
+        self.bumps = list(map(_reading, bumps))
+        results = {"sides": [*switches, *turns], "effects": effects, "bumps": bumps}
+        self._needs = {name: graph.behind(map(Use, indices)) for name, indices in results.items()}
+
+    def places(self, name: str) -> list[int]:
+        """The field's inputs on which the list of that name depends."""
+        places = (self.graph.values[index].place for index in self._needs[name])
+        return [place for place in places if place is not None]
 
     def _bumps(self, calls: dict[int, Call]) -> list[int]:
         values = self.graph.values
@@ -89,6 +77,20 @@ class Timecourse:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of operations for which vmap falls back on a loop.
             return torch.vmap(at_one)(times)
+
+
+def _time_part(graph: AtenGraph) -> tuple[dict[int, Call], list[int]]:
+    """By their results, the calls that depend on t and not on y; and the results that the others read."""
+    values = graph.values
+    results = [use for path in graph.paths for use in (*path.outputs, *(x for x, _ in path.guards))]
+    needed = graph.behind(results)
+    # A write into a tensor cannot be made for many times at once.
+    writes = (index for index, value in enumerate(values) if value.call and value.call.name == "write")
+    own = graph.after([TIME]) - graph.after([*graph.leaves, *writes])
+    pairs = ((index, values[index].call) for index in needed if index in own)
+    uses = [use for index in needed if index not in own for use in _uses(values[index])]
+    effects = {use.value for use in (*uses, *results)} & own - {TIME}
+    return {index: call for index, call in pairs if call}, sorted(effects)
 
 
 def _uses(value: Value) -> list[Use]:
