@@ -132,6 +132,38 @@ def test_a_narrow_band_of_the_state_and_backward_in_time(backend):
     close(odeflow.solve(field, double([0]), [4, 0], backend=backend).ys[-1], 3.81, 1e-3)
 
 
+@pytest.mark.parametrize(("level", "rate"), [(20, 1), (300, 0.1), (1000, 1), (-1e5, 10)])
+def test_a_slow_state_in_float32_does_not_freeze_a_rounding_before_a_switch(route, level, rate):
+    y0 = torch.tensor([[level - rate / 2, 0], [level - rate / 4, 1]], requires_grad=True)
+
+    def field(t, y):
+        return torch.stack([rate * (1.0 + (y[:, 0] > level)), 1 + 0 * y[:, 1]], 1)
+
+    end = route(field, y0, [0, 1])[-1, :, 0]
+    close((end.double() - level) / rate, [1, 1.5], 5e-2)
+    close(torch.autograd.grad(end.sum(), y0)[0], [[2, 0]] * 2, 1e-4)
+
+
+@pytest.mark.parametrize("y0", [[[299.95]], [[290], [299.95]]])
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_a_jump_that_float32_cannot_cross_within_the_tolerance_fails(backend, per_sample, y0):
+    def field(t, y):
+        return torch.where(y < 300, 0.1, 100.0)
+
+    options = {"backend": backend, "per_sample": per_sample, "rtol": 1e-7, "atol": 1e-9}
+    with pytest.raises(odeflow.SolveError, match="use float64"):
+        odeflow.solve(field, torch.tensor(y0), [0, 1], **options)
+    close(odeflow.solve(field, double([[299.95]]), [0, 1], **options).ys[-1], 350, 1e-4)
+
+
+def test_a_state_that_comes_to_rest_on_a_switch_beside_a_lively_one(backend):
+    def field(t, y):
+        return torch.stack([torch.where(y[0] < 1, 1 - y[0], 0), y[2], 5 * (1 - y[1] ** 2) * y[2] - y[1]])
+
+    ys = odeflow.solve(field, torch.tensor([0.999, 2, 0]), [0, 60], rtol=1e-7, backend=backend).ys
+    close(ys[-1, 0], 1, 1e-5)
+
+
 def test_a_switch_that_is_also_a_stop_counts_once(backend):
     off = double(1.2, grad=True)
     for stops in (off[None], [1.2]):

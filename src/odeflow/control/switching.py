@@ -16,6 +16,13 @@ MOST_CUT = 0.9
 ROUNDINGS = 16
 """A crossing may always last so many roundings of its time."""
 
+STATE_ROUNDINGS = 4
+"""It may also last while an entry of the state moves so many roundings, if that is all the way to the switch.
+Shorter steps would leave the entry where it is, and time would pass without it."""
+
+MOST_REFUSED = 30
+"""A clock fails once so many attempts in a row were refused for a jump that close."""
+
 SLIDING_GROWTH = 30.0
 SLIDING_GAP = 100.0
 SLIDING_SHARE = 0.01
@@ -24,15 +31,20 @@ many of its sizes may be so many times longer, up to that share of the longest a
 
 
 class Crossings(NamedTuple):
-    """Per clock, the longest attempt so far, and the end and the size of the latest step across a switch."""
+    """Per clock, the longest attempt so far, and the end and the size of the latest step across a switch.
+
+    Attributes:
+        refused: The attempts since then whose error came from a jump a few roundings away.
+    """
 
     longest: np.ndarray
     position: np.ndarray
     size: np.ndarray
+    refused: np.ndarray
 
     @classmethod
     def none(cls, clocks: int) -> "Crossings":
-        return cls(np.zeros(clocks), np.zeros(clocks), np.zeros(clocks))
+        return cls(*np.zeros((4, clocks)))
 
     def allowed(self, position: np.ndarray, rtol: float, eps: float) -> np.ndarray:
         """The longest step from there that may cross, for times with the relative rounding `eps`."""

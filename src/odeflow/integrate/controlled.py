@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from odeflow.control import steps
+from odeflow.control import steps, switching
 from odeflow.field.survey import Source
 from odeflow.field.system import System
 from odeflow.integrate.guards import Guards
 from odeflow.integrate.options import Options
 from odeflow.integrate.state import Clocks, Move, Record, State
 from odeflow.integrate.stepper import Stepper
-from odeflow.integrate.switches.approach import Approach, Verdict
+from odeflow.integrate.switches.approach import Approach, Verdict, Watch
 from odeflow.integrate.switches.reading import Reading
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.methods.base import Point, Trial
@@ -50,9 +50,10 @@ class ControlledStepper(Stepper):
                 trial, path = self.attempt(interval, start, state.carry.variation)
                 verdict = reading and self._near_switches(state, interval, reading, trial.end)
                 clocks, accepted = self._judge(state.clocks, interval, start, trial)
-                if verdict:
-                    state = state._replace(watch=verdict.watch)
-                    clocks, accepted = _cut_short(clocks, accepted, verdict.shorter)
+                if reading and verdict:
+                    watch = self._after_refusals(verdict, reading, interval, clocks.running & ~accepted)
+                    state = state._replace(watch=watch)
+                    clocks, accepted = _cut_short(clocks, accepted, verdict.shorter, watch)
                 if attempt and self.options.observer:
                     rejected = clocks.rejected - state.clocks.rejected
                     self.options.observer.after(attempt, start, trial.end, accepted - rejected)
@@ -74,6 +75,14 @@ class ControlledStepper(Stepper):
     def _near_switches(self, state: State, interval: Interval, start: Reading, end: Point) -> Verdict:
         least = 2 * np.maximum(self._smallest(state.clocks), self.options.forced_step)
         return self.approach.judge(state.watch, interval, start, end, least)
+
+    def _after_refusals(
+        self, verdict: Verdict, start: Reading, interval: Interval, refused: np.ndarray
+    ) -> Watch:
+        size = (interval.end - interval.start) * refused * (verdict.shorter == 0)
+        if not size.any():
+            return verdict.watch
+        return self.approach.after_refusal(verdict.watch, start, size, self.norm.scale(start.y, start.y))
 
     def _with_size(self, clocks: Clocks, start: Point) -> Clocks:
         is_unknown = not clocks.attempts and self.options.controller.first_step is None
@@ -175,7 +184,12 @@ class ControlledStepper(Stepper):
         return np.minimum(factor, largest)
 
 
-def _cut_short(clocks: Clocks, accepted: np.ndarray, shorter: np.ndarray) -> tuple[Clocks, np.ndarray]:
+def _cut_short(
+    clocks: Clocks, accepted: np.ndarray, shorter: np.ndarray, watch: Watch
+) -> tuple[Clocks, np.ndarray]:
     """Rejects the attempts that have a `shorter` size. Their error estimates met the switch."""
+    stuck = clocks.running & (watch.crossings.refused > switching.MOST_REFUSED)
+    if stuck.any():
+        return clocks.fail(stuck, Status.STEP_UNDERFLOW), accepted & False
     clocks = clocks.retry(shorter * accepted)
     return clocks._replace(size=np.where(shorter > 0, shorter, clocks.size)), accepted & (shorter == 0)

@@ -86,7 +86,7 @@ ADVICE = {
     ),
     Status.STEP_UNDERFLOW: (
         "the step size fell below the smallest allowed, so the solution probably blows up or is singular "
-        "there. End the solve earlier, bound the field, or loosen the tolerances (atol above zero)"
+        "there. End the solve earlier, bound the field, use float64 or loosen the tolerances (atol above 0)"
     ),
     Status.NOT_FINITE: (
         "the field returned NaN or infinity, or the state overflowed, and no shorter step avoided it. Check"

@@ -85,10 +85,45 @@ class Approach:
         allowed = np.maximum(crossings.allowed(interval.start, self._rtol, self._eps), least)
         moving = (size > 0) & self.system.per_clock(to_host(end.y.isfinite().all(1)))
         theta, points = self._first_switch(watch, start, self._end, moving, size <= allowed)
-        crosses = (theta <= 1) & (size <= allowed)
-        shorter = np.where((theta <= 1) & ~crosses, switching.cut(size, theta, allowed), 0)
+        too_long = (theta <= 1) & (size > allowed)
+        is_near = self._is_near(watch, start, self._end, size * too_long) if too_long.any() else too_long
+        shorter = np.where(too_long & ~is_near, switching.cut(size, theta, allowed), 0)
+        crosses = (theta <= 1) & (shorter == 0)
         self.system.binding.switches.has_crossed |= bool(crosses.any())
         return Verdict(watch._replace(points=points), shorter, crosses)
+
+    @torch.no_grad()
+    def after_refusal(self, watch: Watch, start: Reading, size: np.ndarray, scale: Tensor) -> Watch:
+        """Counts the attempts, of those sizes, that a jump a few roundings away has made too inexact."""
+        nudged = self._nudged(start, size)
+        if nudged is None:
+            return watch
+        passes = size < 0
+        for before, after in start.beside(nudged):
+            passes = passes | flips(self.system, before.side, after.side, size > 0)[1]
+        error = self.system.column(size) * (nudged.slope - start.slope).abs()
+        refused = passes & self.system.per_clock(to_host((error > scale).any(1)))
+        return watch._replace(crossings=watch.crossings._replace(refused=watch.crossings.refused + refused))
+
+    def _nudged(self, start: Reading, size: np.ndarray) -> Reading | None:
+        """With the entries that barely move in steps of those sizes, if any do, a few roundings further."""
+        change = self.system.column(size * self.timeline.direction) * start.slope
+        reach = switching.STATE_ROUNDINGS * torch.finfo(start.y.dtype).eps * start.y.abs()
+        nudge = (change.sign() * reach).where(change.abs() <= reach, 0)
+        return read(self.system, start.t, start.y + nudge) if to_host((nudge != 0).any(1)).any() else None
+
+    def _is_near(self, watch: Watch, start: Reading, end: Reading, size: np.ndarray) -> np.ndarray:
+        """Per clock, whether the entries that barely move pass every switch that the attempt crosses."""
+        nudged = self._nudged(start, size)
+        if nudged is None:
+            return size < 0
+        is_near = size > 0
+        sides = {before.key: after.side for before, after in start.beside(nudged)}
+        for before, after in start.beside(end):
+            if not watch.is_harmless(before):
+                unexplained = after.side.where(sides.get(before.key, before.side) == before.side, before.side)
+                is_near = is_near & ~flips(self.system, before.side, unexplained, is_near)[1]
+        return is_near
 
     def _first_switch(
         self, watch: Watch, start: Reading, end: Reading, moving: np.ndarray, is_short: np.ndarray
@@ -147,6 +182,7 @@ def _fractions(before: Switch, after: Switch) -> Tensor:
 
 def after_step(watch: Watch, interval: Interval, crossed: np.ndarray) -> Watch:
     """With the step that those clocks have taken across a switch."""
-    longest, position, size = watch.crossings
+    longest, position, size, refused = watch.crossings
+    position = np.where(crossed, interval.end, position)
     size = np.where(crossed, interval.end - interval.start, size)
-    return watch._replace(crossings=Crossings(longest, np.where(crossed, interval.end, position), size))
+    return watch._replace(crossings=Crossings(longest, position, size, refused * ~crossed))

@@ -59,6 +59,7 @@ template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end)
       read_switches(job, w, own, false);
       cut_short(job, w, own, splat(LANE(interval.smallest, 0)));
       scale_errors(job, w);
+      if (WATCHES) count_refusals(job, w, mean_square(job, [&](int d) { return w.scratch[0][d]; }));
       b.measure(w, w.scratch[0]);
     });
     const S squared = worse(b.norm(), is_adaptive ? extra.error(LANE(b.lead().attempt.h, 0)) : 0);

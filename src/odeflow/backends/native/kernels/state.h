@@ -20,6 +20,7 @@ struct Clocks {
 #if WATCHES
   V sides[SWITCHES], levels[SWITCHES];
   V longest, crossing, since;  // the longest attempt; the latest step across a switch, and the time since
+  M refused;                   // the attempts since then whose error came from a jump a few roundings away
 #endif
   M running, fresh, retrying, finishing;
   M segment, saved, status, accepted, rejected, evaluations, next_check;

@@ -55,8 +55,9 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
     a.accepted = c.running;
   } else {
     const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, w, d, a.y[d], a.end[d]); };
-    const V shorter = cut_short(job, w, interval, interval.smallest);
-    a.accepted = judge_near_switches(job, c, interval, mean_square(job, scaled) + broken, shorter);
+    const V squared = mean_square(job, scaled) + broken, shorter = cut_short(job, w, interval, interval.smallest);
+    count_refusals(job, w, squared);
+    a.accepted = judge_near_switches(job, c, interval, squared, shorter);
   }
   commit(job, w, interval, write);
 }

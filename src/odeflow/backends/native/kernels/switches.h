@@ -27,12 +27,46 @@ APART void read_switches(const Job& job, Work& w, const Interval& step, bool kee
 
 FN V allowed_crossing(const Job& job, const Clocks& c, V smallest) {
   using namespace switching;
-  const double eps = DOUBLE ? 2.220446049250313e-16 : 1.1920929e-7;
   double rtol = job.rtol[0];
   FOR_LEAVES(leaf) rtol = job.rtol[leaf] < rtol ? job.rtol[leaf] : rtol;
   const V sliding = m::at_most(S(SLIDING_GROWTH) * c.crossing, S(SLIDING_SHARE) * c.longest);
-  const V least = m::at_least(S(rtol > eps ? rtol : eps) * c.longest, S(ROUNDINGS * eps) * m::abs(narrow(c.position)));
+  const V least = m::at_least(S(rtol > m::EPSILON ? rtol : m::EPSILON) * c.longest, S(ROUNDINGS) * m::EPSILON * m::abs(narrow(c.position)));
   return m::at_least(m::at_least(only(c.since <= S(SLIDING_GAP) * c.crossing, sliding), least), S(2) * smallest);
+}
+
+// Probes the field, into scratch[1], with the entries that barely move a few roundings further.
+// Returns the `wanted` clocks that have such entries.
+SELDOM M probe_roundings(Work& w, M wanted) {
+  const Clocks& c = w.clocks;
+  M has_any = M();
+  for (int d = 0; d < WIDTH; d++) {
+    const V change = w.attempt.h * c.slope[d], reach = S(switching::STATE_ROUNDINGS) * m::EPSILON * m::abs(c.y[d]);
+    const M barely_moves = (change != 0) & (m::abs(change) <= reach);
+    spare_cells(w)[d] = c.y[d] + only(barely_moves, change > 0 ? reach : -reach);
+    has_any |= wanted & barely_moves;
+  }
+  if (any(has_any)) probe(w, V(), w.scratch[1], has_any);
+  return has_any;
+}
+
+FN M is_passed(Work& w, int j) { return READS_Y[j] ? differ(w.clocks.sides[j], spare_cells(w)[SIDES[j]]) : M(); }
+
+// On which of the `wanted` clocks the entries that barely move pass every switch that the attempt crosses.
+FN M near_switches(Work& w, M wanted) {
+  M is_near = probe_roundings(w, wanted);
+  for (int j = 0; j < SWITCHES && any(is_near); j++) is_near &= is_passed(w, j) | unless(differ(w.clocks.sides[j], w.attempt.sides[j]));
+  return is_near;
+}
+
+// Counts the attempts that a jump a few roundings away has made too inexact, given the squares of their error ratios.
+FN void count_refusals(const Job& job, Work& w, V squared) {
+  Clocks& c = w.clocks;
+  M refused = c.running & (squared > 1) & (w.attempt.shorter == 0), passes = M(), matters = M();
+  if (!any(refused) || !any(refused = probe_roundings(w, refused))) return;
+  for (int j = 0; j < SWITCHES; j++) passes |= is_passed(w, j);
+  for (int d = 0; d < WIDTH; d++) matters |= m::abs(w.attempt.h * (w.scratch[1][d] - c.slope[d])) > error_scale(job, w, d, c.y[d], c.y[d]);
+  c.refused += count(refused & passes & matters);
+  fail(c, refused & (c.refused > I(switching::MOST_REFUSED)), STEP_UNDERFLOW);
 }
 
 // Gives each clock whose attempt is too long to cross a size that ends just short of its first switch.
@@ -50,7 +84,8 @@ APART V cut_short(const Job& job, Work& w, const Interval& step, V smallest) {
   }
   const V allowed = allowed_crossing(job, c, smallest);
   const V cut = step.size * m::at_most(m::at_least(S(SHORT_OF) * theta, splat(S(LEAST_CUT))), splat(S(MOST_CUT)));
-  return a.shorter = only(a.crosses & (step.size > allowed), m::at_least(cut, S(MOST_CUT) * allowed));
+  const M too_long = a.crosses & (step.size > allowed);
+  return a.shorter = only(too_long & unless(near_switches(w, too_long)), m::at_least(cut, S(MOST_CUT) * allowed));
 }
 
 FN void pass_switches(Work& w, const Interval& step) {
@@ -62,11 +97,13 @@ FN void pass_switches(Work& w, const Interval& step) {
     c.levels[j] = moved ? a.levels[j] : c.levels[j];
   }
   c.crossing = a.accepted & a.crosses ? step.size : c.crossing;
+  c.refused = a.accepted & a.crosses ? M() : c.refused;
   c.since = only(unless(a.accepted & a.crosses), c.since + only(a.accepted, step.size));
 }
 #else
 FN void read_switches(const Job&, Work&, const Interval&, bool) {}
 FN V cut_short(const Job&, Work&, const Interval&, V) { return V(); }
+FN void count_refusals(const Job&, Work&, V) {}
 FN void pass_switches(Work&, const Interval&) {}
 #endif
 
