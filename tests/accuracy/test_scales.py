@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import odeflow
+from odeflow.linalg.norms import norm
 from tests.support import close, double
 
 
@@ -81,3 +82,9 @@ def test_one_fast_entry_does_not_hide_in_a_wide_row(options):
         return abs(ys[-1, 0, 0] - math.cos(90))
 
     assert error(5000) < 1.5e-3
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+@pytest.mark.parametrize("entries", [0, 4, 10_000])
+def test_no_square_of_a_gradient_overflows_or_vanishes(scale, entries):
+    assert norm(torch.full((entries,), scale * 1.0)) == pytest.approx(scale * entries**0.5, rel=1e-5, abs=0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from odeflow.backends.protocol import Cotangents, Estimate, Residuals
-from odeflow.linalg.norms import norms
+from odeflow.linalg.norms import norm
 from odeflow.problem.checks import tightest
 
 _PER_STEP = 3
@@ -39,9 +39,11 @@ def excess(
     if not estimates:
         return 0.0
     of_all, of_each = _shares(residuals, is_ambitious)
-    sizes, errors = norms([tensor for _, *pair in estimates for tensor in pair]).reshape(-1, 2).T
+    sizes = [norm(estimate.gradient) for estimate in estimates]
+    errors = [norm(estimate.error) for estimate in estimates]
     whole = math.hypot(*sizes)
-    if whole < math.inf and math.hypot(*errors) <= of_all * whole and (errors <= of_each * sizes).all():
+    is_each_small = all(error <= of_each * size for error, size in zip(errors, sizes, strict=True))
+    if is_each_small and math.hypot(*errors) <= of_all * whole < math.inf:
         return 0.0
     resolution = _resolution(residuals, cotangents)
     if not math.isfinite(resolution):  # The loss's own gradient is not finite.
@@ -49,9 +51,9 @@ def excess(
     if not np.isfinite([sizes, errors]).all():
         return math.inf
     floors = resolution / np.array([_scale(estimate, is_ambitious) for estimate in estimates])
-    errors = np.where(errors > floors, errors, 0)
-    worst = (errors / np.maximum(of_each * sizes, floors).clip(1e-300)).max()
-    return max(float(worst), math.hypot(*errors) / max(of_all * whole, 1e-300))
+    counted = np.where(floors < errors, errors, 0)
+    worst = (counted / np.maximum(of_each * np.array(sizes), floors).clip(1e-300)).max()
+    return max(float(worst), math.hypot(*counted) / max(of_all * whole, 1e-300))
 
 
 def _shares(residuals: Residuals, is_ambitious: bool) -> tuple[float, float]:
@@ -81,10 +83,10 @@ def _resolution(residuals: Residuals, cotangents: Cotangents) -> float:
         for y, of_y in pairs
         if y is not None and of_y is not None
     ]
-    return math.hypot(*norms(changes)) if changes else 0.0
+    return math.hypot(*map(norm, changes))
 
 
 def _scale(estimate: Estimate, is_ambitious: bool) -> float:
     """How much the tensor may plausibly change. One that is small may only have been started so."""
-    size = norms([estimate.value.detach().nan_to_num(0, 0, 0)])[0] / max(estimate.value.numel(), 1) ** 0.5
+    size = norm(estimate.value.detach().nan_to_num(0, 0, 0)) / max(estimate.value.numel(), 1) ** 0.5
     return max(size, 1.0) if is_ambitious or not size else size

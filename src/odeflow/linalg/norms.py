@@ -1,28 +1,31 @@
-"""The Euclidean norms of several tensors, on the host."""
+"""The Euclidean norm of a tensor, on the host."""
 
 import math
-from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
+_FEW = 8192
+"""Up to so many entries NumPy is quicker, and starts no threads of its own."""
 
-def norms(tensors: list[Tensor]) -> np.ndarray:
+_SMALLEST = 1e-12
+"""Below this norm, squares may have vanished in float32."""
+
+
+def norm(tensor: Tensor) -> float:
     """No square overflows or vanishes. Every backward pass comes here, so the usual case takes few calls."""
-    if not all(x.is_cpu and x.dtype is torch.float32 and x.layout is torch.strided for x in tensors):
-        return np.array([_norm(tensor) for tensor in tensors])
-    squares = np.square(torch.cat([x.flatten() for x in tensors]).numpy(force=True), dtype=float)
-    ends = list(accumulate((x.numel() for x in tensors), initial=0))
-    sums = np.add.reduceat(np.append(squares, 0), ends[:-1])
-    return np.sqrt(sums * (np.diff(ends) > 0))
-
-
-def _norm(tensor: Tensor) -> float:
-    if tensor.is_cpu and tensor.dtype is torch.float64 and tensor.layout is torch.strided:
-        size = float(torch.linalg.vector_norm(tensor.detach()))
-        if 0 < size < math.inf:
+    if tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and tensor.layout is torch.strided:
+        size = _plain_norm(tensor)
+        if _SMALLEST < size < math.inf:
             return size
     sizes = tensor.detach().to_dense().abs()
     peak = float(sizes.max()) if sizes.numel() else 0.0
     return peak * float(torch.linalg.vector_norm((sizes / peak).float())) if 0 < peak < math.inf else peak
+
+
+def _plain_norm(tensor: Tensor) -> float:
+    if tensor.numel() > _FEW:
+        return float(torch.linalg.vector_norm(tensor.detach()))
+    values = tensor.numpy(force=True)
+    return math.sqrt(np.vdot(values, values))
