@@ -1,6 +1,8 @@
 """What the check of the gradient costs, and how near the gradient is to the ODE's own.
 
-python -m benchmarks.gradient_check [WORKLOAD ...]
+    python -m benchmarks.gradient_check [WORKLOAD ...]
+
+The errors are those without and with the check.
 """
 
 import sys
@@ -15,10 +17,13 @@ from torch import Tensor, nn
 
 import odeflow
 from benchmarks.contenders import Workload, flat, workload
+from benchmarks.idioms import CASES
+from benchmarks.ordinary import built
 from benchmarks.timing import in_turns
 
 ROWS = [
     *((name, {}) for name in ("small", "single", "wide", "conv", "relu")),
+    *((name, {}) for name in ("2-D convolution", "counter")),
     ("small", {"per_sample": True}),
     ("relu", {"per_sample": True}),
     *((name, {"backend": "eager"}) for name in ("small", "single", "wide", "relu")),
@@ -26,10 +31,14 @@ ROWS = [
 ]
 
 
-def relu_workload() -> Workload:
-    """`small`, with ReLU in place of tanh."""
-    job = workload("small", "cpu")
-    job.field.net = nn.Sequential(*(nn.ReLU() if isinstance(x, nn.Tanh) else x for x in job.field.net))
+def named(name: str) -> Workload:
+    """A workload of the speed benchmark, an ordinary field, or "relu": `small` with ReLU in place of tanh."""
+    job = workload("small" if name in (*CASES, "relu") else name, "cpu")
+    if name in CASES:
+        case = built(CASES[name])
+        return replace(job, field=case.field, y0=case.y0, t=case.t)
+    if name == "relu":
+        job.field.net = nn.Sequential(*(nn.ReLU() if isinstance(x, nn.Tanh) else x for x in job.field.net))
     return job
 
 
@@ -46,26 +55,29 @@ def reference(job: Workload) -> np.ndarray:
     return flat(gradient(exact, step_size=float(job.t[-1]) / steps)[0])
 
 
+def error(found: tuple[Tensor, ...], right: np.ndarray) -> str:
+    return f"{np.linalg.norm(flat(found) - right) / np.linalg.norm(right):.1e}"
+
+
 def main() -> None:
-    print("| Workload | Options | Backend | Unchecked, ms | The check adds | Steps | Refined | Error |")
+    print("| Workload | Options | Backend | Unchecked, ms | The check adds | Steps | Refined | Errors |")
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     references: dict[str, np.ndarray] = {}
     for name, options in ROWS:
         if sys.argv[1:] and name not in sys.argv[1:]:
             continue
-        job = relu_workload() if name == "relu" else workload(name, "cpu")
+        job = named(name)
         if name not in references:
             references[name] = reference(job)
         unchecked = partial(gradient, job, controller=odeflow.Controller(check_gradient=False), **options)
         checked = partial(gradient, job, **options)
-        unchecked()
         found, solution = checked()
-        error = np.linalg.norm(flat(found) - references[name]) / np.linalg.norm(references[name])
-        before, after = in_turns([unchecked, checked], rounds=7)
+        errors = " / ".join(error(x, references[name]) for x in (unchecked()[0], found))
+        before, after = in_turns([unchecked, checked], rounds=21)
         stats = solution.stats
         cells = [name, ", ".join(f"{key}={value}" for key, value in options.items()), solution.backend]
         cells += [f"{1000 * before:.3g}", f"{after / before - 1:.0%}", str(int(stats.accepted.max()))]
-        print(f"| {' | '.join(cells)} | {int(stats.refined.max())} | {error:.1e} |", flush=True)
+        print(f"| {' | '.join(cells)} | {int(stats.refined.max())} | {errors} |", flush=True)
 
 
 if __name__ == "__main__":
