@@ -8,7 +8,6 @@ import torch
 import odeflow
 import odeflow.torchdiffeq as dropin
 from odeflow import Status
-from odeflow.control.stiffness import CHECK_EVERY
 from tests.support import close, double
 
 
@@ -78,8 +77,8 @@ def test_chatter_that_the_tolerance_can_afford_gives_the_right_path():
 @pytest.mark.parametrize(
     ("field", "end"),
     [
-        (lambda t, y: (300 * t).sin().sign() - y, 20),
-        (lambda t, y: torch.stack([y[:, 1], -y[:, 0].sign()], 1), 4000),
+        (lambda t, y: (300 * t).sin().sign() - y, 40),
+        (lambda t, y: torch.stack([y[:, 1], -y[:, 0].sign()], 1), 5000),
         (lambda t, y: torch.where((y / math.pi).sin() > 0, 1.0, 30.0) + 0 * y, 4000),
     ],
     ids=["a square wave", "an oscillator that crosses", "a state that slows down"],
@@ -87,4 +86,4 @@ def test_chatter_that_the_tolerance_can_afford_gives_the_right_path():
 def test_a_field_that_only_switches_often_is_no_chatter(field, end):
     options = {"backend": "native", "rtol": 1e-7, "max_steps": 200_000, "per_sample": True}
     solution = odeflow.solve(field, double([[1, 0.5], [2, 0.3]]), [0, end], **options)
-    assert (solution.stats.accepted + solution.stats.rejected > 3 * CHECK_EVERY).all()
+    assert (solution.stats.accepted + solution.stats.rejected > 20_000).all()
