@@ -11,18 +11,15 @@ def _solve(**options):
     return lambda field, y0, t: odeflow.solve(field, y0, t, **options).ys
 
 
-def _odeint(function, backend, **options):
-    def call(field, y0, t):
-        return function(field, y0, torch.tensor(t, dtype=y0.dtype), options={"backend": backend}, **options)
-
-    return call
+def _odeint(field, y0, t):
+    return dropin.odeint(field, y0, torch.tensor(t, dtype=y0.dtype), options={"backend": "eager"})
 
 
 ROUTES = {
     "eager": _solve(backend="eager"),
     "native": _solve(backend="native"),
     "adjoint": _solve(backend="eager", gradient="adjoint"),
-    "drop-in": _odeint(dropin.odeint, "eager"),
+    "drop-in": _odeint,
 }
 
 

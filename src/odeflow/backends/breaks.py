@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from odeflow.control.bumps import bump_stops
+from odeflow.field.switches import differ
 from odeflow.field.tracing.graph import TIME
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recent import Recent
@@ -89,6 +90,8 @@ class _Scan:
         self.clocks = self.shape[0] if self.shape else 1
         self.kind = np.float32 if schedule.time_dtype == torch.float32 else np.float64
         self.first, self.last = np.sort(schedule.times[[0, -1]], 0)[:, None] * np.ones(self.clocks)
+        # Near zero, the numbers lie closer than any step could.
+        self.least = np.finfo(self.kind).eps ** 2 * (self.last - self.first)
 
     def breaks(self) -> np.ndarray | None:
         jumps = bumps = self.first[:0]
@@ -142,11 +145,10 @@ class _Scan:
         for _ in range(_MOST_ROUNDS):
             cuts = self._cuts(low, high, parts)
             sides = self._values("sides", cuts.reshape(-1, self.clocks), self.inputs).reshape(*cuts.shape, -1)
-            changes = ((sides[:, 1:] < sides[:, :-1]) | (sides[:, 1:] > sides[:, :-1])).any(3)
+            changes = differ(sides[:, 1:], sides[:, :-1]).any(3)
             low, high = _packed(*(x.reshape(-1, self.clocks) for x in (changes, cuts[:, :-1], cuts[:, 1:])))
-            # Near zero, the numbers lie closer than any step could.
-            least = np.finfo(self.kind).eps ** 2 * (self.last - self.first)
-            is_open = (np.nextafter(low.astype(self.kind), self.kind(np.inf)) < high) & (high - low > least)
+            is_open = np.nextafter(low.astype(self.kind), self.kind(np.inf)) < high
+            is_open &= high - low > self.least
             if len(low) > _MOST_BREAKS or not is_open.any():
                 break
             parts = max(self._parts("sides") // len(low), 4)
@@ -164,7 +166,7 @@ class _Scan:
         rounding = 64 * np.finfo(self.kind).eps * np.abs(values).max(0)
         jumps = (steps > _JUMP * np.ptp(values, axis=0) + rounding).any(2)
         # A switch at the start, such as t > 0, parts nothing.
-        is_inside = low - self.first > np.finfo(self.kind).eps ** 2 * (self.last - self.first)
+        is_inside = low - self.first > self.least
         return _packed(jumps & is_inside, high)[0]
 
     def _bumps(self, jumps: np.ndarray) -> np.ndarray:

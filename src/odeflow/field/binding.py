@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,55 +11,18 @@ from odeflow.field.ambient import autocast_dtype, autograd_on, random_state
 from odeflow.field.carryover import Carryover
 from odeflow.field.modes import under
 from odeflow.field.quarantine import Quarantine
+from odeflow.field.recognition import TypicalCall, field_changed
 from odeflow.field.roots import GuardedRoots
 from odeflow.field.stash import has_kept, with_marked_state
 from odeflow.field.state import FieldState, Snapshot
 from odeflow.field.survey import Survey
 from odeflow.field.switches import SwitchLog
 from odeflow.field.watch import Inspection, Mapper, NeedsAutograd, Swapper, Visitor, Watcher, WeakTensors
-from odeflow.problem.errors import GradientError
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.torch_private.switches import uncompiled
-from odeflow.torch_private.transforms import (
-    has_hooks,
-    is_transformed,
-    next_node_number,
-    node_number,
-    version,
-)
+from odeflow.torch_private.transforms import has_hooks, is_transformed, next_node_number, node_number
 
 _INSPECTED_CALLS = 2  # The first call may set things up, so the second is the one that is typical.
-
-
-def field_changed() -> GradientError:
-    """The error for a backward pass that does not find the forward pass's field."""
-    return GradientError(
-        "The field no longer gives the values that it gave during the solve, so its gradient would be wrong. "
-        "Call backward() before you change the field or its tensors, or pass what varies through args. "
-        'If the field is not deterministic, or has a state that affects its output, use gradient="backprop".'
-    )
-
-
-def changed_in_place(tensor: Tensor) -> GradientError:
-    """The error for a backward pass that finds other values in one of the forward pass's tensors."""
-    return GradientError(
-        f"A tensor of shape {tuple(tensor.shape)} that the solve read was changed in place before "
-        "backward(), as by an optimizer's step. Call backward() first, or change a copy."
-    )
-
-
-class _TypicalCall(NamedTuple):
-    """One call of the field during the solve, by which a backward pass recognises it."""
-
-    field: Callable[..., Tree]
-    t: Tensor
-    y: Tree
-    state: Snapshot | None
-    inspection: Inspection
-    result: Tree
-
-    def arguments(self) -> tuple[Callable[..., Tree], Tensor, Callable[[], Tree]]:
-        return self.field, self.t, lambda: _detached(self.y)
 
 
 class Binding:
@@ -94,7 +57,7 @@ class Binding:
         self._inspections = 0 if inspect else _INSPECTED_CALLS
         self._visitor: Visitor | None = None
         self._watcher: Watcher | None = None
-        self._typical: _TypicalCall | None = None
+        self._typical: TypicalCall | None = None
         self._former: dict[Tensor, Tensor] = {}
         self._carryover = Carryover(False)
 
@@ -227,7 +190,7 @@ class Binding:
             inspection.settle()
             self._look_for_a_stash(inspection, own_nodes)
             kept = t.detach(), _detached(copy_y())
-            self._typical = _TypicalCall(field, *kept, state, inspection, _detached(result))
+            self._typical = TypicalCall(field, *kept, state, inspection, _detached(result))
         elif self._visitor:  # A recorded solve may be repeated too.
             inspection.settle()
         drew = self.state.learn(generators, inspection.writes())
@@ -300,28 +263,12 @@ class Binding:
         )
 
     def _find_former(self) -> dict[Tensor, Tensor] | None:
-        """For each tensor that the field reads now, what it read there during the solve, if that differs.
-
-        This undoes a reassigned attribute, the end of a `torch.func.functional_call`, and a write into a
-        constant. None means that the two calls cannot be paired.
-        """
         if self._typical is None:
             return None
-        before = self._typical.inspection
-        written = self.state.initial.values
         with torch.enable_grad():  # As in the first look, since a field may branch on the mode.
-            inspection = self._inspected(*self._typical.arguments(), copies=False)[1]
-        inspection.settle()
-        if inspection.functions != before.functions or len(inspection.reads) != len(before.reads):
-            return None
-        pairs: dict[Tensor, Tensor] = {}
-        for now, then in zip(inspection.reads, before.reads, strict=True):
-            if now is None or then is None or then in written:
-                continue
-            if pairs.setdefault(now, then) is not then:
-                raise field_changed()
-        values = {now: _as_it_was(then, before) for now, then in pairs.items()}
-        return {now: then for now, then in values.items() if now is not then}
+            repeat = self._inspected(*_arguments(self._typical), copies=False)[1]
+        repeat.settle()
+        return self._typical.former(repeat, self.state.initial.values)
 
     def _verify(self) -> None:
         """Raises unless the field gives its typical result again: as it stands, or from its state then."""
@@ -332,23 +279,13 @@ class Binding:
             raise field_changed()
         self.remembers = True
 
-    def _gives(self, typical: _TypicalCall) -> bool:
+    def _gives(self, typical: TypicalCall) -> bool:
         with torch.no_grad():
-            results = leaves_of(self._evaluate(*typical.arguments()))
-        for result, value in zip(results, leaves_of(typical.result), strict=True):
-            if value.is_floating_point() or value.is_complex():
-                eps = torch.finfo(self.autocast or value.dtype).eps
-                slack = eps**0.6 * value.abs().nan_to_num(0, 0).sum()
-                if result.shape != value.shape or (result - value).abs().nan_to_num(0, 0).sum() > slack:
-                    return False
-        return True
+            return typical.gave(self._evaluate(*_arguments(typical)), self.autocast)
 
 
-def _as_it_was(tensor: Tensor, inspection: Inspection) -> Tensor:
-    """The tensor, or its copy if it has been overwritten since that call."""
-    if tensor not in inspection.values and version(tensor) != inspection.versions[tensor]:
-        raise changed_in_place(tensor)
-    return inspection.values[tensor] if inspection.has_changed(tensor) else tensor
+def _arguments(typical: TypicalCall) -> tuple[Callable[..., Tree], Tensor, Callable[[], Tree]]:
+    return typical.field, typical.t, lambda: _detached(typical.y)
 
 
 def _tracked(tree: Tree) -> Tree:

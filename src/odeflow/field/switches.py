@@ -38,6 +38,11 @@ class Switch(NamedTuple):
         return self.level - (self.table[index] if self.table.ndim == 1 else self.table.gather(-1, index))
 
 
+def differ(side: Any, other: Any) -> Any:
+    """For tensors or arrays. Unlike `!=`, it takes NaN for no side at all."""
+    return (side < other) | (side > other)
+
+
 class SwitchLog:
     """The switches of one field, across its calls.
 

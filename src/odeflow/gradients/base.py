@@ -10,7 +10,7 @@ from torch import Tensor
 
 from odeflow.backends.protocol import Backend, Cotangents, Residuals
 from odeflow.field.ambient import outside_compile
-from odeflow.field.binding import changed_in_place
+from odeflow.field.recognition import changed_in_place
 from odeflow.gradients.refinement import irregular, refined_reverse
 from odeflow.integrate.options import Options
 from odeflow.problem.errors import GradientError

@@ -155,9 +155,8 @@ class Stepper(ABC):
         stopped = interval.lands & ~finished
         crossed = self._crossed(record)
         if self.derivatives and self.system.binding.reads_switches and self.options.is_adaptive:
-            carry = self._with_saltations(
-                record, Carry(start, path.variation and path.variation.t), carry, stopped
-            )
+            before = Carry(start, path.variation and path.variation.t)
+            carry = self._with_saltations(record, before, carry, crossed, stopped)
         # An output on a stop includes the jump: going forward, it is left to the next step.
         is_closed = finished | (timeline.direction < 0)
         covered = np.where(is_closed, np.nextafter(interval.end, np.inf), interval.end)
@@ -189,10 +188,11 @@ class Stepper(ABC):
         crossed = record.accepted & (False if record.crosses is None else record.crosses)
         return crossed & ~record.hits.fired if record.hits else crossed
 
-    def _with_saltations(self, record: Record, start: Carry, end: Carry, stopped: np.ndarray) -> Carry:
+    def _with_saltations(
+        self, record: Record, start: Carry, end: Carry, crossed: np.ndarray, stopped: np.ndarray
+    ) -> Carry:
         """With the gradient's jump at the switches inside the step, and at those on its stop."""
         first, last, _, segment = record.interval
-        crossed = self._crossed(record)
         jumps = Saltations(self.timeline, record.state.watch, self.derivatives, last, end.point.y)
         y = end.point.y
         if crossed.any():

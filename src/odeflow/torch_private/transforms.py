@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -47,17 +48,24 @@ def unwrapped(tensor: Tensor, has_tangents: bool) -> Tensor:
     """
     if not _functorch.is_functorch_wrapped_tensor(tensor) and not _has_tangent(tensor):
         return tensor
-    is_tracked = False
-    order = list(range(tensor.ndim))
+    wrappers, tensor, levels = _peeled(tensor)
+    is_tracked = tensor.requires_grad or _has_tangent(tensor)
+    for wrapper in filterfalse(_functorch.is_batchedtensor, wrappers):
+        is_tracked |= wrapper.requires_grad or (has_tangents and wrapper.is_floating_point())
+    member = tensor.detach()[tuple(0 if level else slice(None) for level in levels)]
+    return member.clone().requires_grad_(is_tracked)
+
+
+def _peeled(tensor: Tensor) -> tuple[list[Tensor], Tensor, list[int]]:
+    """Its wrappers; what they wrap; and for each dimension of that, the level of its `vmap`, or 0."""
+    wrappers = []
+    levels = [0] * tensor.ndim
     while _functorch.is_functorch_wrapped_tensor(tensor):
         if _functorch.is_batchedtensor(tensor):
-            order.insert(_functorch.maybe_get_bdim(tensor), -1)
-        else:
-            is_tracked |= tensor.requires_grad or (has_tangents and tensor.is_floating_point())
+            levels.insert(_functorch.maybe_get_bdim(tensor), _functorch.maybe_get_level(tensor))
+        wrappers.append(tensor)
         tensor = _functorch.get_unwrapped(tensor)
-    is_tracked |= tensor.requires_grad or _has_tangent(tensor)
-    member = tensor.detach()[tuple(0 if axis < 0 else slice(None) for axis in order)]
-    return member.clone().requires_grad_(is_tracked)
+    return wrappers, tensor, levels
 
 
 def _has_tangent(tensor: Tensor) -> bool:
@@ -77,16 +85,10 @@ def to_host(tensor: Tensor) -> np.ndarray:
     """The values of `tensor`. Under `vmap`, the largest over the members, which then share their steps."""
     if not torch._C._are_functorch_transforms_active():
         return tensor.numpy(force=True)
-    hidden = 0
     with torch._C._DisableFuncTorch():
-        order = list(range(tensor.ndim))
-        while _functorch.is_functorch_wrapped_tensor(tensor):
-            if _functorch.is_batchedtensor(tensor):
-                order.insert(_functorch.maybe_get_bdim(tensor), -1)
-                hidden += 1
-            tensor = _functorch.get_unwrapped(tensor)
-        values = tensor.numpy(force=True)
-    return np.asarray(values.max(tuple(i for i, axis in enumerate(order) if axis < 0))) if hidden else values
+        _, plain, levels = _peeled(tensor)
+        values = plain.numpy(force=True)
+    return np.asarray(values.max(tuple(np.flatnonzero(levels)))) if any(levels) else values
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -16,8 +16,9 @@ from torch import Tensor
 from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, seed, share_of
 from odeflow.backends.eager.residuals import EagerResiduals, paired
 from odeflow.backends.protocol import Cotangents, Reversal, estimates
-from odeflow.field.binding import Binding, field_changed
+from odeflow.field.binding import Binding
 from odeflow.field.partials import Pairs, summed, vjp
+from odeflow.field.recognition import field_changed
 from odeflow.field.system import System
 from odeflow.field.views import Views, blocking, view_of
 from odeflow.field.watch import upstream

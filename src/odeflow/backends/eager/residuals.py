@@ -10,8 +10,8 @@ from torch import Tensor
 
 from odeflow.backends.eager.backward import Sweep
 from odeflow.backends.protocol import BackwardSolve, Cotangents, Irreversible, Residuals
-from odeflow.field.binding import changed_in_place
 from odeflow.field.partials import Pairs, Partials
+from odeflow.field.recognition import changed_in_place
 from odeflow.field.system import System
 from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options

@@ -11,9 +11,9 @@ from torch import Tensor
 from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, seed, share_of
 from odeflow.backends.eager.residuals import EagerResiduals
 from odeflow.backends.protocol import Cotangents, Reversal, estimates
-from odeflow.field.binding import field_changed
 from odeflow.field.partials import Partials, summed
 from odeflow.field.quarantine import check_unspoiled
+from odeflow.field.recognition import field_changed
 from odeflow.field.system import System
 from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options

@@ -14,7 +14,7 @@ from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.job import dense, packed
 from odeflow.backends.protocol import BackwardSolve, Cotangents, Irreversible, Keep, Reversal, estimates
 from odeflow.control import sampling
-from odeflow.field.binding import changed_in_place
+from odeflow.field.recognition import changed_in_place
 from odeflow.field.system import System
 from odeflow.field.tracing.calls import Point
 from odeflow.field.tracing.pure import PureField, unknown_branch

@@ -120,6 +120,11 @@ class AtenGraph:
         """The values that are those of the state."""
         return range(TIME + 1, TIME + 1 + len(self.paths[0].outputs))
 
+    @property
+    def results(self) -> list[Use]:
+        """The outputs of every path, and the conditions of its guards."""
+        return [use for path in self.paths for use in (*path.outputs, *(x for x, _ in path.guards))]
+
     def after(self, sources: Iterable[int]) -> set[int]:
         """Those values, and all that are computed from them."""
         found = set(sources)

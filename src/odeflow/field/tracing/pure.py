@@ -43,8 +43,7 @@ class PureField:
 
     @cached_property
     def uses_time(self) -> bool:
-        uses = [use for path in self.graph.paths for use in (*path.outputs, *(x for x, _ in path.guards))]
-        return TIME in self.graph.behind(uses)
+        return TIME in self.graph.behind(self.graph.results)
 
     @cached_property
     def has_kinks(self) -> bool:

@@ -1,13 +1,14 @@
 """The switches of a traced field whose times move with y or with a parameter, and at which it truly jumps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from odeflow.field.names import REMAINDERS, SWITCHES
+from odeflow.field.switches import differ
 from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Use, Value
 from odeflow.problem.scatter import scattered
 
@@ -35,8 +36,13 @@ def side_of(call: Call, result: Tensor, known: dict[int, Tensor]) -> Tensor:
     """What changes at the switch: its result, or for a remainder the quotient."""
     if call.name not in REMAINDERS:
         return result
-    dividend, divisor, *_ = (known[x.value] if isinstance(x, Use) else x for x in (*call.args, 1))
+    dividend, divisor = _division(call, known)
     return ((dividend - result) / divisor).round()
+
+
+def _division(call: Call, known: dict[int, Tensor]) -> list[Any]:
+    """The dividend and the divisor of a remainder."""
+    return [known[x.value] if isinstance(x, Use) else x for x in (*call.args, 1)[:2]]
 
 
 def moving_switches(
@@ -92,7 +98,7 @@ class _Trial:
         try:
             for self.reach in _REACHES:
                 low, high = self._point(-1), self._point(1)
-                changed = ((low.side < high.side) | (low.side > high.side)).flatten().nonzero()
+                changed = differ(low.side, high.side).flatten().nonzero()
                 if len(changed):
                     entries = changed[:: len(changed) // 3 + 1]
                     coarse, fine = np.array([self._effects(low, high, int(entry)) for entry in entries]).T
@@ -131,7 +137,7 @@ class _Trial:
         side = point.side.clone(memory_format=torch.contiguous_format)
         side.view(-1)[entry] = other.side.flatten()[entry]
         if call.name in REMAINDERS:
-            divisor = known[call.args[1].value] if isinstance(call.args[-1], Use) else (*call.args, 1)[1]
+            _, divisor = _division(call, known)
             side = known[self.index] + (point.side - side) * divisor
         forced = self._computed(point.share, self.outputs, {self.index: side})
         changes = [(forced[use.value] - known[use.value]).nan_to_num(0, 0, 0) for use in self.outputs]

@@ -82,14 +82,13 @@ class Timecourse:
 def _time_part(graph: AtenGraph) -> tuple[dict[int, Call], list[int]]:
     """By their results, the calls that depend on t and not on y; and the results that the others read."""
     values = graph.values
-    results = [use for path in graph.paths for use in (*path.outputs, *(x for x, _ in path.guards))]
-    needed = graph.behind(results)
+    needed = graph.behind(graph.results)
     # A write into a tensor cannot be made for many times at once.
     writes = (index for index, value in enumerate(values) if value.call and value.call.name == "write")
     own = graph.after([TIME]) - graph.after([*graph.leaves, *writes])
     pairs = ((index, values[index].call) for index in needed if index in own)
     uses = [use for index in needed if index not in own for use in _uses(values[index])]
-    effects = {use.value for use in (*uses, *results)} & own - {TIME}
+    effects = {use.value for use in (*uses, *graph.results)} & own - {TIME}
     return {index: call for index, call in pairs if call}, sorted(effects)
 
 

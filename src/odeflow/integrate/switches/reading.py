@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.field.switches import Switch
+from odeflow.field.switches import Switch, differ
 from odeflow.field.system import System
 from odeflow.torch_private.transforms import to_host
 
@@ -47,7 +47,7 @@ def by_clock(system: System, values: Tensor) -> Tensor:
 
 def flips(system: System, before: Tensor, after: Tensor, moving: np.ndarray) -> tuple[Tensor, np.ndarray]:
     """Where two tensors of sides differ on the `moving` clocks, `by_clock`; and on which clocks they do."""
-    changed = by_clock(system, (before < after) | (before > after))
+    changed = by_clock(system, differ(before, after))
     if len(changed) == system.clocks:
         changed = changed & system.column(moving)
     return changed, moving & to_host(changed.any(1))
