@@ -102,6 +102,23 @@ def test_a_short_pulse_is_not_stepped_over(backend, pulse, amount):
     )
 
 
+def pulses(t, y):
+    return ((300 * t).sin() > 0.9) + 0 * y
+
+
+@pytest.mark.parametrize("end", [20, 30, 43, 250])
+def test_more_pulses_than_the_first_scan_can_see(end):
+    periods = 2 * math.pi * torch.arange(12_000, dtype=torch.float64)
+    phases = math.asin(0.9), math.pi - math.asin(0.9)
+    on, off = (((periods + phase) / 300).clamp(max=end) for phase in phases)
+    close(odeflow.solve(pulses, double([0]), [0, end]).ys[-1], (off - on).sum(), 1e-3)
+
+
+def test_more_pulses_than_steps_fail():
+    solution = odeflow.solve(pulses, double([0]), [0, 2000], on_failure="status")
+    assert solution.status == odeflow.Status.MAX_STEPS
+
+
 def test_an_infusion_at_another_time_in_each_row(backend):
     starts = double([[3], [11], [19.5]])
 

@@ -77,7 +77,7 @@ def test_chatter_that_the_tolerance_can_afford_gives_the_right_path():
 @pytest.mark.parametrize(
     ("field", "end"),
     [
-        (lambda t, y: (300 * t).sin().sign() - y, 40),
+        (lambda t, y: (300 * t + 0 * y).sin().sign() - y, 20),  # Of t alone, it would be found ahead.
         (lambda t, y: torch.stack([y[:, 1], -y[:, 0].sign()], 1), 5000),
         (lambda t, y: torch.where((y / math.pi).sin() > 0, 1.0, 30.0) + 0 * y, 4000),
     ],

@@ -27,8 +27,14 @@ _FEWEST_POINTS = 64
 _ENTRIES = 1 << 21
 """The span is first cut into so many parts; or fewer, to compute no more than so many numbers at once."""
 
+_FEW_BREAKS = 16
+_MOST_ENTRIES = 1 << 23
+"""With more switches than the first, it is cut finer until no more show, or that takes so many numbers."""
+
+_MOST_BREAKS = 120_000
+"""That is more than `max_steps` allows by default, so if they are jumps, a solve fails before the rest."""
+
 _MOST_ROUNDS = 40
-_MOST_BREAKS = 20_000
 _JUMP = 1e-3
 """The share of its range by which a value must change from one time to the next to have jumped."""
 
@@ -100,10 +106,10 @@ class _Scan:
             if self.course.sides:
                 key = self._key(key, "sides")
                 low, high = self.known.obtain(key, self._brackets)
-                if len(low) > _MOST_BREAKS:
-                    return None
                 if len(low):
                     jumps = self.known.obtain(self._key(key, "effects"), lambda: self._confirmed(low, high))
+                if len(low) == _MOST_BREAKS and not len(jumps):
+                    return None
             if self.course.bumps:
                 bumps = self.known.obtain(
                     self._key(jumps.tobytes(), key, "bumps"), lambda: self._bumps(jumps)
@@ -139,19 +145,32 @@ class _Scan:
         return int(np.clip(_ENTRIES // self.course.entries(name), _FEWEST_POINTS, _POINTS))
 
     def _brackets(self) -> tuple[np.ndarray, np.ndarray]:
-        """Cuts each stretch in which a side changes, until its ends are neighbouring numbers."""
-        low, high = self.first, self.last
+        """A side that changes often may do so twice within a part, which only finer parts can show."""
         parts = self._parts("sides")
-        for _ in range(_MOST_ROUNDS):
-            cuts = self._cuts(low, high, parts)
-            sides = self._values("sides", cuts.reshape(-1, self.clocks), self.inputs).reshape(*cuts.shape, -1)
-            changes = differ(sides[:, 1:], sides[:, :-1]).any(3)
-            low, high = _packed(*(x.reshape(-1, self.clocks) for x in (changes, cuts[:, :-1], cuts[:, 1:])))
-            is_open = np.nextafter(low.astype(self.kind), self.kind(np.inf)) < high
-            is_open &= high - low > self.least
-            if len(low) > _MOST_BREAKS or not is_open.any():
+        low, high = self._narrowed(*self._changes(self.first, self.last, parts))
+        while _FEW_BREAKS < len(low) < _MOST_BREAKS and parts * self.course.entries("sides") < _MOST_ENTRIES:
+            parts = 4 * parts + 1
+            finer = self._changes(self.first, self.last, parts)
+            if (np.isfinite(finer[0]).sum(0) <= np.isfinite(low).sum(0)).all():
                 break
-            parts = max(self._parts("sides") // len(low), 4)
+            low, high = self._narrowed(*finer)
+        return low, high
+
+    def _changes(self, low: np.ndarray, high: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray]:
+        """Of so many parts of each stretch, those in which a side changes."""
+        cuts = self._cuts(low, high, parts)
+        sides = self._values("sides", cuts.reshape(-1, self.clocks), self.inputs).reshape(*cuts.shape, -1)
+        changes = differ(sides[:, 1:], sides[:, :-1]).any(3)
+        low, high = _packed(*(x.reshape(-1, self.clocks) for x in (changes, cuts[:, :-1], cuts[:, 1:])))
+        return low[:_MOST_BREAKS], high[:_MOST_BREAKS]
+
+    def _narrowed(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Cuts each stretch until its ends are neighbouring numbers."""
+        for _ in range(_MOST_ROUNDS):
+            is_open = np.nextafter(low.astype(self.kind), self.kind(np.inf)) < high
+            if not (is_open & (high - low > self.least)).any():
+                break
+            low, high = self._changes(low, high, max(self._parts("sides") // len(low), 4))
         return low, high
 
     def _confirmed(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
