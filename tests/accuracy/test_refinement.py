@@ -211,3 +211,72 @@ def test_a_field_that_checkpoints_its_own_layers(is_reentrant):
 
     dropin.odeint(field, double([1], grad=True), double([0, 1]), options={"backend": "eager"})[-1].backward()
     close(k.grad, -math.exp(-1))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("field_of", "exact"),
+    [
+        (seasonal, BY_AMPLITUDE),
+        (lambda a: lambda t, y: -(1 + a) * y.sqrt() / 10, -0.525 * (1 - 0.2625)),
+        (lambda a: lambda t, y: t % (4 + a) + 0 * y, 2.75),
+    ],
+    ids=["a weight of zero", "a root", "a switch"],
+)
+def test_a_checkpoint_in_the_field_leaves_its_gradient_right(is_reentrant, field_of, exact):
+    def field(t, y):
+        return checkpoint(field_of(a), t, y, use_reentrant=is_reentrant)
+
+    a = double(0, grad=True)
+    odeflow.solve(field, double([1]), [0, 5.25], backend="eager", gradient="backprop").ys[-1].backward()
+    close(a.grad, exact, 1e-4)
+
+
+def test_a_reentrant_checkpoint_of_another_library_raises():
+    class CheckpointFunction(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, y: -y)
+        backward = staticmethod(lambda ctx, cotangent: -cotangent)
+
+    def end(**options):
+        ys = dropin.odeint(lambda t, y: CheckpointFunction.apply(y), y0, double([0, 1]), options=options)
+        return ys[-1]
+
+    y0 = double([1], grad=True)
+    with pytest.raises(odeflow.GradientError, match="check_gradient"):
+        end().backward()
+    close(by(end(check_gradient=False), y0), math.exp(-1))
+
+
+def by_start(spring, derivative=torch.func.grad):
+    def end(y0):
+        return odeflow.solve(oscillators, y0, [0, 3], args=(spring,)).ys[-1, 0]
+
+    return derivative(end)(double([1, 1, 0, 0]))[0]
+
+
+def exact_by_start(springs):
+    return (math.cos(3) + (3 * (1 + 2 * springs).sqrt()).cos()) / 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("derivative", [torch.func.grad, torch.func.jacfwd])
+def test_every_member_of_a_vmap_gets_the_steps_that_it_needs(derivative):
+    springs = double([[0.1, 0.2, 0.1], [0.3, 50, 8]])
+    found = torch.vmap(torch.vmap(lambda spring: by_start(spring, derivative)), 1, 1)(springs)
+    close(found, exact_by_start(springs), 1e-3)
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_vmap_that_plain_autograd_differentiates(counts):
+    """torch.func.vjp refuses a field that writes into a tensor of its own."""
+
+    def field(t, y, spring):
+        if counts:
+            calls.add_(1)
+        return oscillators(t, y, spring)
+
+    calls = torch.zeros(())
+    springs = double([0.1, 50, 0.2])
+    y0 = double([[1, 1, 0, 0]] * 3, grad=True)
+    ends = torch.vmap(lambda y, k: odeflow.solve(field, y, [0, 3], args=(k,)).ys[-1, 0])(y0, springs)
+    close(by(ends.sum(), y0)[:, 0], exact_by_start(springs), 1e-3)

@@ -6,10 +6,12 @@ import threading
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import odeflow
 import odeflow.torchdiffeq as dropin
-from odeflow.torch_private.switches import Override
+from odeflow.torch_private.switches import WITHOUT_REENTRY, Override
+from odeflow.torch_private.transforms import is_reentrant
 
 SCRIPT = """
 import torch, odeflow
@@ -84,3 +86,12 @@ def test_a_change_lasts_until_the_last_of_overlapping_threads_leaves():
     left.set()
     thread.join()
     assert log == ["changed", "still inside", "undone"]
+
+
+def test_checkpoints_are_reentrant_again_afterwards():
+    def node():
+        return checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=True).grad_fn
+
+    with WITHOUT_REENTRY:
+        assert not is_reentrant(node())
+    assert is_reentrant(node())

@@ -11,6 +11,7 @@ from torch import Tensor
 from odeflow.field.watch import Mapper
 from odeflow.problem.errors import BackendError
 from odeflow.torch_private.switches import FULL_FLOAT32, break_graph, uncompiled
+from odeflow.torch_private.transforms import is_transformed
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -54,6 +55,13 @@ def set_random_state(device: torch.device, states: list[Tensor]) -> None:
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The type to which autocast lowers on `device`, if it is on."""
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def outside_checkpoints() -> AbstractContextManager[Any]:
+    """For what odeflow computes inside a field, which a checkpoint there will not repeat with the rest."""
+    if is_transformed():  # It allows neither checkpoints nor these hooks.
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from odeflow.field.ambient import outside_checkpoints
 from odeflow.field.names import ROOTS, name_of
 
 
@@ -32,7 +33,8 @@ def guarded_base(base: Tensor, exponent: Any = 0.5) -> Tensor:
 
 def with_guarded_base(function: Any, args: Any, kwargs: Any) -> Any:
     """The result of a call for which `is_root` holds."""
-    base = guarded_base(args[0], _exponent(args, kwargs))
+    with outside_checkpoints():
+        base = guarded_base(args[0], _exponent(args, kwargs))
     result = function(base, *args[1:], **kwargs or {})
     is_in_place = result is base
     return args[0].copy_(result) if is_in_place else result

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from odeflow.field.ambient import outside_checkpoints
 from odeflow.field.names import COMPARISONS, QUOTIENTS, REMAINDERS, SEARCHES, SWITCHES, name_of
 from odeflow.field.survey import Source, Sources
 from odeflow.problem.tree import leaves_of
@@ -111,7 +112,8 @@ def _level(func: Any, name: str, args: Any, kwargs: Any) -> tuple[Tensor, Callab
     if name in COMPARISONS:
         return args[0] - args[1], lambda level: getattr(torch, name)(level, 0)
     if name in QUOTIENTS or name in REMAINDERS:
-        return args[0] / _divisor(args), torch.trunc if name in ("fmod", "frac") else torch.floor
+        with outside_checkpoints():
+            return args[0] / _divisor(args), torch.trunc if name in ("fmod", "frac") else torch.floor
     place = int(name == "searchsorted")
     if not isinstance(args[place], Tensor):
         return None

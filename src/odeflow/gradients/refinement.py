@@ -110,16 +110,22 @@ def _finer(residuals: Residuals, options: Options, reversal: Reversal, over: flo
         raise _unresolved(reversal)
     span = np.abs(reversal.solved.reached_t - residuals.problem.schedule.times[0]).max()
     longest = min(float(span) / min(steps * factor, 0.9 * most), options.controller.max_step)
+    return tightened(options, factor, longest, residuals.eps)._replace(
+        # Clocks that have failed are to fail again, and no others for being slow.
+        max_steps=options.max_steps if residuals.outcome.status.any() else min(limit, 16 * most),
+        may_stall=not residuals.outcome.status.any(),
+    )
+
+
+def tightened(options: Options, factor: float, longest: float, eps: float) -> Options:
+    """For steps that are shorter by about that factor, and none above the `longest`."""
     tightening = factor ** -min(options.method.error_order or 1, 3)
-    tightening = min(max(tightening, 8 * residuals.eps / max(tightest(options.rtol), 1e-300)), 1.0)
+    tightening = min(max(tightening, 8 * eps / max(tightest(options.rtol), 1e-300)), 1.0)
     return options._replace(
         rtol=_times(options.rtol, tightening),
         atol=_times(options.atol, tightening),
         controller=replace(options.controller, max_step=longest or math.inf, min_step=0.0),
         forced_step=0.0,
-        # Clocks that have failed are to fail again, and no others for being slow.
-        max_steps=options.max_steps if residuals.outcome.status.any() else min(limit, 16 * most),
-        may_stall=not residuals.outcome.status.any(),
     )
 
 

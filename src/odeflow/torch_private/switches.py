@@ -1,4 +1,4 @@
-"""PyTorch's process-wide switches: its compiler, and the precision of float32 products."""
+"""PyTorch's process-wide switches: its compiler, its checkpoints, and the precision of float32 products."""
 
 import sys
 import threading
@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 _FRAMES = "torch._dynamo.eval_frame"
 
@@ -62,6 +63,18 @@ def uncompiled() -> AbstractContextManager[Any]:
 def break_graph(reason: str) -> None:
     """Ends the graph that `torch.compile` is tracing. Where that is an error, it gives this reason."""
     torch._dynamo.graph_break(msg=reason)
+
+
+def _end_reentry() -> Undo:
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
+    return partial(delattr, CheckpointFunction, "apply")
+
+
+WITHOUT_REENTRY = Override(_end_reentry)
+"""Makes `checkpoint(..., use_reentrant=True)` the other kind, which any backward pass can contain."""
 
 
 def _use_all_of_float32() -> Undo:

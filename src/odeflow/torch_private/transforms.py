@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import filterfalse
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+
+Member: TypeAlias = dict[int, int]
+"""By the level of each `vmap`, an index into it. One that is not named is 0."""
 
 
 def is_transformed() -> bool:
@@ -37,8 +40,8 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def unwrapped(tensor: Tensor, has_tangents: bool) -> Tensor:
-    """Under `untransformed`, the values inside every wrapper; of the members of a `vmap`, the first.
+def unwrapped(tensor: Tensor, member: Member, has_tangents: bool) -> Tensor:
+    """Under `untransformed`, the values that one member has inside every wrapper.
 
     The result is a leaf that requires a gradient if anything differentiates the tensor. One that has no
     wrapper and no tangent is returned as it is.
@@ -52,8 +55,16 @@ def unwrapped(tensor: Tensor, has_tangents: bool) -> Tensor:
     is_tracked = tensor.requires_grad or _has_tangent(tensor)
     for wrapper in filterfalse(_functorch.is_batchedtensor, wrappers):
         is_tracked |= wrapper.requires_grad or (has_tangents and wrapper.is_floating_point())
-    member = tensor.detach()[tuple(0 if level else slice(None) for level in levels)]
-    return member.clone().requires_grad_(is_tracked)
+    own = tensor.detach()[tuple(member.get(level, 0) if level else slice(None) for level in levels)]
+    return own.clone().requires_grad_(is_tracked)
+
+
+def by_member(number: Tensor) -> list[tuple[Member, float]]:
+    """The value that a 0-d tensor has in each member of the `vmap`s that map it."""
+    with torch._C._DisableFuncTorch():
+        _, plain, levels = _peeled(number)
+        values = plain.numpy(force=True)
+    return [(dict(zip(levels, at, strict=True)), float(value)) for at, value in np.ndenumerate(values)]
 
 
 def _peeled(tensor: Tensor) -> tuple[list[Tensor], Tensor, list[int]]:
@@ -133,7 +144,7 @@ def is_opaque(node: Node) -> bool:
 
 
 def is_reentrant(node: Node) -> bool:
-    """Whether an autograd node is that of `checkpoint(..., use_reentrant=True)`."""
+    """Whether an autograd node is that of a reentrant checkpoint: PyTorch's, or a library's copy."""
     return type(node).__name__ == "CheckpointFunctionBackward"
 
 

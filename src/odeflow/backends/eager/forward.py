@@ -33,7 +33,7 @@ def _solve(
 ) -> tuple[Outcome, Residuals | None]:
     if keep.everything and options.checks_gradient and not (problem.schedule.dense or is_transformed()):
         recorded = RecordedResiduals.solve(problem, binding, options, EXACT_ORDERS, is_strict=False)
-        return recorded.outcome, None if recorded.recording.is_reentrant else recorded
+        return recorded.outcome, recorded
     system = System(problem.with_schedule(dense=True) if keep.path else problem, binding)
     if keep.everything:
         return integrate(stepper_for(system, options, EXACT_ORDERS, True))[0], None

@@ -26,9 +26,17 @@ from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options
 from odeflow.integrate.state import Move, Record
 from odeflow.linalg.newton import EXACT_ORDERS
+from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Inputs, Problem
 from odeflow.problem.tree import rebuild
+from odeflow.torch_private.switches import WITHOUT_REENTRY
 from odeflow.torch_private.transforms import is_reentrant
+
+_REENTRANT = (
+    "The field has a CheckpointFunction of its own, through which the gradient's error cannot be estimated. "
+    "Use torch.utils.checkpoint. Controller(check_gradient=False) gives the gradient of the steps as they "
+    'are; in the drop-in, that is options={"check_gradient": False}.'
+)
 
 
 class _Step(NamedTuple):
@@ -46,11 +54,7 @@ class _Step(NamedTuple):
 
 
 class Recording:
-    """One solve with its graph, from which so many orders of derivative may be taken.
-
-    Attributes:
-        is_reentrant: Whether a node starts a backward pass of its own, which no pass of ours can contain.
-    """
+    """One solve with its graph, from which so many orders of derivative may be taken."""
 
     def __init__(self, problem: Problem, options: Options, derivatives: int, binding: Binding | None = None):
         self.options = options
@@ -59,7 +63,7 @@ class Recording:
         self._own = problem.inputs(()).map(view_of)
         self.system = System(problem.with_inputs(self._own), binding)
         self._steps: list[_Step] = []
-        with self.system.binding.visiting(self.views):
+        with self.system.binding.visiting(self.views), WITHOUT_REENTRY:
             self.outcome, end = integrate(stepper_for(self.system, options, derivatives, True), self._keep)
         self._last = end.clocks.segment.item(0)
         viewed = [*self._own.flat(), *self.views.of.values()]
@@ -67,7 +71,7 @@ class Recording:
         ends = [x for x in (*self.outcome.ys, self.outcome.event_t) if x is not None]
         nodes = list(upstream(ends, self._borders))
         self._leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-        self.is_reentrant = any(map(is_reentrant, nodes))
+        self._is_reentrant = any(map(is_reentrant, nodes))
 
     def _keep(self, move: Move) -> None:
         if self.options.checks_gradient and move.deviation and move.record:
@@ -98,6 +102,8 @@ class Recording:
 
     def reverse(self, cotangents: Cotangents, parameters: Sequence[Tensor], may_sample: bool) -> Reversal:
         """The gradients, and the estimates of their errors."""
+        if self._is_reentrant:
+            raise GradientError(_REENTRANT)
         steps = self._steps
         sample = Sample.of(self.system, self.options, self.outcome, self._last) if may_sample else None
         weights = [sample.weight(step.record) if sample else 1.0 for step in steps]
