@@ -23,12 +23,14 @@ class Keep(NamedTuple):
         everything: As much as spares the reverse pass any recomputation.
         path: The dense output too, if the backend has one.
         backward: The method of a backward solve that is to follow, for which a backend may get ready.
+        memory: The most bytes of the field's activations, which spare their steps a repetition.
     """
 
     states: int = 0
     everything: bool = False
     path: bool = False
     backward: Method | None = None
+    memory: int = 0
 
 
 class Cotangents(NamedTuple):

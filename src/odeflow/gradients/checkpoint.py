@@ -1,5 +1,6 @@
 """The exact reverse of the steps taken: with every step kept, or in bounded memory."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -39,22 +40,26 @@ class Checkpoint(Gradient):
 
         λₙ = λₙ₊₁ᵀ ∂Φₙ/∂yₙ,    ∂L/∂θ = Σₙ λₙ₊₁ᵀ ∂Φₙ/∂θ,
 
-    and takes in the gradient of each output on the way. Each step is repeated from a stored state, on the
-    online schedule of Wang, Moin and Iaccarino (2009). Under error control, steps that prove too long for the
-    gradient are replaced by finer ones.
+    and takes in the gradient of each output on the way. Steps keep their activations while those fit. The
+    others are repeated from a stored state, on the online schedule of Wang, Moin and Iaccarino (2009). Under
+    error control, steps that prove too long for the gradient are replaced by finer ones.
 
     Attributes:
         states: The most states to hold. A solve of more steps recomputes the others, each at most r times
             while it has no more than about C(states + r, r) steps.
+        memory: The most bytes of activations to keep.
     """
 
     states: int = 64
+    memory: int = 256 * 2**20
 
     def __post_init__(self) -> None:
         check_budget(self.states)
+        if not isinstance(self.memory, int | float) or not 0 <= self.memory < math.inf:
+            raise InputError(f"memory is {self.memory!r}. Allow a finite number of bytes, or 0 for none.")
 
     def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
         # A dense solution keeps every step anyway, and torch.func must see each operation.
         if not torch.is_grad_enabled() or problem.schedule.dense or is_transformed():
             return Backprop().solve(problem, options, backend)
-        return attach(*backend.forward(problem, options, Keep(self.states)))
+        return attach(*backend.forward(problem, options, Keep(self.states, memory=int(self.memory))))
