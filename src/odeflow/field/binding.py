@@ -18,6 +18,7 @@ from odeflow.field.state import FieldState, Snapshot
 from odeflow.field.survey import Survey
 from odeflow.field.switches import SwitchLog
 from odeflow.field.watch import Inspection, Mapper, NeedsAutograd, Swapper, Visitor, Watcher, WeakTensors
+from odeflow.field.witness import Witness
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.torch_private.switches import uncompiled
 from odeflow.torch_private.transforms import has_hooks, is_transformed, next_node_number, node_number
@@ -52,6 +53,7 @@ class Binding:
         self.switches = SwitchLog()
         self.quarantine: Quarantine | None = None
         self.draws = self.remembers = self.needs_autograd = self._is_replaying = False
+        self._is_unchanged = False
         self._stash_inputs: list[Tensor] = []
         self._y0: list[Tensor] = []
         self._inspections = 0 if inspect else _INSPECTED_CALLS
@@ -95,7 +97,8 @@ class Binding:
         with uncompiled():
             if visitor is None:
                 return function(t, y, *args)
-            args = visitor.through(args)
+            visitor.expect(t, y)
+            args = visitor.through(args) if args else args
             with visitor:
                 result = function(t, y, *args)
         return visitor.through(result)
@@ -105,6 +108,16 @@ class Binding:
         if self._inspections < _INSPECTED_CALLS:
             return self._inspect(field, t, copy_y)
         return self._evaluate(field, t, copy_y)
+
+    @property
+    def is_inspected(self) -> bool:
+        """Whether the field's habits are known."""
+        return self._inspections >= _INSPECTED_CALLS
+
+    @property
+    def calls_plainly(self) -> bool:
+        """Whether `call_field` takes one copy of y, and nothing looks at that again."""
+        return self.is_inspected and not (self.needs_autograd or self.reads_switches)
 
     def snapshot(self) -> Snapshot | None:
         """The field's state, for `state.restore` to repeat the calls that follow."""
@@ -208,11 +221,12 @@ class Binding:
     @contextmanager
     def visiting(self, visitor: Visitor) -> Iterator[None]:
         """Passes what the calls inside read through `visitor`."""
+        outer = self._visitor
         self._visitor = visitor
         try:
             yield
         finally:
-            self._visitor = None
+            self._visitor = outer
 
     @contextmanager
     def watching(self, y0: Tree) -> Iterator[None]:
@@ -222,6 +236,30 @@ class Binding:
         self._watcher = Watcher()
         with self.visiting(self._watcher):
             yield
+
+    def witness(self) -> Witness | None:
+        """For calls whose graphs are to be kept. None unless the field is a pure function of checked tensors.
+
+        Those are parameters, which have checksums, and constants of which there is a copy.
+        """
+        if self._typical is None or self._watcher is None:
+            return None
+        if self._has_state or self._stash_inputs or self.reads_switches:
+            return None
+        inspection = self._typical.inspection
+        if not all(x.requires_grad or x in inspection.values for x in inspection.versions):
+            return None
+        is_needed = any(x.requires_grad for x in (*self._y0, *inspection.versions))
+        return Witness(inspection.versions, self._watcher) if is_needed else None
+
+    @property
+    def _has_state(self) -> bool:
+        return self.state.drew or bool(self.state.initial.values) or self._carryover.has_any
+
+    @property
+    def is_as_watched(self) -> bool:
+        """While `replaying`, whether the field reads the very tensors that it did, with the same values."""
+        return self._is_unchanged
 
     def parameters(self) -> list[Tensor]:
         """The outside tensors that require a gradient, of all the calls watched so far."""
@@ -239,12 +277,14 @@ class Binding:
         if self.quarantine:
             self.quarantine.failed = self.quarantine.failed & False
         try:
-            former = self._find_former()
+            former, is_verified = self._find_former()
+            self._is_unchanged = former == {}
             self._former = former or {}
             swapper = Swapper(parameters, stand_ins, self._former)
             if former != {} or not self._can_stand_for_themselves(parameters, stand_ins):
                 self._visitor = swapper
-            self._verify()
+            if not is_verified:
+                self._verify()
             yield
             if swapper.missed_some():
                 raise field_changed()
@@ -262,13 +302,17 @@ class Binding:
             for tensor, stand_in in zip(parameters, stand_ins, strict=True)
         )
 
-    def _find_former(self) -> dict[Tensor, Tensor] | None:
-        if self._typical is None:
-            return None
+    def _find_former(self) -> tuple[dict[Tensor, Tensor] | None, bool]:
+        """As `TypicalCall.former`; and whether the call that it took leaves nothing to `_verify`."""
+        typical = self._typical
+        if typical is None:
+            return None, True
         with torch.enable_grad():  # As in the first look, since a field may branch on the mode.
-            repeat = self._inspected(*_arguments(self._typical), copies=False)[1]
+            result, repeat = self._inspected(*_arguments(typical), copies=False)
+        result = _detached(result)
         repeat.settle()
-        return self._typical.former(repeat, self.state.initial.values)
+        former = typical.former(repeat, self.state.initial.values)
+        return former, former == {} and not self._has_state and typical.gave(result, self.autocast)
 
     def _verify(self) -> None:
         """Raises unless the field gives its typical result again: as it stands, or from its state then."""

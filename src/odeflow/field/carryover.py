@@ -61,6 +61,11 @@ class Carryover:
                 self._keeps_y = True
         self._earlier_nodes = own_nodes
 
+    @property
+    def has_any(self) -> bool:
+        """Whether one call leaves a tensor to the next."""
+        return self.keeps_a_value or self._keeps_y
+
     def check(self) -> None:
         """Raises if a gradient would miss a path from one call into another."""
         if self._keeps_y:

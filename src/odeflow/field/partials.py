@@ -1,6 +1,6 @@
 """Partial derivatives by everything that a solve reads, summed over many small backward passes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any, TypeAlias
 
@@ -22,15 +22,20 @@ class Partials:
 
     Args:
         connected: Whether the stand-ins keep a graph back to the originals, for higher derivatives.
+        given: Stand-ins that some parameters already have, in graphs that are to be pulled through.
 
     Attributes:
         problem: The problem on its stand-ins. `Binding.replaying` takes those of the parameters.
     """
 
-    def __init__(self, problem: Problem, parameters: Sequence[Tensor], connected: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, parameters: Sequence[Tensor], connected: bool, given: Mapping[Tensor, Tensor]
+    ) -> None:
         self.connected = connected
         self._parameters = parameters
-        self.stand_ins = problem.inputs(parameters).map(self._stand_in)
+        own = problem.inputs(()).map(self._stand_in)
+        self.stand_ins = own._replace(parameters=[given.get(x, self._stand_in(x)) for x in parameters])
+        self._own = own.flat()
         self.problem = problem.with_inputs(self.stand_ins)
         self._flat = self.stand_ins.flat()
         self.clear()
@@ -74,8 +79,7 @@ class Partials:
 
     def pull(self, pairs: Pairs, local: Sequence[Tensor | None] = ()) -> list[Tensor | None]:
         """The gradients of `local`. Those of all the inputs are added to the totals."""
-        own = self.stand_ins._replace(parameters=()).flat()
-        gradients, of_parameters = self.vjp(pairs, [*local, *own])
+        gradients, of_parameters = self.vjp(pairs, [*local, *self._own])
         parts = [*gradients[len(local) :], *of_parameters]
         self._totals = [summed(total, part) for total, part in zip(self._totals, parts, strict=True)]
         return gradients[: len(local)]

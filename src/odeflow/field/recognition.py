@@ -64,12 +64,20 @@ class TypicalCall(NamedTuple):
     def gave(self, results: Tree, autocast: torch.dtype | None) -> bool:
         """Whether its result was that one, up to rounding."""
         for result, value in zip(leaves_of(results), leaves_of(self.result), strict=True):
-            if value.is_floating_point() or value.is_complex():
-                eps = torch.finfo(autocast or value.dtype).eps
-                slack = eps**0.6 * value.abs().nan_to_num(0, 0).sum()
-                if result.shape != value.shape or (result - value).abs().nan_to_num(0, 0).sum() > slack:
-                    return False
+            is_inexact = value.is_floating_point() or value.is_complex()
+            if is_inexact and not is_same(result, value, torch.finfo(autocast or value.dtype).eps):
+                return False
         return True
+
+
+def is_same(result: Tensor, value: Tensor, eps: float) -> bool:
+    """Whether a repeated call's `result` is the `value` of the first, up to rounding."""
+    if result.shape != value.shape:
+        return False
+    if result.dtype == value.dtype and result.equal(value):
+        return True
+    slack = eps**0.6 * value.abs().nan_to_num(0, 0).sum()
+    return not (result - value).abs().nan_to_num(0, 0).sum() > slack
 
 
 def _as_it_was(tensor: Tensor, inspection: Inspection) -> Tensor:

@@ -34,6 +34,7 @@ class System:
         self.binding.earlier_calls = 0
         self.latest: Callable[[], Tensor | None] = lambda: None
         self._time_device = time_device(problem.schedule.time_dtype, layout.device, per_sample)
+        self._constants: dict[bytes, Tensor] = {}
 
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         """The field's value. The copies let a field write into its input, or reuse its output."""
@@ -41,6 +42,15 @@ class System:
         self.latest = weakref.ref(y)
         result = self.binding.call_field(self.problem.terms.field, t, lambda: self.layout.tree(y.clone()))
         return self.layout.flat(result, "The field's output").clone()
+
+    def without_copies(self, t: Tensor, y: Tensor) -> Tensor:
+        """The same, for a caller that has no more use for `y`, and copies the value before the next call."""
+        if not self.binding.calls_plainly:
+            return self(t, y)
+        self.nfe += 1
+        self.latest = weakref.ref(y)
+        result = self.binding.call_field(self.problem.terms.field, t, lambda: self.layout.tree(y))
+        return self.layout.flat(result, "The field's output")
 
     def initial(self) -> tuple[Tensor, Tensor]:
         """The first time, as the field takes it, and the packed `y0`."""
@@ -57,6 +67,13 @@ class System:
         if dtype is None:
             dtype = self.layout.dtype if tensor.is_floating_point() else tensor.dtype
         return moved(tensor, self.layout.device, dtype)
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        """`tensor`, for a table that every step reads: it goes to the device once."""
+        key = values.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self.tensor(values)
+        return self._constants[key]
 
     def time_tensor(self, values: np.ndarray) -> Tensor:
         """Host times in the type, and on the device, in which the field gets them."""

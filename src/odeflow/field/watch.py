@@ -26,6 +26,9 @@ class Visitor(TorchFunctionMode):
     def visit(self, tensor: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def expect(self, t: Tensor, y: Any) -> None:
+        """Is told the arguments of the call that comes next."""
+
     def through(self, value: Any) -> Any:
         """`value` with each tensor in it visited."""
         if isinstance(value, Tensor):

@@ -46,7 +46,8 @@ class LocalInterpolation:
         """The interpolant's slopes `[J, clocks, -1]` and weights `[J, degree]`."""
         slopes, weights = self.interpolant()
         del self.interpolant  # A dense solution must not keep the whole trial.
-        return torch.stack(list(slopes)).reshape(len(slopes), self.system.clocks, -1), weights
+        stacked = slopes if isinstance(slopes, Tensor) else torch.stack(list(slopes))
+        return stacked.reshape(len(slopes), self.system.clocks, -1), weights
 
     def at(self, clock: np.ndarray, elapsed: np.ndarray, variation: Tensor | None = None) -> Tensor:
         """The states `[n, -1]` of the clocks `[n]`, each a signed time `elapsed` after its start.
@@ -55,17 +56,17 @@ class LocalInterpolation:
             variation: Zeros that carry the gradient of those times themselves, not of `elapsed`.
         """
         slopes, weights = self.polynomial
-        index = self.system.tensor(clock)
         # Weights are summed in float64: the polynomial's coefficients are large and cancel.
         h = np.where(self.h == 0, 1.0, self.h)[clock]
         if variation is None and self.variation is None:
             powers = (elapsed / h)[:, None] ** np.arange(weights.shape[1])
             mix = self.system.tensor(elapsed[:, None] * (powers @ weights.T))
         else:
-            mix = self._differentiable_mix(index, elapsed, h, variation)
+            mix = self._differentiable_mix(self.system.tensor(clock), elapsed, h, variation)
         if self.system.clocks == 1:
             # Not addmm, which on some processors rounds each term to y's last place, so that the path wavers.
-            return self.y + mix @ slopes[:, 0]
+            return self.y + mix.mm(slopes.squeeze(1))
+        index = self.system.tensor(clock)
         return self.y[index] + (mix.T[..., None] * slopes[:, index]).sum(0)
 
     def _differentiable_mix(

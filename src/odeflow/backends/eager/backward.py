@@ -26,6 +26,8 @@ class _AugmentedSystem(System):
     def __call__(self, t: Tensor, y: Tensor) -> Tensor:
         return self.problem.terms.field(t, y)
 
+    without_copies = __call__
+
 
 class Sweep:
     """One backward pass. `[z, a, *g]` is kept in a single row, which spares taking g apart at every call.

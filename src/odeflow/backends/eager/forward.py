@@ -41,7 +41,7 @@ def _solve(
         if not keep.states:
             return integrate(stepper_for(system, options))[0], None
         with system.binding.watching(problem.y0):
-            taped = solve_taped(system, options, keep.states)
+            taped = solve_taped(system, options, keep.states, keep.memory)
     parameters = system.binding.parameters()
     return taped.outcome, TapedResiduals(problem, taped.options, taped.outcome, parameters, system, taped)
 

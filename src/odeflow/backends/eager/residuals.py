@@ -1,7 +1,7 @@
 """The ways back that call the field again in Python. Every backend falls back on them."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -37,10 +37,14 @@ class Replayable(Residuals):
         """
 
     @contextmanager
-    def replaying(self, connected: bool = False) -> Iterator[tuple[System, Partials]]:
+    def replaying(
+        self, connected: bool = False, given: Mapping[Tensor, Tensor] | None = None
+    ) -> Iterator[tuple[System, Partials]]:
         """The system on stand-ins for its inputs; see `Partials`."""
         solved = self.as_solved()
-        partials = Partials(solved.problem.with_schedule(dense=False), self.parameters, connected)
+        partials = Partials(
+            solved.problem.with_schedule(dense=False), self.parameters, connected, given or {}
+        )
         replay = solved.binding.replaying(self.parameters, partials.stand_ins.parameters)
         with torch.set_grad_enabled(connected), self.options.arithmetic(solved.layout.device), replay:
             yield System(partials.problem, solved.binding), partials

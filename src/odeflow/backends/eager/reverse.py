@@ -1,6 +1,6 @@
-"""The exact reverse of the steps taken: each is repeated under autograd, from the last to the first."""
+"""The exact reverse of the steps taken, from the last to the first: those without a graph are repeated."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,11 +9,19 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, seed, share_of
+from odeflow.backends.eager.keeping import (
+    Graph,
+    KeepingStepper,
+    Kept,
+    as_leaves,
+    evaluates_its_start,
+    may_keep,
+)
 from odeflow.backends.eager.residuals import EagerResiduals
 from odeflow.backends.protocol import Cotangents, Reversal, estimates
-from odeflow.field.partials import Partials, summed
+from odeflow.field.partials import Pairs, Partials, summed
 from odeflow.field.quarantine import check_unspoiled
-from odeflow.field.recognition import field_changed
+from odeflow.field.recognition import field_changed, is_same
 from odeflow.field.system import System
 from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options
@@ -22,14 +30,23 @@ from odeflow.integrate.stepper import Stepper
 from odeflow.integrate.tape import Tape
 from odeflow.methods.base import Point
 from odeflow.problem.devices import moved
+from odeflow.problem.problem import Inputs
 from odeflow.problem.solution import Outcome
+from odeflow.torch_private.transforms import graph_is_retained, has_hooks
 
 
 class Taped(NamedTuple):
-    """A solve, with the records of some of its steps and the state after the last."""
+    """A solve, with the records of some of its steps and the state after the last.
+
+    Attributes:
+        kept: Its first steps; the `tape` has the rest.
+        stand_ins: What their graphs have in the place of some parameters.
+    """
 
     options: Options
     outcome: Outcome
+    kept: Sequence[Kept]
+    stand_ins: Mapping[Tensor, Tensor]
     tape: Tape[Any]
     end: State
 
@@ -37,21 +54,78 @@ class Taped(NamedTuple):
 @dataclass(eq=False)
 class TapedResiduals(EagerResiduals):
     taped: Taped
+    _has_checked_kept = False
 
     def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:
-        with self.replaying() as (system, partials):
-            taped = self.taped
+        taped = self.taped
+        with self.replaying(given=taped.stand_ins) as (system, partials):
+            has_new_hooks = any(has_hooks(x) and x not in taped.stand_ins for x in self.parameters)
+            if has_new_hooks or not system.binding.is_as_watched:
+                self._drop_graphs()
             if finer:
+                self._check_kept(system)
                 system.binding.state.restore(system.binding.state.initial)
-                taped = solve_taped(system, finer, taped.tape.budget)
+                taped = solve_taped(system, finer, taped.tape.budget, 0)
+            else:
+                self._has_checked_kept = False
             return _Pass(system, partials, taped, may_sample=finer is None).reverse(cotangents)
 
+    def reverse_with_graph(self, cotangents: Cotangents, finer: Options | None = None) -> Inputs:
+        if self.taped.kept and not self._has_checked_kept:
+            with self.replaying() as (system, _):
+                self._check_kept(system)
+        return super().reverse_with_graph(cotangents, finer)
 
-def solve_taped(system: System, options: Options, budget: int) -> Taped:
-    """Solves without autograd, and keeps the records of at most so many steps."""
-    tape: Tape[Record | None] = Tape(budget)
-    outcome, end = integrate(stepper_for(system, options, 0, True), lambda move: tape.append(move.record))
-    return Taped(options._replace(observer=None), outcome, tape, end)
+    def _drop_graphs(self) -> None:
+        for kept in self.taped.kept:
+            kept.graph = None
+
+    def _check_kept(self, system: System) -> None:
+        """A graph is right whatever has become of the field. A new solve needs the field to be unchanged."""
+        stepper = stepper_for(system, self.taped.options, 0, True)
+        for kept in () if self._has_checked_kept else self.taped.kept:
+            move = stepper.repeat(kept.record, kept.record.state.carry)
+            _check_same(move.state.carry.point.y, kept.end, kept.record, stepper.norm.eps)
+        self._has_checked_kept = True
+
+
+def solve_taped(system: System, options: Options, states: int, memory: int) -> Taped:
+    """Solves, and keeps the graphs that fit in so many bytes, and the records of so many more steps."""
+    tape: Tape[Record | None] = Tape(states)
+    keeper = KeepingStepper(system, options, memory) if memory and may_keep(system.problem, options) else None
+    kept = keeper.kept if keeper else []
+
+    def offer(move: Move) -> None:
+        if not (kept and kept[-1].record is move.record):
+            tape.append(move.record)
+
+    outcome, end = integrate(keeper or stepper_for(system, options, 0, True), offer)
+    return Taped(
+        options._replace(observer=None), outcome, kept, keeper.stand_ins if keeper else {}, tape, end
+    )
+
+
+class _Step(NamedTuple):
+    """A step under autograd, from the leaves of `carry`.
+
+    Attributes:
+        weight: For how many steps its error stands.
+        slope: The graph from `carry`'s y to its slope, if the gradient is to go that way.
+    """
+
+    carry: Carry
+    move: Move
+    weight: float
+    slope: Tensor | None = None
+
+    def pull(self, partials: Partials, pairs: Pairs) -> list[Tensor | None]:
+        """The gradients of the carry's tensors."""
+        found = partials.pull(pairs, self.carry.tensors())
+        if self.slope is None:
+            return found
+        of_y, of_slope, *rest = found
+        (more,) = partials.pull([(self.slope, of_slope)], [self.carry.point.y])
+        return [summed(of_y, more), None, *rest]
 
 
 class _Pass:
@@ -76,16 +150,16 @@ class _Pass:
         of_carry = [None, None, _of_event_t(system, self.taped.end, cotangents.event_t)]
         with torch.enable_grad():
             first = self.stepper.begin().carry
-        for carry, move, weight in self._repeated(first.variation):
+        for step in self._steps(first.variation):
+            move = step.move
             pairs: list[Any] = [(part.values, of_slots[system.tensor(part.slots)]) for part in move.saved]
             pairs += zip(move.state.carry.tensors(), of_carry, strict=False)
             of_end = of_carry[0]
-            of_carry = self.partials.pull(pairs, carry.tensors())
-            if weight:
-                self._pull_error(
-                    carry, move, weight * seed(system, move, of_carry[0], of_end, of_slots), of_carry[0]
-                )
-            del move, pairs
+            of_carry = step.pull(self.partials, pairs)
+            if step.weight:
+                of_deviation = seed(system, move, of_carry[0], of_end, of_slots)
+                self._pull_error(step, step.weight * of_deviation, of_carry[0])
+            del step, move, pairs  # Their graph would otherwise live through the next step.
         self.partials.pull(zip(first.tensors(), of_carry, strict=False))
         if self.sample:
             self.errors_of_carry = [at_size_of(self.errors_of_carry[0], of_carry[0])]
@@ -100,34 +174,62 @@ class _Pass:
         found = estimates(self.partials.stand_ins, gradients, self.errors.totals)
         return Reversal(gradients, found, self.taped.outcome, self.system.nfe, self.sample is not None)
 
-    def _pull_error(self, carry: Carry, move: Move, of_deviation: Tensor, of_start: Tensor | None) -> None:
+    def _pull_error(self, step: _Step, of_deviation: Tensor, of_start: Tensor | None) -> None:
+        move = step.move
         if move.deviation is None:
             return
         with torch.enable_grad():
             source = move.deviation(), of_deviation
         if self.sample:
-            (error,) = self.errors.pull([source], [carry.point.y])
+            error = step.pull(self.errors, [source])[0]
             self.errors_of_carry = [summed(self.errors_of_carry[0], share_of(error, of_start))]
         else:
             carried = zip(move.state.carry.tensors(), self.errors_of_carry, strict=False)
-            self.errors_of_carry = self.errors.pull([source, *carried], carry.tensors())
+            self.errors_of_carry = step.pull(self.errors, [source, *carried])
 
-    def _repeated(self, variation: Tensor | None) -> Iterator[tuple[Carry, Move, float]]:
-        """Each step under autograd, last to first, with the leaves that it starts from and its weight."""
+    def _steps(self, variation: Tensor | None) -> Iterator[_Step]:
+        """From the last to the first."""
         end = self.taped.end.carry.point.y
         successor = _Successor(stepper_for(self.system, self.taped.options, 0, True))
         for record in self.taped.tape.backward(successor):
             successor.latest = None
-            carry = _as_leaves(record.state.carry, variation)
-            weight = self.is_checked * (self.sample.weight(record) if self.sample else 1.0)
-            if weight and self.sample:  # Its first slope is a term of the deviation, and needs a graph.
-                carry = carry._replace(point=carry.point._replace(slope=None))
-            with torch.enable_grad():
-                move = self.stepper.repeat(record, carry)
-            _check_same(move.state.carry.point.y.detach(), end, record, self.stepper.norm.eps)
+            yield self._repeated(record, end, variation)
             end = record.state.carry.point.y
-            yield carry, move, weight
-            del move  # Its graph would otherwise live through the next step.
+        for kept in reversed(self.taped.kept):
+            if kept.graph is None:
+                yield self._repeated(kept.record, kept.end, variation)
+            else:
+                yield self._as_kept(kept.record, kept.graph)
+            if not graph_is_retained():
+                kept.graph = None
+
+    def _weight(self, record: Record) -> float:
+        return self.is_checked * (self.sample.weight(record) if self.sample else 1.0)
+
+    def _repeated(self, record: Record, end: Tensor, variation: Tensor | None) -> _Step:
+        carry = as_leaves(record.state.carry, variation)
+        weight = self._weight(record)
+        if weight and self.sample:  # Its first slope is a term of the deviation, and needs a graph.
+            carry = carry._replace(point=carry.point._replace(slope=None))
+        with torch.enable_grad():
+            move = self.stepper.repeat(record, carry)
+        _check_same(move.state.carry.point.y.detach(), end, record, self.stepper.norm.eps)
+        return _Step(carry, move, weight)
+
+    def _as_kept(self, record: Record, graph: Graph) -> _Step:
+        """With a call for the first slope, where a repetition would make one and the graph has none."""
+        step = _Step(graph.carry, graph.move, self._weight(record))
+        y, slope, _ = graph.carry.point
+        clocks, carry, *_ = record.state
+        is_needed = evaluates_its_start(clocks, carry) or (step.weight and self.sample)
+        if graph.has_first_call or not is_needed:
+            return step
+        with torch.enable_grad():
+            again = self.stepper.start(clocks, Carry(Point(y), None)).slope
+        assert again is not None and slope is not None
+        if not is_same(again, slope, self.stepper.norm.eps):
+            raise field_changed()
+        return step._replace(slope=again)
 
 
 def _of_event_t(system: System, end: State, cotangent: Tensor | None) -> Tensor | None:
@@ -161,14 +263,3 @@ def _check_same(y: Tensor, stored: Tensor, record: Record, eps: float) -> None:
     differs = (y - stored).abs().amax(1) > eps**0.5 * travel + rounding * stored.abs().amax(1)
     if np.any(differs.numpy(force=True) & (record.state.clocks.status == 0)):
         raise field_changed()
-
-
-def _as_leaves(carry: Carry, variation: Tensor | None) -> Carry:
-    """The carry as the leaves of a new graph, with a variation if times need gradients."""
-
-    def leaf(tensor: Tensor) -> Tensor:
-        return tensor.detach().requires_grad_(tensor.is_floating_point())
-
-    y, slope, memory = carry.point
-    point = Point(leaf(y), None if slope is None else leaf(slope), tuple(map(leaf, memory)))
-    return Carry(point, None if variation is None else leaf(torch.zeros_like(variation)))
