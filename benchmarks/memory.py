@@ -25,6 +25,7 @@ from benchmarks.timing import measure
 STEPS = (100, 1000, 10_000)
 CASES = (
     "checkpoint",
+    "checkpoint(memory=0)",
     "adjoint",
     "backprop",
     "native checkpoint",
@@ -50,7 +51,8 @@ def gradient_call(case: str, steps: int | None) -> Callable[[], object]:
 
         solve = getattr(torchdiffeq, name)
         return lambda: solve(field, y0, t, options=fixed, **options).square().mean().backward()
-    options |= {"gradient": name, "backend": library[0] if library else "eager", **fixed}
+    gradient = odeflow.Checkpoint(memory=0) if name == "checkpoint(memory=0)" else name
+    options |= {"gradient": gradient, "backend": library[0] if library else "eager", **fixed}
     return lambda: odeflow.solve(field, y0, t, **options).ys.square().mean().backward()
 
 

@@ -107,6 +107,8 @@ class Binding:
         """Like `call`, but learns the field's habits from its first calls, and caters to them."""
         if self._inspections < _INSPECTED_CALLS:
             return self._inspect(field, t, copy_y)
+        if not (self.survey.has_roots or self.needs_autograd or self._stash_inputs or self.reads_switches):
+            return self.call(field, t, copy_y())
         return self._evaluate(field, t, copy_y)
 
     @property

@@ -12,6 +12,7 @@ from odeflow.field.watch import upstream
 from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Inputs, Problem
 from odeflow.problem.tree import rebuild
+from odeflow.torch_private.transforms import is_transformed, pulled_back
 
 Pairs: TypeAlias = Iterable[tuple[Tensor | None, Tensor | None]]
 """Outputs, each with its cotangent."""
@@ -120,6 +121,9 @@ def vjp(pairs: Pairs, inputs: Sequence[Tensor | None], create_graph: bool) -> li
         return [None] * len(inputs)
     outputs, cotangents = zip(*live, strict=True)
     # The graph is kept because parts of it, such as the variations of the times, serve every step.
-    gradients = torch.autograd.grad(outputs, wanted, cotangents, True, create_graph, allow_unused=True)
+    if create_graph or is_transformed():
+        gradients = torch.autograd.grad(outputs, wanted, cotangents, True, create_graph, allow_unused=True)
+    else:
+        gradients = pulled_back(outputs, wanted, cotangents)
     found = iter(gradients)
     return [next(found) if tensor is not None and tensor.requires_grad else None for tensor in inputs]

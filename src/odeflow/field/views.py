@@ -28,6 +28,7 @@ class Views(Visitor):
     def __init__(self) -> None:
         super().__init__()
         self.of: dict[Tensor, Tensor] = {}
+        self._by_id: dict[int, Tensor] = {}  # A tensor's own hash is a call into Python.
         self._first_node = next_node_number()
         self._call = 0
         self._only_call: dict[Tensor, int | None] = {}
@@ -37,16 +38,18 @@ class Views(Visitor):
         return super().__enter__()
 
     def visit(self, tensor: Tensor) -> Tensor:
-        if not tensor.requires_grad:
-            return tensor
-        view = self.of.get(tensor)
+        view = self._by_id.get(id(tensor))
         if view is not None:
             return view
-        if tensor.is_leaf and not (isinstance(tensor, nn.Parameter) or has_hooks(tensor)):
+        if not tensor.requires_grad:
+            return tensor
+        node = tensor.grad_fn
+        if node is None and not (isinstance(tensor, nn.Parameter) or has_hooks(tensor)):
             if self._only_call.setdefault(tensor, self._call) != self._call:
                 self._only_call[tensor] = None
-        elif node_number(tensor.grad_fn) < self._first_node:
-            return self.of.setdefault(tensor, view_of(tensor))
+        elif node_number(node) < self._first_node:
+            self.of[tensor] = self._by_id[id(tensor)] = view_of(tensor)
+            return self.of[tensor]
         return tensor
 
     def is_local(self, leaf: Tensor) -> bool:

@@ -40,7 +40,8 @@ class Visitor(TorchFunctionMode):
         return value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*[self.through(arg) for arg in args], **(self.through(kwargs) if kwargs else {}))
+        args = [self.visit(arg) if isinstance(arg, Tensor) else self.through(arg) for arg in args]
+        return func(*args, **self.through(kwargs)) if kwargs else func(*args)
 
 
 class Mapper(Visitor):

@@ -37,19 +37,20 @@ class ControlledStepper(Stepper):
         return state._replace(clocks=clocks._replace(culprit=int(broken.argmax())))
 
     def advance(self, state: State) -> Move:
-        while state.clocks.running.any():
+        while np.count_nonzero(state.clocks.running):
             failures = state.clocks.status
             at_start = self.system.binding.snapshot()
             start = self.start(state.clocks, state.carry)
             reading = self._reading(state.clocks, start)
-            state = state._replace(clocks=self._with_size(state.clocks, start))
+            if not state.clocks.attempts:
+                state = state._replace(clocks=self._with_size(state.clocks, start))
             while state.clocks.status is failures:
                 interval = self._interval(state.clocks)
                 field_states = at_start, self.system.binding.snapshot()
                 attempt = self.announce(interval, start.y)
                 trial, path = self.attempt(interval, start, state.carry.variation)
                 verdict = reading and self._near_switches(state, interval, reading, trial.end)
-                clocks, accepted = self._judge(state.clocks, interval, start, trial)
+                clocks, accepted = self._decide(state.clocks, interval, start, self._read_error(trial))
                 if reading and verdict:
                     watch = self._after_refusals(verdict, reading, interval, clocks.running & ~accepted)
                     state = state._replace(watch=watch)
@@ -59,9 +60,11 @@ class ControlledStepper(Stepper):
                     self.options.observer.after(attempt, start, trial.end, accepted - rejected)
                 record = Record(state._replace(clocks=clocks), interval, accepted, field_states)
                 record = record._replace(crosses=verdict.crosses) if verdict else record
-                record = self.with_events(record, path, ~state.clocks.retrying)
-                if record.accepted.any():
+                if self.events:
+                    record = self.with_events(record, path, ~state.clocks.retrying)
+                if np.count_nonzero(record.accepted):
                     return self.commit(record, start, trial, path)
+                del trial, path  # Their stages would otherwise live through the next attempt.
                 state = record.state
             # A clock failed. Start over without its state, so that no NaN of its enters the graph.
         return Move(State(state.clocks, state.carry), [])
@@ -85,7 +88,7 @@ class ControlledStepper(Stepper):
         return self.approach.after_refusal(verdict.watch, start, size, self.norm.scale(start.y, start.y))
 
     def _with_size(self, clocks: Clocks, start: Point) -> Clocks:
-        is_unknown = not clocks.attempts and self.options.controller.first_step is None
+        is_unknown = self.options.controller.first_step is None
         return (
             self.guards.with_first_step(clocks, start) if self.options.is_adaptive and is_unknown else clocks
         )
@@ -106,11 +109,10 @@ class ControlledStepper(Stepper):
             end = steps.adaptive_end(clocks.position, stop, size, least)
         return Interval(clocks.position, end, end == stop, clocks.segment).only(clocks.running)
 
-    def _judge(
-        self, clocks: Clocks, interval: Interval, start: Point, trial: Trial
+    def _decide(
+        self, clocks: Clocks, interval: Interval, start: Point, rows: np.ndarray
     ) -> tuple[Clocks, np.ndarray]:
         """The clocks after the attempt, not yet moved; and which accept it, as none does if one fails."""
-        rows = self._read_error(trial)
         error = self.system.per_clock(rows)
         failures = clocks.status
         clocks, judged = self._rule_out(clocks._replace(attempts=clocks.attempts + 1), start, error[0])
@@ -133,8 +135,8 @@ class ControlledStepper(Stepper):
         self.guards.check_repeatable()
         with torch.no_grad():
             parts = [part for part in trial.error() if part is not None]
-            error = parts[0][None] if len(parts) == 1 else torch.stack(torch.broadcast_tensors(*parts))
-        return to_host(error).astype(float)
+            error = parts[0] if len(parts) == 1 else torch.stack(torch.broadcast_tensors(*parts))
+        return to_host(error).astype(float).reshape(len(parts), -1)
 
     def _rule_out(self, clocks: Clocks, start: Point, ratio: np.ndarray) -> tuple[Clocks, np.ndarray]:
         """Fails the clocks that no shorter step can help, and says which are to be judged on this attempt."""

@@ -10,6 +10,7 @@ from odeflow.field.system import System
 from odeflow.integrate.controlled import ControlledStepper
 from odeflow.integrate.dense import DensePath
 from odeflow.integrate.grid import GridStepper
+from odeflow.integrate.one_clock import OneClockStepper
 from odeflow.integrate.options import Options
 from odeflow.integrate.outputs import assemble
 from odeflow.integrate.state import Move, State
@@ -19,7 +20,9 @@ from odeflow.problem.solution import Outcome, Stats
 
 def stepper_for(system: System, options: Options, derivatives: int = 0, sensitive: bool = False) -> Stepper:
     """The stepper that the options call for; see `Stepper` for the last two arguments."""
-    kind = ControlledStepper if options.grid is None else GridStepper
+    if options.grid is not None:
+        return GridStepper(system, options, derivatives, sensitive)
+    kind = OneClockStepper if system.clocks == 1 else ControlledStepper
     return kind(system, options, derivatives, sensitive)
 
 
@@ -29,7 +32,7 @@ def integrate(stepper: Stepper, keep: Callable[[Move], None] | None = None) -> t
     path = DensePath(stepper.timeline) if stepper.timeline.schedule.dense else None
     with stepper.options.arithmetic(stepper.system.layout.device):
         state = stepper.begin()
-        while state.clocks.running.any():
+        while np.count_nonzero(state.clocks.running):
             move = stepper.advance(state)
             state = move.state
             saved += move.saved

@@ -95,6 +95,9 @@ class Saved(NamedTuple):
 
 def _pairs(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every (index, clock) with first[clock] <= index < last[clock]."""
+    if len(first) == 1:
+        index = np.arange(first.item(), last.item())
+        return index, np.zeros(len(index), int)
     counts = last - first
     clock = np.repeat(np.arange(len(counts)), counts)
     return np.arange(len(clock)) + (last - counts.cumsum())[clock], clock
@@ -107,11 +110,10 @@ def interpolate(
     index, clock = _pairs(first, last)
     elapsed = timeline.outputs[index, clock] * timeline.direction[clock] - path.start[clock]
     slots = index * len(first) + clock
-    at_end = elapsed == path.h[clock]
     if path.variation:
         variation = timeline.output_variations.reshape(-1)[timeline.system.tensor(slots)]
         values = path.at(clock, elapsed, variation)
-    elif len(first) == 1 and ((elapsed == 0) | at_end).all():
+    elif len(first) == 1 and {0.0, path.h.item()}.issuperset(elapsed.tolist()):
         return Saved(slots, torch.cat([y_end.reshape(1, -1) if time else path.y for time in elapsed]))
     else:
         values = path.at(clock, elapsed)
@@ -125,6 +127,11 @@ def hold(system: System, y: Tensor, first: np.ndarray, last: np.ndarray) -> Save
     """The same state for each clock's outputs from `first` up to `last`."""
     index, clock = _pairs(first, last)
     return Saved(index * len(first) + clock, y.reshape(len(first), -1)[system.tensor(clock)])
+
+
+def picked(system: System, by_slot: Tensor, slots: np.ndarray) -> Tensor:
+    """The rows of `by_slot` for the slots of one `Saved`, which follow each other under one clock."""
+    return by_slot[slots[0] : slots[-1] + 1] if system.clocks == 1 else by_slot[system.tensor(slots)]
 
 
 def assemble(system: System, saved: Sequence[Saved]) -> Tensor:

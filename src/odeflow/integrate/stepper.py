@@ -76,7 +76,7 @@ class Stepper(ABC):
     def start(self, clocks: Clocks, carry: Carry) -> Point:
         """The point to step from, with its slope, and with the method started anew on fresh clocks."""
         point = carry.point
-        any_fresh = clocks.fresh.any()
+        any_fresh = np.count_nonzero(clocks.fresh)
         if self.system.binding.quarantine:
             self.system.binding.quarantine.failed = clocks.status > 0
         if not any_fresh and point.slope is not None:

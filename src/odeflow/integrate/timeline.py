@@ -106,8 +106,8 @@ class Timeline:
 
     def inside(self, positions: np.ndarray, segment: np.ndarray) -> np.ndarray:
         """The times for positions `[..., clocks]`, kept inside each clock's segment."""
-        low = self._low[segment, self.clocks]
-        return np.minimum(np.maximum(positions, low), self._high[segment, self.clocks]) * self.direction
+        index = segment.item() if segment.size == len(self.clocks) == 1 else (segment, self.clocks)
+        return np.minimum(np.maximum(positions, self._low[index]), self._high[index]) * self.direction
 
     def field_times(
         self, positions: np.ndarray, segment: np.ndarray, variation: Tensor | None = None

@@ -15,6 +15,7 @@ class Stack:
 
     def __init__(self, first: Tensor, capacity: int) -> None:
         self._shape = first.shape
+        self._length = 1
         self._room: Tensor | None = None
         self.matrix = first.reshape(1, -1)
         # Under autograd, each write into one buffer would cost a copy of all of it on the way back.
@@ -24,15 +25,16 @@ class Stack:
             next(self._places).copy_(first)
 
     def append(self, tensor: Tensor) -> None:
+        self._length += 1
         if self._room is None:
             self.matrix = torch.cat([self.matrix, tensor.reshape(1, -1)])
         else:
             next(self._places).copy_(tensor)
-            self.matrix = self._room[: self.matrix.shape[0] + 1]
+            self.matrix = self._room[: self._length]
 
     def sum(self, weights: Tensor) -> Tensor:
         """Σⱼ weights[0, j] · tensors[j]."""
-        return weights.mm(self.matrix).view(self._shape)
+        return weights.mm(self.matrix).view(*self._shape)
 
     def tensors(self) -> Tensor:
         """`[n, *shape]`."""

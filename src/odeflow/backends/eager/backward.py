@@ -234,5 +234,5 @@ class Sweep:
             slope = self.system(t, z)
         (of_z, of_t), of_parameters = self.partials.vjp([(slope, a * -dt)], [z, t])
         pairs = zip([of_z, *of_parameters, of_t], [a, *self._g], strict=False)
-        rates = [torch.zeros_like(x) if rate is None else rate.reshape(x.shape).to(x) for rate, x in pairs]
+        rates = [torch.zeros_like(x) if rate is None else rate.to(x) for rate, x in pairs]
         return self.layout.pack([slope.detach() * (dt if self.path is None else 0), *rates])

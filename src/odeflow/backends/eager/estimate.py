@@ -5,15 +5,19 @@ gradients/refinement.py has the mathematics, and kernels/reverse.h does the same
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from odeflow.backends.protocol import Cotangents
 from odeflow.control import sampling
+from odeflow.field.partials import summed
 from odeflow.field.system import System
 from odeflow.integrate.options import Options
+from odeflow.integrate.outputs import picked
 from odeflow.integrate.state import Move, Record
 from odeflow.problem.solution import Outcome
 
@@ -25,18 +29,34 @@ def by_slot(system: System, cotangents: Cotangents, ys: Sequence[Tensor]) -> Ten
 
 
 def seed(
-    system: System, move: Move, of_start: Tensor | None, of_end: Tensor | None, of_slots: Tensor
+    system: System,
+    move: Move,
+    of_start: Tensor | None,
+    of_end: Tensor | None,
+    of_slots: Tensor,
+    weight: float,
 ) -> Tensor:
     """The cotangent of a step's deviation: how much the loss depends on the states that the step makes."""
     assert move.record is not None
-    total = of_slots.new_zeros(system.clocks, of_slots.shape[1])
-    for part in move.saved:
-        total.index_add_(0, system.tensor(part.slots % system.clocks), of_slots[system.tensor(part.slots)])
-    total = total.view(system.layout.rows, system.layout.width)
-    total = total if of_end is None else total + of_end
+    shape = system.layout.rows, system.layout.width
+    of_outputs = (_per_clock(system, part.slots, of_slots).reshape(shape) for part in move.saved)
+    total = reduce(summed, of_outputs, of_end)
+    if total is None:
+        total = of_slots.new_zeros(shape)
     if move.record.hits and of_start is not None:  # The loss may depend on the event's time alone.
         total = of_start.where(system.column(move.record.hits.fired), total)
-    return total.where(system.column(move.record.accepted), 0)
+    if system.clocks > 1:
+        total = total.where(system.column(move.record.accepted), 0)
+    return total if weight == 1 else weight * total
+
+
+def _per_clock(system: System, slots: np.ndarray, of_slots: Tensor) -> Tensor:
+    """The sum of the cotangents of each clock's outputs among `slots`."""
+    rows = picked(system, of_slots, slots)
+    if system.clocks == 1:
+        return rows.sum(0)
+    total = of_slots.new_zeros(system.clocks, of_slots.shape[1])
+    return total.index_add_(0, system.tensor(slots % system.clocks), rows)
 
 
 class Sample(NamedTuple):

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from odeflow.field.binding import Binding
 from odeflow.field.system import System
 from odeflow.field.witness import Witness
 from odeflow.integrate.controlled import ControlledStepper
+from odeflow.integrate.one_clock import OneClockStepper
 from odeflow.integrate.options import Options
 from odeflow.integrate.outputs import LocalInterpolation, Saved
 from odeflow.integrate.state import Carry, Clocks, Move, Record, State
@@ -34,7 +36,7 @@ _RECORD_BYTES = 16384
 
 
 class Graph(NamedTuple):
-    """A step under autograd, from the leaves of `carry`: only from y, if it `has_first_call`."""
+    """A step under autograd, from the leaves of `carry`. Its first slope's call may be part of it."""
 
     carry: Carry
     move: Move
@@ -50,7 +52,7 @@ class Kept:
     graph: Graph | None
 
 
-def may_keep(problem: Problem, options: Options) -> bool:
+def _may_keep(problem: Problem, options: Options) -> bool:
     """Whether a step's derivative is that of its forward pass, and only y0 and the field need one."""
     schedule = problem.schedule
     if options.method.tableau is None or options.grid or options.observer or problem.terms.controlled:
@@ -58,7 +60,7 @@ def may_keep(problem: Problem, options: Options) -> bool:
     if saving_is_hooked():
         return False
     others = problem.inputs(())._replace(y0=())
-    return not (schedule.per_sample or schedule.events or schedule.dense or others.need_gradients())
+    return not (schedule.events or schedule.dense or others.need_gradients())
 
 
 class _Recorder:
@@ -92,7 +94,7 @@ class KeepingStepper(ControlledStepper):
     """Takes the same steps as its parent, and hands out states without a graph.
 
     It begins to keep once the first calls have shown the field's habits, and stops for good at the first step
-    that does not fit, or for which the `Witness` cannot vouch.
+    that does not fit, or for which the `Witness` cannot vouch, or once a clock has failed.
 
     Attributes:
         kept: The steps from the first, until it stopped.
@@ -119,6 +121,8 @@ class KeepingStepper(ControlledStepper):
         return super().advance(state)
 
     def start(self, clocks: Clocks, carry: Carry) -> Point:
+        if self._recorder and np.count_nonzero(clocks.status):
+            self._stop()
         recorder = self._recorder
         if recorder is None:
             return super().start(clocks, carry)
@@ -189,9 +193,20 @@ class KeepingStepper(ControlledStepper):
         self._recorder = None
 
 
+class _OneClockKeepingStepper(KeepingStepper, OneClockStepper):
+    pass
+
+
+def keeping_stepper(system: System, options: Options, memory: int) -> KeepingStepper | None:
+    """None if no step of this solve can be kept."""
+    if not (memory and _may_keep(system.problem, options)):
+        return None
+    return (_OneClockKeepingStepper if system.clocks == 1 else KeepingStepper)(system, options, memory)
+
+
 def evaluates_its_start(clocks: Clocks, carry: Carry) -> bool:
-    """Whether a step of one clock finds its first slope itself, and takes none from the step before."""
-    return carry.point.slope is None or clocks.fresh.item()
+    """Whether a step calls the field for its first slope, and does not take it from the step before."""
+    return carry.point.slope is None or bool(np.count_nonzero(clocks.fresh))
 
 
 def as_leaves(carry: Carry, variation: Tensor | None) -> Carry:

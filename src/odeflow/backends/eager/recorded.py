@@ -114,9 +114,10 @@ class Recording:
         of_slots = by_slot(self.system, cotangents, self.outcome.ys)
         sources = []
         for step, weight in checked:
-            cotangent = seed(self.system, step.move, of_state[step.start], of_state[step.end], of_slots)
+            of_ends = of_state[step.start], of_state[step.end]
+            cotangent = seed(self.system, step.move, *of_ends, of_slots, weight)
             with torch.enable_grad():
-                sources.append((step.deviation(), weight * cotangent))
+                sources.append((step.deviation(), cotangent))
         # An error is carried through a run of checked steps, and no further.
         begins_a_run = [now and not before for before, now in pairwise(weights)]
         gaps = [step.start for step in compress(steps[1:], begins_a_run) if step.start.grad_fn]

@@ -1,5 +1,6 @@
 """The exact reverse of the steps taken, from the last to the first: those without a graph are repeated."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,14 +10,7 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.eager.estimate import Sample, at_size_of, by_slot, seed, share_of
-from odeflow.backends.eager.keeping import (
-    Graph,
-    KeepingStepper,
-    Kept,
-    as_leaves,
-    evaluates_its_start,
-    may_keep,
-)
+from odeflow.backends.eager.keeping import Graph, Kept, as_leaves, evaluates_its_start, keeping_stepper
 from odeflow.backends.eager.residuals import EagerResiduals
 from odeflow.backends.protocol import Cotangents, Reversal, estimates
 from odeflow.field.partials import Pairs, Partials, summed
@@ -25,9 +19,11 @@ from odeflow.field.recognition import field_changed, is_same
 from odeflow.field.system import System
 from odeflow.integrate.loop import integrate, stepper_for
 from odeflow.integrate.options import Options
+from odeflow.integrate.outputs import picked
 from odeflow.integrate.state import Carry, Move, Record, State
 from odeflow.integrate.stepper import Stepper
 from odeflow.integrate.tape import Tape
+from odeflow.linalg.norms import norm
 from odeflow.methods.base import Point
 from odeflow.problem.devices import moved
 from odeflow.problem.problem import Inputs
@@ -54,27 +50,35 @@ class Taped(NamedTuple):
 @dataclass(eq=False)
 class TapedResiduals(EagerResiduals):
     taped: Taped
-    _has_checked_kept = False
 
     def reverse(self, cotangents: Cotangents, finer: Options | None = None) -> Reversal:
-        taped = self.taped
-        with self.replaying(given=taped.stand_ins) as (system, partials):
-            has_new_hooks = any(has_hooks(x) and x not in taped.stand_ins for x in self.parameters)
-            if has_new_hooks or not system.binding.is_as_watched:
-                self._drop_graphs()
-            if finer:
-                self._check_kept(system)
-                system.binding.state.restore(system.binding.state.initial)
-                taped = solve_taped(system, finer, taped.tape.budget, 0)
-            else:
-                self._has_checked_kept = False
-            return _Pass(system, partials, taped, may_sample=finer is None).reverse(cotangents)
+        with self.replaying(given=self.taped.stand_ins) as (system, partials):
+            if finer is None:
+                return self._reverse_own_steps(system, partials, cotangents)
+            self._check_kept(system)
+            system.binding.state.restore(system.binding.state.initial)
+            taped = solve_taped(system, finer, self.taped.tape.budget, 0)
+            return _Pass(system, partials, taped, may_sample=False).reverse(cotangents)
 
     def reverse_with_graph(self, cotangents: Cotangents, finer: Options | None = None) -> Inputs:
-        if self.taped.kept and not self._has_checked_kept:
+        if self.taped.kept:
             with self.replaying() as (system, _):
                 self._check_kept(system)
         return super().reverse_with_graph(cotangents, finer)
+
+    def _reverse_own_steps(self, system: System, partials: Partials, cotangents: Cotangents) -> Reversal:
+        taped = self.taped
+        has_new_hooks = any(has_hooks(x) and x not in taped.stand_ins for x in self.parameters)
+        if has_new_hooks or system.binding.quarantine or not system.binding.is_as_watched:
+            self._drop_graphs()
+        # A graph also holds the trials of the clocks that rejected its step, and those need not be finite.
+        may_be_spoiled = system.clocks > 1 and any(kept.graph for kept in taped.kept)
+        reversal = _Pass(system, partials, taped, may_sample=True).reverse(cotangents)
+        if not may_be_spoiled or _is_finite(reversal):
+            return reversal
+        self._drop_graphs()
+        partials.clear()
+        return _Pass(system, partials, taped, may_sample=True).reverse(cotangents)
 
     def _drop_graphs(self) -> None:
         for kept in self.taped.kept:
@@ -83,16 +87,20 @@ class TapedResiduals(EagerResiduals):
     def _check_kept(self, system: System) -> None:
         """A graph is right whatever has become of the field. A new solve needs the field to be unchanged."""
         stepper = stepper_for(system, self.taped.options, 0, True)
-        for kept in () if self._has_checked_kept else self.taped.kept:
+        for kept in self.taped.kept:
             move = stepper.repeat(kept.record, kept.record.state.carry)
             _check_same(move.state.carry.point.y, kept.end, kept.record, stepper.norm.eps)
-        self._has_checked_kept = True
+
+
+def _is_finite(reversal: Reversal) -> bool:
+    tensors = [*reversal.gradients.flat(), *(estimate.error for estimate in reversal.estimates)]
+    return all(math.isfinite(norm(tensor)) for tensor in tensors if tensor is not None)
 
 
 def solve_taped(system: System, options: Options, states: int, memory: int) -> Taped:
     """Solves, and keeps the graphs that fit in so many bytes, and the records of so many more steps."""
     tape: Tape[Record | None] = Tape(states)
-    keeper = KeepingStepper(system, options, memory) if memory and may_keep(system.problem, options) else None
+    keeper = keeping_stepper(system, options, memory)
     kept = keeper.kept if keeper else []
 
     def offer(move: Move) -> None:
@@ -100,9 +108,8 @@ def solve_taped(system: System, options: Options, states: int, memory: int) -> T
             tape.append(move.record)
 
     outcome, end = integrate(keeper or stepper_for(system, options, 0, True), offer)
-    return Taped(
-        options._replace(observer=None), outcome, kept, keeper.stand_ins if keeper else {}, tape, end
-    )
+    stand_ins = keeper.stand_ins if keeper else {}
+    return Taped(options._replace(observer=None), outcome, kept, stand_ins, tape, end)
 
 
 class _Step(NamedTuple):
@@ -152,13 +159,13 @@ class _Pass:
             first = self.stepper.begin().carry
         for step in self._steps(first.variation):
             move = step.move
-            pairs: list[Any] = [(part.values, of_slots[system.tensor(part.slots)]) for part in move.saved]
+            pairs: list[Any] = [(part.values, picked(system, of_slots, part.slots)) for part in move.saved]
             pairs += zip(move.state.carry.tensors(), of_carry, strict=False)
             of_end = of_carry[0]
             of_carry = step.pull(self.partials, pairs)
             if step.weight:
-                of_deviation = seed(system, move, of_carry[0], of_end, of_slots)
-                self._pull_error(step, step.weight * of_deviation, of_carry[0])
+                of_deviation = seed(system, move, of_carry[0], of_end, of_slots, step.weight)
+                self._pull_error(step, of_deviation, of_carry[0])
             del step, move, pairs  # Their graph would otherwise live through the next step.
         self.partials.pull(zip(first.tensors(), of_carry, strict=False))
         if self.sample:
