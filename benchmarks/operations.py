@@ -72,28 +72,28 @@ class _Tally(TorchDispatchMode):
 
 
 def _totals(solver: Solver, rows: int, end: int, outputs: int, has_gradient: bool) -> Counter[str]:
-    """Those of one solve of a rotation, with the evaluations of its forward pass."""
+    """Those of one solve of a rotation, with the attempts of its forward pass."""
     y0 = torch.randn(rows, 3, generator=torch.Generator().manual_seed(0))
     axes = torch.tensor([0.6, 0.0, 0.8]).repeat(rows, 1).requires_grad_()
     t = torch.linspace(0, end, outputs)
     tally = _Tally()
 
     def field(t: Tensor, y: Tensor) -> Tensor:
-        tally.counts["evaluations"] += not tally.counts["solves"]
+        tally.counts["evaluations"] += 1
         return torch.linalg.cross(axes, y)
 
     with torch.set_grad_enabled(has_gradient), tally, tally.reading("numpy"), tally.reading("tolist"):
         ys = solver(field, y0, t)
-        tally.counts["solves"] += 1
+        tally.counts["attempts"] = tally.counts["evaluations"] // STAGES
         if has_gradient:
-            ys.square().sum().backward()
+            ys[-1].sum().backward()
     return tally.counts
 
 
 def per_step(solver: Solver, rows: int, outputs_per_time: int, has_gradient: bool) -> Counts:
     """From the difference between a long solve and a short one, in which the set-up cancels."""
     short, long = (_totals(solver, rows, end, 2 + end * outputs_per_time, has_gradient) for end in (5, 20))
-    steps = (long["evaluations"] - short["evaluations"]) / STAGES
+    steps = long["attempts"] - short["attempts"]
     return Counts(*((long[name] - short[name]) / steps for name in Counts._fields))
 
 
