@@ -115,7 +115,7 @@ def test_many_steps_alone_are_not_stiffness():
     assert solution.stats.accepted > 500
 
 
-@pytest.mark.parametrize("gradient", ["checkpoint", odeflow.Checkpoint(4), "adjoint", "backprop"])
+@pytest.mark.parametrize("gradient", ["checkpoint", odeflow.Checkpoint(4, memory=0), "adjoint", "backprop"])
 @pytest.mark.parametrize("bad", [1.0, math.nan])
 def test_one_failed_sample_leaves_the_others_intact(gradient, bad):
     y0, w = double([0.1, bad], grad=True), double(1.0, grad=True)

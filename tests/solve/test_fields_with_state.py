@@ -115,7 +115,7 @@ def solving(**options):
 
 ROUTES = {
     "checkpoint": solving(),
-    "few states": solving(gradient=odeflow.Checkpoint(2)),
+    "few states": solving(gradient=odeflow.Checkpoint(2, memory=0)),
     "adjoint": solving(gradient="adjoint"),
     "auto": solving(backend="auto", per_sample=False),
     "drop-in": lambda field, y0: dropin.odeint_adjoint(field, y0, T, options={"jump_t": [0.4]}),

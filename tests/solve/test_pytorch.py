@@ -13,7 +13,9 @@ import odeflow
 from tests.support import TIGHT, close, decay, double
 
 E = math.exp(-1)
-EVERY = pytest.mark.parametrize("gradient", ["checkpoint", odeflow.Checkpoint(3), "adjoint", "backprop"])
+EVERY = pytest.mark.parametrize(
+    "gradient", ["checkpoint", odeflow.Checkpoint(3, memory=0), "adjoint", "backprop"]
+)
 
 
 def end(k, y0=None, **options):
@@ -227,7 +229,7 @@ def test_backward_leaves_batch_norm_alone(gradient):
     assert all(torch.equal(*pair) for pair in zip(before, norm.buffers(), strict=True))
 
 
-@pytest.mark.parametrize("gradient", ["checkpoint", odeflow.Checkpoint(3), "adjoint"])
+@pytest.mark.parametrize("gradient", ["checkpoint", odeflow.Checkpoint(3, memory=0), "adjoint"])
 @pytest.mark.parametrize("since", [-1, 0.5])
 def test_a_changed_python_value_is_loud(gradient, since):
     gain, y0 = [1.0], double(1.0, grad=True)

@@ -24,7 +24,7 @@ class EulerMaruyama(Method):
         return Trial(Point(start.y + change), lambda: Interpolant([change / step.h], np.ones((1, 1))))
 
 
-@pytest.mark.parametrize("gradient", [odeflow.Checkpoint(states=3), odeflow.Adjoint(), Backprop()])
+@pytest.mark.parametrize("gradient", [odeflow.Checkpoint(states=3, memory=0), odeflow.Adjoint(), Backprop()])
 def test_a_driven_equation_and_its_gradient(gradient):
     """dy = -y dt + σ·y dX with X = sin 3t, whose Euler steps are a product."""
     sigma, grid = double(0.4, grad=True), torch.linspace(0, 1, 11, dtype=torch.float64)
