@@ -125,8 +125,8 @@ def test_a_hook_that_is_added_after_the_solve_fires_once():
 def test_a_constant_overwritten_behind_autograds_back_keeps_its_gradient():
     rate = double(0.5)
     y0 = start()
-    expected = gradients(odeflow.solve(lambda t, y: -rate * y, y0, T), [y0])
-    solution = odeflow.solve(lambda t, y: -rate * y, y0, T)
+    expected = gradients(odeflow.solve(lambda t, y: -(rate * y), y0, T), [y0])
+    solution = odeflow.solve(lambda t, y: -(rate * y), y0, T)
     rate.data.fill_(3.0)
     close(gradients(solution, [y0]), expected, 1e-12)
 
@@ -180,8 +180,11 @@ def test_no_finer_solve_is_made_of_a_field_that_has_changed():
 def test_a_rejected_trial_that_is_not_finite_spoils_no_gradient():
     k = double(1.0, grad=True)
     y0 = double([[1.0], [1e-3]], grad=True)
-    options = {"per_sample": True, "controller": odeflow.Controller(first_step=0.2)}
-    rates = double([[0.01], [20.0]])
+    options = {
+        "per_sample": True,
+        "controller": odeflow.Controller(first_step=0.4, max_step=0.4, check_gradient=False),
+    }
+    rates = double([[0.01], [100.0]])
     stats = both_ways(lambda t, y: -k * rates * y * (1 + 0.01 * y.log().tanh()), [k, y0], y0, **options)
     assert stats.rejected[1] > 0
 
@@ -197,6 +200,23 @@ def test_a_field_that_leaves_pytorch_can_be_solved_with_autograd_on():
     y0 = start().detach()
     ours, reference = (odeflow.solve(field, y0, T, gradient=way) for way in ("checkpoint", REPEATED))
     assert torch.equal(ours.ys, reference.ys) and ours.stats.nfe == reference.stats.nfe
+
+
+class Hoarding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        ctx.cosine = y.cos()
+        return y.sin()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return ctx.cosine * cotangent
+
+
+def test_a_function_that_hides_its_activations_is_not_kept():
+    y0 = start()
+    stats = both_ways(lambda t, y: Hoarding.apply(y), [y0], y0)
+    assert stats.backward_nfe >= 6 * stats.accepted
 
 
 def test_a_solve_inside_the_field_is_not_kept():
