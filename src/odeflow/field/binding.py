@@ -38,6 +38,7 @@ class Binding:
     Attributes:
         draws: Whether the field draws random numbers at every call.
         remembers: Whether its value depends on what earlier calls left behind; known once `replaying`.
+        is_as_watched: Whether it still reads the very same tensors, unchanged; known once `replaying`.
         after_survey: Is called once, when the first call has shown what it can.
         earlier_calls: How many a solve has made before it started over with this binding.
     """
@@ -53,7 +54,7 @@ class Binding:
         self.switches = SwitchLog()
         self.quarantine: Quarantine | None = None
         self.draws = self.remembers = self.needs_autograd = self._is_replaying = False
-        self._is_unchanged = False
+        self.is_as_watched = False
         self._stash_inputs: list[Tensor] = []
         self._y0: list[Tensor] = []
         self._inspections = 0 if inspect else _INSPECTED_CALLS
@@ -258,11 +259,6 @@ class Binding:
     def _has_state(self) -> bool:
         return self.state.drew or bool(self.state.initial.values) or self._carryover.has_any
 
-    @property
-    def is_as_watched(self) -> bool:
-        """While `replaying`, whether the field reads the very tensors that it did, with the same values."""
-        return self._is_unchanged
-
     def parameters(self) -> list[Tensor]:
         """The outside tensors that require a gradient, of all the calls watched so far."""
         seen = self._watcher.seen.alive() if self._watcher else []
@@ -279,14 +275,13 @@ class Binding:
         if self.quarantine:
             self.quarantine.failed = self.quarantine.failed & False
         try:
-            former, is_verified = self._find_former()
-            self._is_unchanged = former == {}
+            former = self._find_former()
+            self.is_as_watched = former == {}
             self._former = former or {}
             swapper = Swapper(parameters, stand_ins, self._former)
             if former != {} or not self._can_stand_for_themselves(parameters, stand_ins):
                 self._visitor = swapper
-            if not is_verified:
-                self._verify()
+            self._verify()
             yield
             if swapper.missed_some():
                 raise field_changed()
@@ -304,17 +299,13 @@ class Binding:
             for tensor, stand_in in zip(parameters, stand_ins, strict=True)
         )
 
-    def _find_former(self) -> tuple[dict[Tensor, Tensor] | None, bool]:
-        """As `TypicalCall.former`; and whether the call that it took leaves nothing to `_verify`."""
-        typical = self._typical
-        if typical is None:
-            return None, True
+    def _find_former(self) -> dict[Tensor, Tensor] | None:
+        if self._typical is None:
+            return None
         with torch.enable_grad():  # As in the first look, since a field may branch on the mode.
-            result, repeat = self._inspected(*_arguments(typical), copies=False)
-        result = _detached(result)
+            repeat = self._inspected(*_arguments(self._typical), copies=False)[1]
         repeat.settle()
-        former = typical.former(repeat, self.state.initial.values)
-        return former, former == {} and not self._has_state and typical.gave(result, self.autocast)
+        return self._typical.former(repeat, self.state.initial.values)
 
     def _verify(self) -> None:
         """Raises unless the field gives its typical result again: as it stands, or from its state then."""
