@@ -95,6 +95,14 @@ def writes(operator: Any) -> list[int]:
     return [position for position, alias in enumerate(aliases) if alias is not None and alias.is_write]
 
 
+def depends_on_values(operator: Any, args: Sequence[Any]) -> bool:
+    """Whether an ATen call gives a Python number, or a shape, that depends on values; or only checks them."""
+    if operator is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+    return not operator._schema.returns or any(tag in operator.tags for tag in tags)
+
+
 def returns_several(function: Any) -> bool:
     """Whether it is an ATen operator whose result is a tuple or a list."""
     returns = function._schema.returns if isinstance(function, torch._ops.OpOverload) else []

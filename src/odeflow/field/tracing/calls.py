@@ -5,7 +5,7 @@ its calls, and keeping its latest values on itself.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -109,20 +109,26 @@ def _is_switch(x: Any) -> bool:
 class Caller:
     """Makes the calls of one solve.
 
+    Args:
+        is_interpreted: Whether the field is run by an interpreter that itself allows no effects in Python.
+
     Attributes:
         needs_autograd: Whether the field differentiates inside, and counts on autograd being on.
     """
 
-    def __init__(self, problem: Problem, tolerance: float) -> None:
+    def __init__(self, problem: Problem, tolerance: float, is_interpreted: bool = False) -> None:
         self.problem = problem
+        self._is_interpreted = is_interpreted
         self.leaves = leaves_of(problem.y0)
         self.needs_autograd = False
-        self.generators = self._latest_generators = random_state(self.leaves[0].device)
+        self._generators: list[Tensor] = []
+        self._latest_generators: list[Tensor] = []
         self._changes: list[Effect] = []
         self._norms = SpectralNorms(tolerance)
 
     def observe(self, point: Point, inputs: Inputs | None, recording: Recording | None = None) -> Observation:
         """One call. Its counts are taken back at once, and all its other changes by `undo`."""
+        self._note_generators()
         for _ in range(_MOST_RETRIES):
             done = len(self._changes)
             try:
@@ -134,15 +140,21 @@ class Caller:
                 self.undo_since(done)
         raise Refusal("turns t or y into Python numbers in too many places", "Keep them tensors")
 
+    def _note_generators(self) -> None:
+        """Before the first call, which a solve with a proof of it never makes."""
+        if not self._generators:
+            self._generators = self._latest_generators = random_state(self.leaves[0].device)
+
     def _observe(self, point: Point, probe: Probe) -> Observation:
         field, args, *_ = self.problem.terms
         effects = Effects(unwrapped(field))
+        frames = nullcontext() if self._is_interpreted else Frames(effects.visit, probe)
         try:
             with self._ambient():
                 t, leaves = self._arguments(point)
                 probe.begin(t, leaves)
                 ACTIVE.tracer = probe
-                with UnoptimizedScripts(), Tripwire(probe), probe, Frames(effects.visit, probe):
+                with UnoptimizedScripts(), Tripwire(probe), probe, frames:
                     result = field(t, rebuild(self.problem.y0, leaves), *args)
         except Exception as error:
             _raise_as_refusal(probe.refusal or error)
@@ -229,10 +241,12 @@ class Caller:
         """Leaves the field and the generators as they were before the first call."""
         self.undo_since(0)
         self._norms.undo()
-        set_random_state(self.leaves[0].device, self.generators)
+        if self._generators:
+            set_random_state(self.leaves[0].device, self._generators)
 
     def call(self, point: Point, marks: Sequence[Tensor] = ()) -> None:
         """A plain call, for its effects. What it keeps of y raises if it is differentiated by the `marks`."""
+        self._note_generators()
         field, args, *_ = self.problem.terms
         field = with_marked_state(field, marks) if marks else field
         with self._ambient():

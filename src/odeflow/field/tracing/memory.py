@@ -51,12 +51,14 @@ class Site:
         values: Those of the latest such call that was seen to repeat itself.
         witnesses: A point on each other path through the field. One without leaves is at y0.
         fields: By the signatures of those paths; or why there is none.
+        reads_values: Whether the signature may depend on the values in tensors, and not only on their forms.
     """
 
     family: Family
     values: Any = None
     witnesses: list[Point] = field(default_factory=list)
     fields: Recent[PureField | Any] = field(default_factory=lambda: Recent(16))
+    reads_values: bool = False
 
 
 SITES: Recent[Site] = Recent(512)

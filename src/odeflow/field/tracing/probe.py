@@ -20,6 +20,7 @@ from odeflow.field.tracing.spectral import SpectralNorms
 from odeflow.field.watch import NeedsAutograd
 from odeflow.torch_private.dispatch import (
     DispatchMode,
+    depends_on_values,
     is_wrapped,
     power_iteration,
     undispatched,
@@ -45,6 +46,8 @@ class Probe(Signature, TorchFunctionMode):
         counts: The tensors of its own that it adds a number to, with that number. The addition is left out.
         refusal: The first one, in case the field has caught it.
         is_inside: Whether a torch call is under way.
+        reads_values: Whether a tensor's values have reached Python, or decided a shape or an error. Only a
+            recording sees all of those.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Probe(Signature, TorchFunctionMode):
         self.counts: list[tuple[Tensor, float, Line | None]] = []
         self.refusal: Exception | None = None
         self.is_inside = False
+        self.reads_values = False
         self._expects_autograd = expects_autograd
         self._norms = norms
 
@@ -110,7 +114,7 @@ class Probe(Signature, TorchFunctionMode):
                 settrace(hook)
 
     def _plain_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """What `_call` comes to for most. Every warm solve spends its time here."""
+        """What `_call` comes to for most. A watched solve spends its time here."""
         if len(args) == 2 and type(args[1]) in (float, int) and not kwargs and name in idioms.BINARY:
             self.numbers.append(args[1])
             self._note(func, (args[0], type(args[1])), kwargs)
@@ -175,6 +179,7 @@ class Probe(Signature, TorchFunctionMode):
             if part.dtype != torch.bool and name == "__getitem__":  # The kernel looks that up as it runs.
                 return part
             self.signature.append(self._describe(part))
+            self.reads_values = True
             with undispatched():
                 return part.numpy(force=True)
 
@@ -208,6 +213,7 @@ class Probe(Signature, TorchFunctionMode):
 
     def _read(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """A call that takes a tensor's values to Python."""
+        self.reads_values = True
         self._note(func, args, kwargs)
         if not self._varies:
             return self._escape(func, name, args, kwargs)
@@ -247,6 +253,7 @@ class Probe(Signature, TorchFunctionMode):
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._recording:
+            self.reads_values |= depends_on_values(func, args)
             return self._recording.recorder.__torch_dispatch__(func, (), args, kwargs)
         return func(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Finds the `PureField` of a problem by calling its field, and records one if there is none yet."""
+"""Finds a problem's `PureField` by a proof or a call of its field, and records one if there is none yet."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,9 +11,11 @@ from torch.autograd.graph import Node
 from odeflow.field.tracing.calls import Caller, Observation, Point, carries_over, unsteady
 from odeflow.field.tracing.counters import Counters, uncount_setup
 from odeflow.field.tracing.memory import FAMILIES, SITES, Family, Site
+from odeflow.field.tracing.proof.prove import prove
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recorder import Recorder, Simplifier, draws_random_numbers
 from odeflow.field.tracing.refusal import Refusal
+from odeflow.field.tracing.shortcuts import Shortcut, Shortcuts, shortcuts_for
 from odeflow.field.tracing.signature import Recording
 from odeflow.field.tracing.switches import moving_switches
 from odeflow.field.watch import upstream
@@ -39,11 +41,14 @@ class Trace:
 
     Attributes:
         inputs: The tensors that `pure` takes.
+        first: The call at the start. Where a proof has stood for that, it shows only the call's effects.
     """
 
     pure: PureField
     inputs: list[Tensor]
     counters: Counters
+    first: Observation
+    _site: Site
 
     def __init__(
         self,
@@ -58,13 +63,22 @@ class Trace:
         self._simplifier = simplifier
         self._is_optional = is_optional
         self._most_entries = most_entries
-        self._start = Point(problem.schedule.times.item(0), self.caller.leaves)
 
     def __enter__(self) -> "Trace":
+        shortcuts = shortcuts_for(self._problem, self._simplifier)
+        found = shortcuts and shortcuts.find(self._problem.terms)
+        if found:
+            shortcut, self.first, self.inputs = found
+            self._site = shortcut.site
+            self.pure = shortcut.pure
+            self.counters = Counters(self.first)
+            return self
         try:
             self.first, self._site = self._steady()
             self.counters = Counters(self.first)
             self._find()
+            if shortcuts and self._may_be_pure() and shortcuts.is_due():
+                self._prove(shortcuts)
         except BaseException:
             self.caller.undo()
             raise
@@ -77,6 +91,21 @@ class Trace:
     @property
     def family(self) -> Family:
         return self._site.family
+
+    @property
+    def _start(self) -> Point:
+        return Point(self._problem.schedule.times.item(0), self.caller.leaves)
+
+    def _may_be_pure(self) -> bool:
+        """Whether the call has shown nothing that rules a proof out."""
+        has_effects = self.counters.needs_a_call or self.first.probe.counts or self.caller.has_spectral_norm
+        return not (has_effects or self._site.reads_values or self.caller.needs_autograd)
+
+    def _prove(self, shortcuts: Shortcuts) -> None:
+        numbers = self.inputs[len(self.first.probe.inputs.tensors) :]
+        proof = prove(self._problem, self._start, self.first, numbers)
+        if proof:
+            shortcuts.add(Shortcut(proof, self._site, self.pure))
 
     def add_path(self, point: Point) -> None:
         """Takes in a branch that a solve has met."""
@@ -218,6 +247,7 @@ class Trace:
                 raise Refusal(
                     "has a gradient that C++ code defines", "Write it with plain operations", call.line
                 )
+            self._site.reads_values |= again.probe.reads_values
             inputs = call.probe.inputs
             places = {at - len(call.probe.numbers): place for at, place in places.items()}
         return recorder
