@@ -30,9 +30,9 @@ class DefaultAtol(float):
 
 def fitted_atol(usual: float, sizes: Sequence[np.ndarray], like: Tensor) -> float | list[Tensor]:
     """For members whose entries are about as large as those of `sizes`."""
-    tops = [float(size.max(initial=0)) for size in sizes]
-    if min(tops) >= _SMALL_MEMBER * usual and all(size.min() >= _SMALL_ENTRY * usual for size in sizes):
+    if all(_is_usual(size, usual) for size in sizes):
         return usual
+    tops = [float(size.max(initial=0)) for size in sizes]
     # A member that is zero has no size of its own.
     units = [top or max(tops) for top in tops]
     members = [usual * unit if 0 < unit < _SMALL_MEMBER * usual else usual for unit in units]
@@ -41,6 +41,15 @@ def fitted_atol(usual: float, sizes: Sequence[np.ndarray], like: Tensor) -> floa
         return members[0]
     dtype = torch.promote_types(like.real.dtype, torch.float32)
     return [torch.tensor(atol, dtype=dtype, device=like.device) for atol in atols]
+
+
+def _is_usual(size: np.ndarray, usual: float) -> bool:
+    if not size.size:
+        return False
+    # On short arrays, argmin and argmax take a fraction of the time of min and max.
+    return (
+        size.item(size.argmax()) >= _SMALL_MEMBER * usual and size.item(size.argmin()) >= _SMALL_ENTRY * usual
+    )
 
 
 def _by_entry(usual: float, atol: float, size: np.ndarray) -> float | np.ndarray:

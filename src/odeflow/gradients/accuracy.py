@@ -62,7 +62,8 @@ def _shares(residuals: Residuals, is_ambitious: bool) -> tuple[float, float]:
     rtol = max(tightest(residuals.options.rtol), eps / 8)
     looseness = rtol / DEFAULT_RTOL
     kinked = max(_KINKED * max(looseness**0.75, looseness**0.25 if is_ambitious else 1), 4 * eps)
-    steps = max(int(residuals.outcome.stats.accepted.numpy().max()), _FEWEST_STEPS)
+    accepted = residuals.outcome.stats.accepted.numpy()
+    steps = max(accepted.item(accepted.argmax()), _FEWEST_STEPS)
     overstated = _PER_ORDER ** max(4 - (residuals.options.method.error_order or 4), 0)
     smooth = min(_PER_STEP * steps * max(rtol, 16 * eps), overstated * _ONE_OF_KINKED * kinked)
     if not residuals.has_kinks:

@@ -25,7 +25,7 @@ def solve_in_units(solve: Callable[[Options], Outcome], problem: Problem, option
     atol = fitted_atol(options.atol, sizes, leaves_of(problem.y0)[0])
     if isinstance(atol, float) and atol == options.atol:
         outcome = solve(options)
-        return outcome if any(size.any() for size in sizes) else _from_zero(solve, outcome, options)
+        return outcome if any(map(np.count_nonzero, sizes)) else _from_zero(solve, outcome, options)
     most = _MOST_STEPS if options.patience else options.max_steps  # The drop-in has no limit of its own.
     outcome = solve(options._replace(atol=atol, max_steps=most))
     if not outcome.status.any():

@@ -52,9 +52,10 @@ def _check_kinds(field: Any, args: Any, jumps: Any, events: Sequence[Any]) -> No
         raise InputError(
             f"The field is a {type(field).__name__}. Pass a function or module, as in solve(field, y0, t)."
         )
-    if not isinstance(args, tuple | list):
+    if not isinstance(args, (tuple, list)):
         raise InputError(f"args is a {type(args).__name__}. Pass a tuple, as in args=(value,).")
-    if not all(isinstance(event, Event) for event in events) or not isinstance(jumps, Jumps | None):
+    has_strays = events and not all(isinstance(event, Event) for event in events)
+    if has_strays or not (jumps is None or isinstance(jumps, Jumps)):
         raise InputError(
             "Wrap each condition as odeflow.Event(condition), and jumps as odeflow.Jumps(times, deltas)."
         )

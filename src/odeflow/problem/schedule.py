@@ -94,6 +94,8 @@ class Schedule(NamedTuple):
     @property
     def needs_gradient(self) -> bool:
         """Whether any of its times does."""
+        if self.stops is None and self.jump_times is None:
+            return self.t.requires_grad
         return any(t is not None and t.requires_grad for t in (self.t, self.stops, self.jump_times))
 
 

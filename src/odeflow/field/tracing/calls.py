@@ -91,6 +91,8 @@ class Observation:
     @property
     def keeps_a_graph(self) -> bool:
         """Whether it may leave on the field a tensor that has a gradient by t or y."""
+        if not self.changes:
+            return False
         kept = [leaf for x in self.changes if isinstance(x, Change) for leaf in leaves_of(x.new)]
         tracked = (
             x for x in kept if not (is_number(x) or _is_switch(x)) and getattr(x, "requires_grad", True)

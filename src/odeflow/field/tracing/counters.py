@@ -81,7 +81,12 @@ class Counters:
         for tensor, _, line in self._tensors:
             if observation.probe.reads({id(tensor)}):
                 raise _reads_a_counter(line)
-        self.needs_a_call = not all(_plainly_counts(change, observation.scripts) for change in self._changes)
+        self.needs_a_call = False
+        if self._changes:
+            self._sort_changes(observation.scripts)
+
+    def _sort_changes(self, scripts: list[Script]) -> None:
+        self.needs_a_call = not all(_plainly_counts(change, scripts) for change in self._changes)
         if not self.needs_a_call:
             self._numbers = [(change.place, change.new - change.old) for change in self._changes]
 

@@ -40,7 +40,7 @@ class RefusedFields:
         self._kinds: Recent[Recent[str]] = Recent(256)
 
     def reason(self, problem: Problem) -> str | None:
-        outlines = self._kinds.get(_kind(problem))
+        outlines = None if self._kinds.is_empty else self._kinds.get(_kind(problem))
         return outlines.get(hash(outline(problem.terms[:2], set()))) if outlines else None
 
     def add(self, problem: Problem, reason: str) -> None:

@@ -16,6 +16,10 @@ class Recent(Generic[_Value]):
         self._entries: OrderedDict[Hashable, _Value] = OrderedDict()
         self._lock = threading.Lock()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
     def get(self, key: Hashable) -> _Value | None:
         with self._lock:
             found = self._entries.get(key)

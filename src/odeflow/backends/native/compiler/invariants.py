@@ -129,8 +129,8 @@ class Invariants:
         leaves = [tensor for tensor in prepared.inputs.values() if tensor.requires_grad]
         pairs = [(x, g) for x, g in zip(prepared.tensors, gradients, strict=True) if g is not None]
         if not self._calls or not pairs:
-            found = dict(pairs)
-            return [found.get(leaf) for leaf in leaves]
+            found = {id(tensor): gradient for tensor, gradient in pairs}  # A tensor's own hash is slow.
+            return [found.get(id(leaf)) for leaf in leaves]
         outputs, cotangents = zip(*pairs, strict=True)
         return pulled_back(outputs, leaves, cotangents)
 
