@@ -147,7 +147,7 @@ class Model(Base):
         x = x if self.extra is None else x + self.extra
         x = x if self.training else -x
         x = x * getattr(self, "late", 1.0) * self.config.gain * self.slotted.gain * self.rates.death
-        x = helper(self.squash(x)) + self.curried(y) + F.silu(y) + abs(y)
+        x = helper(self.squash(x)) + self.curried(y) + F.leaky_relu(-y) + abs(y)
         return self.doubled * GAIN * TABLE["gain"] * math.sqrt(2) * x**self.power
 
 
@@ -263,6 +263,7 @@ CHANGES = {
     "getattribute": patched(Model, "__getattribute__", tripling),
     "torch function": patched(torch, "sin", torch.cos),
     "functional": patched(F, "linear", lambda x, weight, bias: x @ weight.T),
+    "functional's default": patched(F.leaky_relu, "__defaults__", (0.5, False)),
     "math": patched(math, "sqrt", math.exp),
     "tensor's method": patched(torch.Tensor, "sin", lambda x: x.cos()),
     "tensor's operator": patched(torch.Tensor, "__abs__", lambda x: -x),
@@ -597,19 +598,37 @@ def test_a_model_in_training_agrees_with_eager(calls):
         optimizer.step()
 
 
-def test_an_index_that_leaves_its_range_still_raises(calls):
+@pytest.mark.parametrize(
+    "field",
+    [
+        lambda t, y, index: -y[:, index],
+        lambda t, y, index: -y.index_select(1, index),
+        lambda t, y, index: -y.gather(1, index.expand(4, 3)),
+        lambda t, y, index: -y.index_add(1, index, y),
+        lambda t, y, index: -y.scatter_add(1, index.expand(4, 3), y),
+        lambda t, y, index: -y @ F.embedding(index, MATRIX),
+    ],
+)
+@pytest.mark.parametrize("stray", [7, -1])
+def test_an_index_that_leaves_its_range_is_met_as_eager_meets_it(field, stray, calls):
     index = INDEX.clone()
 
-    def field(t, y):
-        return -y[:, index]
+    def outcome(backend):
+        try:
+            return (
+                odeflow.solve(field, Y0, T, args=(index,), backend=backend, **STEPS)
+                .ys.round(decimals=8)
+                .tolist()
+            )
+        except (IndexError, RuntimeError) as error:
+            return type(error)
 
     for _ in range(3):
         calls.clear()
-        odeflow.solve(field, Y0, T, **STEPS)
+        outcome("auto")
     assert not calls
-    index[0] = 7
-    with pytest.raises(IndexError):
-        odeflow.solve(field, Y0, T, **STEPS)
+    index[0] = stray
+    assert outcome("auto") == outcome("eager")
 
 
 @pytest.mark.parametrize("y0", [Y0, (Y0, Y0[0])])

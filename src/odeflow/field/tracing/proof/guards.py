@@ -8,6 +8,7 @@ closure or instance passes, and the conditions keep no model alive.
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from keyword import iskeyword
 from types import FunctionType
 from typing import Any
 
@@ -68,6 +69,7 @@ class Guards:
 
     def part(self, thing: Any, name: str) -> Any:
         """An attribute that is read without running any Python code."""
+        demand(not iskeyword(name))
         value = getattr(thing, name)
         return self.read(f"{self.name(thing)}.{name}", value) if self.is_outside(thing) else value
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from itertools import islice
-from types import BuiltinFunctionType, UnionType
+from types import BuiltinFunctionType, FunctionType, UnionType
 from typing import Any
 
 import torch
@@ -29,6 +29,9 @@ _PURE += [function for function in vars(math).values() if type(function) is Buil
 def call_operation(run: Operations, function: Any, *args: Any, **kwargs: Any) -> Any:
     """One of PyTorch's. The probe sees it, and finds out whether it reads any tensor's values."""
     run.contents([args, kwargs])
+    if type(function) is FunctionType:  # Its defaults are among the arguments that the probe notes.
+        run.guards.require(f"{run.guards.name(function)}.__code__ is {run.guards.name(function.__code__)}")
+        run.contents([run.guards.part(function, name) for name in ("__defaults__", "__kwdefaults__")])
     result = function(*args, **kwargs)
     parts = result if isinstance(result, tuple | list) else [result]
     demand(function.__name__ in _OF_FORM or all(map(is_tensor, parts)))
