@@ -460,6 +460,13 @@ def factored(t, y, k):
         return -y
 
 
+def looked_up(t, y, k):
+    try:
+        return y * k.index_select(0, 7 * (k < 0).long())
+    except IndexError:
+        return -y
+
+
 def masked(t, y, k):
     slope = y.clone()
     slope[:, (k > 0).nonzero()[:, 0]] = 0
@@ -485,6 +492,7 @@ def masked(t, y, k):
         lambda t, y, k: y * len(k.repeat_interleave((k > 0).long())),
         lambda t, y, k: y * k.storage_offset(),
         factored,
+        looked_up,
         masked,
     ],
 )
@@ -534,6 +542,13 @@ def test_a_counter_that_comes_to_be_read_is_refused(calls):
     is_skipped(calls, field, Y0, (counting, Counting()))
     with pytest.raises(odeflow.BackendError):
         odeflow.solve(field, Y0, T, args=(counting, counting), backend="native", **STEPS)
+
+
+def test_a_field_that_reads_the_name_of_its_counter_anywhere_is_always_watched(calls):
+    def field(t, y, counting, table):
+        return counting(t, y) * table["nfe"]
+
+    assert not is_skipped(calls, field, Y0, (Counting(), {"nfe": 0}))
 
 
 def test_a_field_with_other_effects_is_always_watched(calls):
