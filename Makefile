@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --only-binary pydiffsol --constraint constraints.txt
 
 .PHONY: demo test lint docs benchmark
 
@@ -22,6 +22,9 @@ docs: .venv/.dev
 benchmark: .venv/.benchmarks
 	$(BIN)/python -m benchmarks.ordinary
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.stiff
+	$(BIN)/python -m benchmarks.operations
+	$(BIN)/python -m benchmarks.scaling
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,9 @@
 """Each library on each workload, behind one interface: a forward call and a gradient call."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import odeflow
+import odeflow.torchdiffeq
 from benchmarks import workloads
 from odeflow.paper.mnist.models import ConvolutionalField
 
@@ -38,11 +41,15 @@ class Calls(NamedTuple):
     gradient: Callable[[], Any]
 
 
-def _jax_mlp(t: Any, y: Any, layers: Any) -> Any:
+def _jax_mlp(mlp: workloads.Mlp, t: Any, y: Any, layers: Any) -> Any:
+    import jax
     import jax.numpy as jnp
 
-    for weight, bias in layers[:-1]:
-        y = jnp.tanh(y @ weight.T + bias)
+    functions = {"gelu": partial(jax.nn.gelu, approximate=False)}
+    if mlp.widths[0] > mlp.widths[-1]:
+        y = jnp.concatenate([y, jnp.full_like(y[..., :1], jnp.sin(t))], -1)
+    for (weight, bias), name in zip(layers, mlp.activations, strict=False):
+        y = functions.get(name, getattr(jax.nn, name))(y @ weight.T + bias)
     return y @ layers[-1][0].T + layers[-1][1]
 
 
@@ -82,10 +89,12 @@ def workload(name: str, device: str, batch: int | None = None) -> Workload:
         y0, t = 5 * torch.randn(batch or 100_000, 3) + torch.tensor([0, 0, 25]), torch.tensor([0.0, 1.0])
         made = Workload(workloads.Lorenz(), y0, t, 1e-5, _jax_lorenz, (), 0)
     else:
-        layers, start, times, tolerance = workloads.mlp(name, batch)
+        mlp = workloads.MLPS[name]
+        layers, start, times = workloads.drawn(mlp, batch)
         flops = sum(2 * weight.size for weight, _ in layers)
         y0, t = torch.from_numpy(start), torch.from_numpy(times)
-        made = Workload(workloads.torch_field(layers), y0, t, tolerance, _jax_mlp, layers, flops)
+        field = workloads.torch_field(mlp, layers)
+        made = Workload(field, y0, t, mlp.tolerance, partial(_jax_mlp, mlp), layers, flops)
     made.field, made.y0, made.t = made.field.to(device), made.y0.to(device), made.t.to(device)
     return made
 
@@ -101,11 +110,16 @@ def ours(job: Workload, backend: str, tolerance: float, **options: Any) -> Calls
     return _torch_calls(job, lambda: odeflow.solve(job.field, job.y0, job.t, **options).ys)
 
 
-def torchdiffeq(job: Workload) -> Calls:
-    """Dormand-Prince with backpropagation, which is faster than its adjoint on all of these."""
-    from torchdiffeq import odeint
+def drop_in(job: Workload, backend: str, tolerance: float, function: str) -> Calls:
+    """`odeint` or `odeint_adjoint` of odeflow.torchdiffeq."""
+    call = partial(getattr(odeflow.torchdiffeq, function), options={"backend": backend})
+    return _torch_calls(job, lambda: call(job.field, job.y0, job.t, rtol=tolerance, atol=tolerance))
 
-    return _torch_calls(job, lambda: odeint(job.field, job.y0, job.t, rtol=job.tolerance, atol=job.tolerance))
+
+def torchdiffeq(job: Workload, function: str = "odeint") -> Calls:
+    """Dormand-Prince. Backpropagation is faster than its adjoint on all of these."""
+    call = getattr(importlib.import_module("torchdiffeq"), function)
+    return _torch_calls(job, lambda: call(job.field, job.y0, job.t, rtol=job.tolerance, atol=job.tolerance))
 
 
 def torchode(job: Workload) -> Calls:

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import odeflow
-from benchmarks import workloads
+from benchmarks import contenders, workloads
 from benchmarks.timing import measure
 
 STEPS = (100, 1000, 10_000)
@@ -42,8 +42,8 @@ def gradient_call(case: str, steps: int | None) -> Callable[[], object]:
         y0, t = torch.randn(2048, 32), torch.tensor([0, 0.1])
         options, fixed = {"method": "euler"}, {"step_size": 0.1 / steps}
     else:
-        layers, start, times, tolerance = workloads.mlp("small")
-        field, y0, t = workloads.torch_field(layers), torch.from_numpy(start), torch.from_numpy(times)
+        job = contenders.workload("small", "cpu")
+        field, y0, t, tolerance = job.field, job.y0, job.t, job.tolerance
         options, fixed = {"method": "dopri5", "rtol": tolerance, "atol": tolerance}, {}
     *library, name = case.split()
     if library == ["torchdiffeq"]:

@@ -7,7 +7,9 @@ import argparse
 import copy
 import os
 import tempfile
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -16,32 +18,61 @@ import torch
 import odeflow
 from benchmarks import contenders
 from benchmarks.contenders import Calls, Workload, flat
-from benchmarks.timing import Call, Timing, in_turns, measure
+from benchmarks.dropin import evaluations
+from benchmarks.timing import Call, Timing, figures, in_turns, measure
 
 PASSES = ("forward", "gradient")
 
-# (workload, backend): how many times as fast as each peer it should be
+WAYS: dict[str, Callable[..., Calls]] = {
+    "default": partial(contenders.ours, backend="auto"),
+    "per_sample": partial(contenders.ours, backend="auto", per_sample=True),
+    "native": partial(contenders.ours, backend="native"),
+    "graph": partial(contenders.ours, backend="graph"),
+    "eager": partial(contenders.ours, backend="eager", method="dopri5"),
+    "odeint": partial(contenders.drop_in, backend="auto", function="odeint"),
+    "odeint, eager": partial(contenders.drop_in, backend="eager", function="odeint"),
+    "odeint_adjoint": partial(contenders.drop_in, backend="auto", function="odeint_adjoint"),
+}
+"""How odeflow is called, given a workload and a `tolerance`."""
+
+
+class Target(NamedTuple):
+    """How many times as fast as a peer a way should be, in each pass. None is only measured."""
+
+    way: str
+    peer: str
+    forward: float | None = None
+    gradient: float | None = None
+
+
+_EAGER = [Target("eager", "torchdiffeq", 1.5, 1.5), Target("odeint, eager", "torchdiffeq", 1.5, 1.5)]
+_SMALL = [Target("default", "diffrax", 5, 5)]
 TARGETS = {
     "cpu": {
-        ("small", "native"): {"diffrax": 5, "torchdiffeq": 20},
-        ("small", "native rows"): {"diffrax": 5, "torchdiffeq": 20},
-        ("single", "native"): {"diffrax": 1, "torchdiffeq": 100},
-        ("wide", "native"): {"diffrax": 2, "torchdiffeq": 4},
-        ("conv", "graph"): {"torchdiffeq": 1.2},
-        ("lorenz", "native"): {"diffrax": 10},
-        ("lorenz", "native rows"): {"diffrax": 10},
-        ("small", "eager"): {"torchdiffeq": 1.5},
-        ("small", "eager backprop"): {"torchdiffeq": 1.5},
-        ("single", "eager"): {"torchdiffeq": 1.5},
+        "small": [
+            Target("default", "diffrax", 6, 6),
+            Target("per_sample", "diffrax"),
+            Target("default", "torchdiffeq"),
+            *_EAGER,
+        ],
+        "odd": _SMALL,
+        "softplus": _SMALL,
+        "gelu": _SMALL,
+        "single": [Target("default", "diffrax", 1, 2), Target("default", "torchdiffeq"), *_EAGER],
+        "wide": [Target("default", "diffrax", 2.3, 3), Target("default", "torchdiffeq"), *_EAGER],
+        "lorenz": [Target("default", "diffrax"), Target("per_sample", "diffrax")],
+        "conv": [
+            Target("default", "torchdiffeq", None, 1.5),
+            Target("odeint", "torchdiffeq", None, 1.5),
+            Target("odeint_adjoint", "torchdiffeq adjoint", None, 1.5),
+        ],
     },
     "cuda": {
-        ("small", "native"): {"diffrax": 10, "torchdiffeq": 50},
-        ("small:262144", "native"): {"diffrax": 5},
-        ("wide", "graph"): {"diffrax": 1.5, "torchdiffeq": 4},
-        ("conv", "graph"): {"diffrax": 1, "torchdiffeq": 3},
-        ("lorenz", "native"): {"diffrax": 10},
-        ("small", "eager"): {"torchdiffeq": 1.5},
-        ("single", "eager"): {"torchdiffeq": 1.5},
+        "small": [Target("native", "torchdiffeq", 10, 10), Target("native", "diffrax"), *_EAGER],
+        "single": _EAGER,
+        "wide": [Target("graph", "torchdiffeq"), Target("graph", "diffrax")],
+        "lorenz": [Target("native", "diffrax")],
+        "conv": [Target("graph", "torchdiffeq"), Target("default", "torchdiffeq", None, 1.5)],
     },
 }
 
@@ -55,29 +86,13 @@ class Result(NamedTuple):
 
 
 class Ratio(NamedTuple):
-    """Per pass: how many times as fast at `equal` error and within `twice` it, with that error ratio."""
+    """Per pass, how many times as fast odeflow is at no more than the peer's error, and its milliseconds."""
 
-    label: str
-    share: str
-    equal: list[float]
-    twice: list[float]
-    errors: list[float]
-
-
-Ratios = list[tuple[str, float, Ratio]]
-"""With the peer and the target."""
-
-
-def variant(backend: str) -> dict[str, Any]:
-    """A backend's name may be followed by a gradient strategy, or by "rows" for a clock per row."""
-    name, _, word = backend.partition(" ")
-    return {"backend": name} | (
-        {"per_sample": True} if word == "rows" else {"gradient": word or "checkpoint"}
-    )
-
-
-def ours(job: Workload, backend: str, tolerance: float) -> Calls:
-    return contenders.ours(job, tolerance=tolerance, **variant(backend))
+    workload: str
+    target: Target
+    times: list[float]
+    milliseconds: list[float]
+    share: float
 
 
 def reference(job: Workload) -> list[np.ndarray]:
@@ -103,19 +118,19 @@ def evaluate(name: str, calls: Calls, truth: list[np.ndarray]) -> Result:
     passes = list(calls[: len(truth)])
     timings = [measure(call, 1.0) for call in passes]
     errors = [error_of(call(), truth, index) for index, call in enumerate(passes)]
-    milliseconds = " / ".join(f"{float(f'{1e3 * timing.median:.3g}'):g}" for timing in timings)
+    milliseconds = figures([1e3 * timing.median for timing in timings])
     first = " / ".join(f"{timing.first:.1f}" for timing in timings)
     print(f"| {name} | {milliseconds} | {first} | {' / '.join(f'{e:.1e}' for e in errors)} |", flush=True)
     return Result(passes, timings, errors)
 
 
-def matched_tolerance(job: Workload, backend: str, truth: list[np.ndarray], limits: list[float]) -> float:
+def matched_tolerance(job: Workload, way: str, truth: list[np.ndarray], limits: list[float]) -> float:
     """The loosest tolerance, in steps of √2, that keeps each pass's error within its limit."""
     for tolerance in map(float, job.tolerance * 2 ** (np.arange(8, -14, -1) / 2)):
-        passes = enumerate(zip(ours(job, backend, tolerance), limits, strict=False))
+        passes = enumerate(zip(WAYS[way](job, tolerance=tolerance), limits, strict=False))
         if all(error_of(call(), truth, index) <= limit for index, (call, limit) in passes):
             return tolerance
-    raise SystemExit(f"{backend} does not reach the peer's errors of {limits}")
+    raise SystemExit(f"{way} does not reach the peer's errors of {limits}")
 
 
 def matrix_product_rate(device: str) -> float:
@@ -125,37 +140,40 @@ def matrix_product_rate(device: str) -> float:
     return 2 * len(matrix) ** 3 / min(measure(lambda x=x: x @ x, 0.5).median for x in forms)
 
 
-def achieved_rate(job: Workload, backend: str, tolerance: float, seconds: float) -> float:
+def achieved_rate(job: Workload, way: str, tolerance: float, seconds: float) -> float:
     """The same, of the matrix products that the forward solve's steps need."""
+    call = WAYS[way](job, tolerance=tolerance).forward
+    if way != "per_sample":
+        return job.flops * len(job.y0) * evaluations(job.field, call) / seconds
     with torch.no_grad():
-        options = {"rtol": tolerance, "atol": tolerance, **variant(backend)}
-        stats = odeflow.solve(job.field, job.y0, job.t, **options).stats
-    return (
-        job.flops * len(job.y0) * (2 + 6 * (stats.accepted + stats.rejected).double().mean().item()) / seconds
-    )
+        stats = odeflow.solve(job.field, job.y0, job.t, rtol=tolerance, atol=tolerance, per_sample=True).stats
+    return job.flops * (2 + 6 * (stats.accepted + stats.rejected)).sum().item() / seconds
 
 
-def compare(spec: str, device: str, peak: float) -> Ratios:
+def peer_forms(peer: str, job: Workload) -> dict[str, Calls]:
+    if peer == "diffrax":
+        return {
+            "diffrax, joint": contenders.diffrax(job, False),
+            "diffrax, vmapped": contenders.diffrax(job, True),
+        }
+    return {peer: contenders.torchdiffeq(job, "odeint_adjoint" if peer.endswith("adjoint") else "odeint")}
+
+
+def compare(spec: str, device: str, peak: float) -> list[Ratio]:
     """Runs every contender on one workload."""
     name, _, batch = spec.partition(":")
     job = contenders.workload(name, device, int(batch) if batch else None)
     truth = reference(job)
+    targets = TARGETS[device][name]
     print(f"\n| `{spec}` | ms | first call, s | error |\n| --- | --- | --- | --- |")
-    peers = {"torchdiffeq": [evaluate("torchdiffeq", contenders.torchdiffeq(job), truth)]}
-    if name not in ("conv", "lorenz"):
+    peers = {}
+    for peer in dict.fromkeys(target.peer for target in targets):
+        peers[peer] = fastest([evaluate(*form, truth) for form in peer_forms(peer, job).items()])
+    if name in ("small", "single", "wide"):
         evaluate("torchode", contenders.torchode(job), truth)
-    # On the CPU, XLA's convolutions are far slower than PyTorch's, so diffrax is no bar there.
-    forms = {} if (name, device) == ("conv", "cpu") else {"joint": False, "vmapped": True}
-    peers["diffrax"] = [
-        evaluate(f"diffrax, {form}", contenders.diffrax(job, forms[form]), truth) for form in forms
-    ]
-    ratios = []
-    for (workload, backend), targets in TARGETS[device].items():
-        if workload == (spec if any(key[0] == spec for key in TARGETS[device]) else name):
-            evaluate(f"odeflow {backend}", ours(job, backend, job.tolerance), truth)
-            for peer, target in targets.items():
-                ratios.append((peer, target, against(spec, job, backend, truth, fastest(peers[peer]), peak)))
-    return ratios
+    for way in dict.fromkeys(target.way for target in targets):
+        evaluate(f"odeflow, {way}", WAYS[way](job, tolerance=job.tolerance), truth)
+    return [against(spec, job, target, truth, peers[target.peer], peak) for target in targets]
 
 
 def fastest(forms: list[Result]) -> Result:
@@ -165,45 +183,42 @@ def fastest(forms: list[Result]) -> Result:
 
 
 def against(
-    spec: str, job: Workload, backend: str, truth: list[np.ndarray], peer: Result, peak: float
+    spec: str, job: Workload, target: Target, truth: list[np.ndarray], peer: Result, peak: float
 ) -> Ratio:
-    """Times one backend in turns with a peer: at no more than its error, and at no more than twice that."""
-    equal, twice, errors = [], [], []
-    for index, (theirs, allowed) in enumerate(zip(peer.calls, peer.errors, strict=True)):
-        limits = ([slack * error for error in peer.errors[: index + 1]] for slack in (1, 2))
-        tolerances = [matched_tolerance(job, backend, truth, limit) for limit in limits]
-        mine = [ours(job, backend, tolerance)[index] for tolerance in tolerances]
-        base, *seconds = in_turns([theirs, *mine])
-        equal.append(base / seconds[0])
-        twice.append(base / seconds[1])
-        errors.append(error_of(mine[1](), truth, index) / allowed)
+    """Times one way in turns with a peer, at no more than its error."""
+    times = []
+    milliseconds = []
+    for index, theirs in enumerate(peer.calls):
+        # The drop-in takes torchdiffeq's steps, so it is given the same arguments.
+        is_same = target.way.startswith("odeint")
+        tolerance = (
+            job.tolerance if is_same else matched_tolerance(job, target.way, truth, peer.errors[: index + 1])
+        )
+        base, seconds = in_turns([theirs, WAYS[target.way](job, tolerance=tolerance)[index]])
+        times.append(base / seconds)
+        milliseconds.append(1e3 * seconds)
         if index == 0:
-            share = achieved_rate(job, backend, tolerances[0], seconds[0]) / peak
-    return Ratio(f"{spec} | {backend}", f"{share:.0%}" if job.flops else "-", equal, twice, errors)
+            share = achieved_rate(job, target.way, tolerance, seconds) / peak
+    return Ratio(spec, target, times, milliseconds, share)
 
 
-def summarise(ratios: Ratios) -> None:
-    print(
-        "\n| Workload | Backend | Peer | At equal error | Within twice | Error ratio | Target | Matmul rate |"
-    )
-    print("| --- " * 8 + "|")
-    for peer, target, ratio in ratios:
-        figures = (
-            " / ".join(f"{x:.3g}" for x in xs) for xs in (ratio.equal, ratio.twice, np.round(ratio.errors, 1))
-        )
-        verdicts = " / ".join(
-            "met" if max(pair) >= target else "missed" for pair in zip(ratio.equal, ratio.twice, strict=True)
-        )
-        print(f"| {' | '.join([ratio.label, peer, *figures])} | {target}: {verdicts} | {ratio.share} |")
+def summarise(ratios: list[Ratio]) -> None:
+    print("\n| Workload | Call | Peer | Times as fast | Target | odeflow, ms | Product rate |")
+    print("| --- " * 7 + "|")
+    for workload, target, times, milliseconds, share in ratios:
+        goals = zip((target.forward, target.gradient), times, strict=False)
+        verdicts = [f"{goal} {'met' if time >= goal else 'missed'}" if goal else "-" for goal, time in goals]
+        cells = [f"`{workload}`", target.way, target.peer, figures(times), " / ".join(verdicts)]
+        print(f"| {' | '.join(cells)} | {figures(milliseconds)} | {f'{share:.0%}' if share else '-'} |")
 
 
-def draw(ratios: Ratios, path: str) -> None:
+def draw(ratios: list[Ratio], path: str) -> None:
     figure, axes = plt.subplots(figsize=(8, 0.42 * len(ratios) + 1), layout="constrained")
     for index, name in enumerate(PASSES):
-        rows = {row: ratio.equal[index] for row, (*_, ratio) in enumerate(ratios) if index < len(ratio.equal)}
+        rows = {row: ratio.times[index] for row, ratio in enumerate(ratios) if index < len(ratio.times)}
         bars = axes.barh([row + 0.4 * index - 0.2 for row in rows], list(rows.values()), 0.38, label=name)
         axes.bar_label(bars, fmt="%.3g", padding=2, fontsize=8)
-    labels = ["{}, {} against {}".format(*ratio.label.split(" | "), peer) for peer, _, ratio in ratios]
+    labels = [f"{ratio.workload}: {ratio.target.way} against {ratio.target.peer}" for ratio in ratios]
     axes.set_yticks(range(len(ratios)), labels)
     axes.set(xscale="log", xlabel="times as fast, at equal error", xlim=(0.1, None))
     axes.xaxis.set_major_formatter("{x:g}")
@@ -215,7 +230,7 @@ def draw(ratios: Ratios, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["small", "single", "wide", "lorenz", "conv"])
+    parser.add_argument("workloads", nargs="*", help="all, by default")
     parser.add_argument("--device", choices=TARGETS, default="cpu")
     parser.add_argument("--picture", default="docs/images/speed.png")
     options = parser.parse_args()
@@ -227,7 +242,8 @@ def main() -> None:
         print(
             f"{torch.get_num_threads()} threads, {peak / 1e9:.0f} GFLOP/s. Pairs are forward / with gradient."
         )
-        ratios = [ratio for spec in options.workloads for ratio in compare(spec, options.device, peak)]
+        specs = options.workloads or TARGETS[options.device]
+        ratios = [ratio for spec in specs for ratio in compare(spec, options.device, peak)]
     summarise(ratios)
     draw(ratios, options.picture)
 

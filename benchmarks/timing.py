@@ -43,3 +43,8 @@ def in_turns(calls: Sequence[Call], rounds: int = 5) -> list[float]:
     """The median seconds of warm calls that take turns, so that a slow spell meets them all."""
     turns = [[statistics.median(_repeated(call, 0.4, 1)) for call in calls] for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def figures(numbers: Sequence[float]) -> str:
+    """To three digits, with slashes between them."""
+    return " / ".join(f"{float(f'{number:.3g}'):g}" for number in numbers)

@@ -10,7 +10,7 @@ from tests.support import DEVICE, TIGHT
 GRADIENTS = {
     "backprop": "backprop",
     "checkpoint": "checkpoint",
-    "few states": odeflow.Checkpoint(states=3),
+    "few states": odeflow.Checkpoint(states=3, memory=0),
     "adjoint": "adjoint",
     "seminorm": odeflow.Adjoint(seminorm=True),
     "interpolated": odeflow.Adjoint(interpolated=True),

@@ -258,7 +258,7 @@ def test_float32(solve):
 
 def test_a_long_solve_in_few_states_is_exact(backend):
     k, steps = double(1.0, grad=True), 300
-    options = {"step_size": 1 / steps, "gradient": odeflow.Checkpoint(states=8), "backend": backend}
+    options = {"step_size": 1 / steps, "gradient": odeflow.Checkpoint(states=8, memory=0), "backend": backend}
     solution = odeflow.solve(linear, rows(1.0, 1.0), [0, 1], args=(rate(k),), method="euler", **options)
     solution.ys[-1, 0, 0].backward()
     close(k.grad, -((1 - 1 / steps) ** (steps - 1)), 1e-12)

@@ -18,7 +18,7 @@ def close(actual, expected, tolerance=1e-5):
     )
 
 
-@pytest.mark.parametrize("gradient", [odeflow.Checkpoint(states=6), "adjoint", "backprop"])
+@pytest.mark.parametrize("gradient", [odeflow.Checkpoint(states=6, memory=0), "adjoint", "backprop"])
 def test_gradients_with_a_clock_per_sample(method, gradient):
     """y′ = -k·t·y², with one column backward in time and one that stands still."""
     k = torch.tensor([[0.5], [2.0], [1.0]], requires_grad=True)

@@ -26,7 +26,7 @@ def test_orders_at_and_between_the_steps(method, orders):
     assert (errors(16) / errors(32)).log2().tolist() == pytest.approx(orders, abs=0.35)
 
 
-@pytest.mark.parametrize("gradient", [odeflow.Checkpoint(states=3), "adjoint", "backprop"])
+@pytest.mark.parametrize("gradient", [odeflow.Checkpoint(states=3, memory=0), "adjoint", "backprop"])
 def test_a_clock_per_sample_with_a_jump(gradient):
     """One row runs backward, one stands still, and they differ a thousandfold in size."""
     k = torch.tensor([[0.5], [2.0], [1.0]], requires_grad=True)

@@ -4,6 +4,7 @@ import torch
 
 import odeflow
 from odeflow.backends.native.compiler.frontend import lowered
+from odeflow.backends.native.compiler.lowered import Form
 from odeflow.backends.native.compiler.rewrites import simplifier
 from odeflow.field.tracing.recorder import Recorder
 from odeflow.field.tracing.trace import Trace
@@ -47,7 +48,7 @@ def one_step(field, y0, wrt=(), **options):
 def program(field, y0, *args, one_clock=False):
     """The field as the compiler has it, ready for `kernel_source`."""
     with Trace(pose(field, y0, [0, 1], args), simplifier) as trace:
-        return lowered(trace.pure, y0.dtype, False, one_clock)
+        return lowered(trace.pure, y0.dtype, Form(False, one_clock))
 
 
 def graph_of(function, *inputs):

@@ -16,6 +16,7 @@ import odeflow
 from odeflow.backends.native.compiler.source import Passes, kernel_source
 from odeflow.backends.native.runtime.build import cached_file, compiler_name
 from odeflow.methods.explicit.tableaus import TSIT5
+from odeflow.methods.scheme import scheme_of
 from tests.native.compare import agree, program, randn
 from tests.support import close
 
@@ -115,7 +116,7 @@ def test_a_new_process_finds_the_kernel_or_mends_it(tmp_path, monkeypatch):
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="there is no cross compiler for ARM")
 def test_the_kernel_compiles_to_neon(tmp_path):
     field = program(Network(torch.float32), randn(4, 3, dtype=torch.float32))
-    source = kernel_source(field, TSIT5, Passes.REVERSIBLE)
+    source = kernel_source(field, scheme_of(TSIT5), Passes.REVERSIBLE)
     for name, text in source.files().items():
         (tmp_path / name).write_text(text, "utf-8")
     command = ["aarch64-linux-gnu-g++", "-std=c++17", "-O2", "-S", "-o-", "-xc++", tmp_path / source.entry]

@@ -19,6 +19,7 @@ from odeflow.backends.native.runtime import cuda
 from odeflow.backends.native.runtime.build import compiler_name, load_library
 from odeflow.backends.native.runtime.cuda import CudaKernel, compile_cubin
 from odeflow.methods.explicit.tableaus import TSIT5
+from odeflow.methods.scheme import scheme_of
 from tests.native.compare import agree, program, randn, results
 from tests.native.test_random_fields import RandomField
 from tests.support import close
@@ -51,11 +52,13 @@ class Emulated(CudaKernel):
 
 def emulate(holder, monkeypatch):
     def emulated(field, method, passes, state, family=None):
-        return Emulated(kernel_source(field, method.tableau, passes, holder), holder)
+        return Emulated(kernel_source(field, method.scheme, passes, holder), holder)
 
     for module in (run, adjoint):
         monkeypatch.setattr(module, "kernel_for", emulated)
-    monkeypatch.setattr(run, "lowered", lambda *given: lowered(*given[:3], False))
+    monkeypatch.setattr(
+        run, "lowered", lambda *given: lowered(*given[:2], given[2]._replace(one_clock=False))
+    )
     monkeypatch.setattr(cuda, "MOST_WARPS", 2)  # So that a warp takes several rows.
 
 
@@ -92,7 +95,7 @@ def solved(backend, gradient, rows, device="cpu"):
 def test_nvrtc_compiles_the_kernel_with_a_small_stack(passes, dtype, holder):
     pytest.importorskip("nvidia", reason="it needs the package nvidia-cuda-nvrtc")
     field = program(Field().to(dtype), randn(4, 3, dtype=dtype), randn(4, 1, dtype=dtype))
-    frames = stack_frames(compile_cubin(kernel_source(field, TSIT5, passes, holder), (8, 0)))
+    frames = stack_frames(compile_cubin(kernel_source(field, scheme_of(TSIT5), passes, holder), (8, 0)))
     assert 0 < max(frames) <= 1024  # The driver's default, which it has reserved anyway.
 
 

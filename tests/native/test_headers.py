@@ -14,6 +14,7 @@ from odeflow.backends.native.runtime.build import compiler_name
 from odeflow.backends.native.runtime.job import packed
 from odeflow.control import steps
 from odeflow.methods.explicit.tableaus import TSIT5
+from odeflow.methods.scheme import scheme_of
 from tests.native.compare import program
 from tests.support import TIGHT, close
 
@@ -27,7 +28,7 @@ def field():
 
 
 def test_no_headers_include_each_other_in_a_circle(field):
-    files = kernel_source(field, TSIT5, Passes.REVERSIBLE).files()
+    files = kernel_source(field, scheme_of(TSIT5), Passes.REVERSIBLE).files()
     includes = {name: re.findall(r'#include "(.+)"', text) for name, text in files.items()}
     assert set(graphlib.TopologicalSorter(includes).static_order()) == set(files)
 
@@ -38,11 +39,11 @@ def test_each_header_compiles_by_itself(field, tmp_path):
     own = {
         (field, Passes.ADJOINT): {"adjoint.h", "augment.h", "changes.h"},
         (together, Passes.ADJOINT): {"lockstep_adjoint.h"},
-        (together, Passes.REVERSIBLE): {"batch.h", "lockstep.h"},
+        (together, Passes.REVERSIBLE): {"batch.h", "lockstep.h", "rowwise.h"},
     }
     rest = {name for name in headers() if not CUDA_ONLY.match(name)}.difference(*own.values())
     for (lowered, passes), names in {**own, (field, Passes.REVERSIBLE): rest}.items():
-        files = kernel_source(lowered, TSIT5, passes).files()
+        files = kernel_source(lowered, scheme_of(TSIT5), passes).files()
         for name, text in files.items():
             (tmp_path / name).write_text(text, "utf-8")
         command = [compiler_name(), "-std=c++17", "-fsyntax-only", "-w", "-xc++", *names]

@@ -12,7 +12,7 @@ from odeflow import Event, Jumps
 from tests.support import close, decay, double
 
 TYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
-GRADIENTS = pytest.mark.parametrize("gradient", ["checkpoint", odeflow.Checkpoint(3), "backprop"])
+GRADIENTS = pytest.mark.parametrize("gradient", ["checkpoint", odeflow.Checkpoint(3, memory=0), "backprop"])
 STEPS = [{}, {"method": "dopri5"}, {"method": "bosh3"}, {"method": "rk4", "step_size": 0.25}]
 SPELLINGS = [
     lambda x, level: x - level,

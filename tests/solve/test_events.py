@@ -9,7 +9,7 @@ import odeflow
 from odeflow import Event
 from tests.support import TIGHT, close, decay, double
 
-GRADIENTS = ["checkpoint", odeflow.Checkpoint(3), "adjoint", "backprop"]
+GRADIENTS = ["checkpoint", odeflow.Checkpoint(3, memory=0), "adjoint", "backprop"]
 
 
 def fall(t, y, *_):

@@ -25,6 +25,15 @@ class FirstAccepting(Backend):
     name: str
     candidates: Sequence[Backend]
 
+    def compiled(self, problem: Problem, options: Options) -> Outcome | None:
+        backend = self.candidates[0]
+        try:
+            return backend.compiled(problem, options)
+        except BackendError as error:
+            if self.name != "auto":
+                raise _cannot_run(backend, error) from error.__cause__
+            raise BackendError(f"{backend.name} cannot run this problem: {error}") from None
+
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
         refusals = []
         for backend in self.candidates:
@@ -37,16 +46,20 @@ class FirstAccepting(Backend):
                 if backend is EAGER:  # The field's own, from a solve inside it.
                     raise
                 if self.name != "auto":
-                    raise BackendError(
-                        f"The {backend.name} backend cannot run this problem: {str(error).rstrip('.')}. "
-                        'Or use backend="auto" or "eager".'
-                    ) from error.__cause__
+                    raise _cannot_run(backend, error) from error.__cause__
                 refusals.append(f"{backend.name} cannot run this problem: {error}")
             else:
                 reason = "; ".join(refusals) or (_FASTEST if self.name == "auto" else outcome.reason)
                 log_choice(problem, backend.name, reason)
                 return outcome._replace(backend=backend.name, reason=reason), residuals
         raise BackendError("; ".join(refusals))
+
+
+def _cannot_run(backend: Backend, error: BackendError) -> BackendError:
+    return BackendError(
+        f"The {backend.name} backend cannot run this problem: {str(error).rstrip('.')}. "
+        'Or use backend="auto" or "eager".'
+    )
 
 
 @dataclass

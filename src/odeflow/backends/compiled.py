@@ -15,12 +15,12 @@ def compiled_refusal(problem: Problem, options: Options, like: Tensor) -> str | 
     """Why neither of them can run this, for a state that is where `like` is."""
     if is_transformed():
         return "torch.func and forward-mode differentiation need the eager backend"
-    if options.method.tableau is None:
-        return f"the method {options.method.name!r} takes more than the explicit Tableau that compiles"
+    if options.method.scheme is None:
+        return f"the method {options.method.name!r} does not compile. Explicit Runge-Kutta and rodas5 do"
     if torch.is_autocast_enabled("cpu" if like.is_cpu else like.device.type):
         return "autocast is on"
-    if problem.schedule.dense or problem.terms.controlled:
-        return "dense output and controlled terms need the eager backend"
+    if problem.terms.controlled:
+        return "controlled terms need the eager backend"
     if options.forced_step or type(options.controller) is not Controller:
         return "a forced min_step, and a subclass of Controller, need the eager backend"
     if is_observed() or type(like) not in (Tensor, torch.nn.Parameter):
@@ -30,8 +30,6 @@ def compiled_refusal(problem: Problem, options: Options, like: Tensor) -> str | 
 
 def kernel_refusal(options: Options) -> str | None:
     """Why, beyond that, no kernel can follow these options."""
-    if not isinstance(options.rtol, float) and any(member.numel() > 1 for member in options.rtol):
-        return "the tolerances differ between entries. Give one rtol for each member"
     if getattr(options.norm, "row_allowance", None) is None:
         return "a custom norm needs the eager backend"
     if options.observer and getattr(options.observer, "duties", None) is None:

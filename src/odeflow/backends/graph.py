@@ -134,6 +134,10 @@ class GraphBackend(Backend):
         leaves = leaves_of(problem.y0)
         if options.grid or options.observer or options.norm is not ErrorNorm:
             return "a grid, callbacks and a custom norm need another backend"
+        if options.method.tableau is None:
+            return f"the method {options.method.name!r} takes more than the explicit Tableau that compiles"
+        if problem.schedule.dense:
+            return "dense output needs another backend"
         if any(leaf.is_complex() for leaf in leaves):
             return "the state is complex"
         if leaves[0].is_cpu and not shutil.which(shlex.split(compiler_name())[0]):

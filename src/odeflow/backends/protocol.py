@@ -153,6 +153,22 @@ class Residuals(ABC):
         """Is told the evaluations of a backward pass, for a field that counts them and was not called."""
 
 
+class PiecewisePath(ABC):
+    """A dense output without a gradient, which it can take from the outputs of the same solve."""
+
+    @abstractmethod
+    def __call__(self, times: Tensor) -> Sequence[Tensor]:
+        """As `Outcome.path`."""
+
+    @abstractmethod
+    def nodes(self) -> np.ndarray:
+        """`[N, clocks]`: times whose states determine the whole path."""
+
+    @abstractmethod
+    def differentiable(self, at_nodes: list[Tensor], last: list[Tensor]) -> "PiecewisePath":
+        """The same, with the gradient of those states and of the last output."""
+
+
 class Backend(ABC):
     """A way to run a solve."""
 
@@ -160,6 +176,10 @@ class Backend(ABC):
 
     def refusal(self, problem: Problem, options: Options) -> str | None:
         """Why it cannot run this, as far as that shows without looking at the field."""
+        return None
+
+    def compiled(self, problem: Problem, options: Options) -> Outcome | None:
+        """A solve in a kernel, without a gradient; None if it has no kernels. It raises as `forward` does."""
         return None
 
     @abstractmethod

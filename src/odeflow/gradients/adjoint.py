@@ -7,17 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from odeflow.backends.protocol import Backend, BackwardSolve, Cotangents, Drift, Irreversible, Keep, Residuals
 from odeflow.gradients.base import Gradient, attach
 from odeflow.gradients.checkpoint import Checkpoint, check_budget
+from odeflow.gradients.outputs import taken, with_more_outputs
 from odeflow.gradients.refinement import refined_reverse
 from odeflow.integrate.options import Options
 from odeflow.methods.base import Method
 from odeflow.methods.registry import resolve_method
 from odeflow.methods.tableau import Tableau
-from odeflow.problem.devices import in_float64
 from odeflow.problem.errors import DriftWarning, GradientError, InputError
 from odeflow.problem.problem import Inputs, Problem
 from odeflow.problem.schedule import Schedule, Stops, directions
@@ -105,22 +104,11 @@ def solve_guarded(
     is_irreversible = schedule.events or schedule.dense or options.method.is_stiff or problem.terms.controlled
     if is_irreversible or not torch.is_grad_enabled():
         return Checkpoint().solve(problem, options, backend)
-    checked, places = _with_checks(problem, checks)
+    checked, places = with_more_outputs(problem, _check_times(schedule, checks))
     outcome, residuals = backend.forward(checked, options, keep)
     reverse = _Reverse(residuals, configure, places[len(schedule.times) :]) if residuals else None
     ys = attach(outcome, residuals, reverse).ys
-    return outcome._replace(ys=[_taken(leaf, places[: len(schedule.times)]) for leaf in ys], path=None)
-
-
-def _with_checks(problem: Problem, count: int) -> tuple[Problem, np.ndarray]:
-    """The problem with more output times; and `[T + count, columns]`, the places of its own and of those."""
-    checks = _check_times(problem.schedule, count)
-    times = np.concatenate([problem.schedule.times * np.ones(checks.shape[1]), checks])
-    order = np.argsort(times * directions(problem.schedule.times), 0, kind="stable")
-    t = in_float64(problem.schedule.t).reshape(len(times) - count, -1).expand(-1, checks.shape[1])
-    t = _taken(torch.cat([t, t.new_tensor(checks)]), order)
-    t = t if problem.schedule.per_sample else t[:, 0]
-    return problem.with_schedule(t=t, times=np.take_along_axis(times, order, 0)), np.argsort(order, 0)
+    return outcome._replace(ys=[taken(leaf, places[: len(schedule.times)]) for leaf in ys], path=None)
 
 
 def _check_times(schedule: Schedule, count: int) -> np.ndarray:
@@ -131,14 +119,6 @@ def _check_times(schedule: Schedule, count: int) -> np.ndarray:
     along = np.interp((np.arange(count) + 0.618) / max(count, 1) * ends[-1], ends, np.arange(len(ends)))
     low = bounds[along.astype(int)]
     return low + (along % 1)[:, None] * (bounds[np.ceil(along).astype(int)] - low)
-
-
-def _taken(tensor: Tensor, places: np.ndarray) -> Tensor:
-    """Along its first dimension, the entries at `places`, which has one column, or one for each sample."""
-    index = torch.from_numpy(places).to(tensor.device)
-    if index.shape[1] == 1:
-        return tensor[index[:, 0]]
-    return tensor[index, torch.arange(index.shape[1], device=tensor.device)]
 
 
 @dataclass

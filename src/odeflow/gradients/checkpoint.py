@@ -7,6 +7,7 @@ import torch
 
 from odeflow.backends.protocol import Backend, Keep
 from odeflow.gradients.base import Gradient, attach
+from odeflow.gradients.dense import solve_dense
 from odeflow.gradients.rehearsal import solve_rehearsed
 from odeflow.integrate.options import Options
 from odeflow.problem.errors import InputError
@@ -26,7 +27,9 @@ class Backprop(Gradient):
 
     def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
         is_differentiated = torch.is_grad_enabled() or is_forward_mode()
-        if is_differentiated and options.checks_gradient and (problem.schedule.dense or is_transformed()):
+        if is_differentiated and problem.schedule.dense:
+            return solve_dense(problem, options, backend, Keep(everything=True))
+        if is_differentiated and options.checks_gradient and is_transformed():
             return solve_rehearsed(problem, options, backend)
         keep = Keep(everything=torch.is_grad_enabled() or is_transformed())
         return attach(*backend.forward(problem, options, keep))
@@ -59,7 +62,9 @@ class Checkpoint(Gradient):
             raise InputError(f"memory is {self.memory!r}. Allow a finite number of bytes, or 0 for none.")
 
     def solve(self, problem: Problem, options: Options, backend: Backend) -> Outcome:
-        # A dense solution keeps every step anyway, and torch.func must see each operation.
-        if not torch.is_grad_enabled() or problem.schedule.dense or is_transformed():
+        if not torch.is_grad_enabled() or is_transformed():  # torch.func must see each operation.
             return Backprop().solve(problem, options, backend)
-        return attach(*backend.forward(problem, options, Keep(self.states, memory=int(self.memory))))
+        keep = Keep(self.states, memory=int(self.memory))
+        if problem.schedule.dense:
+            return solve_dense(problem, options, backend, keep)
+        return attach(*backend.forward(problem, options, keep))

@@ -10,6 +10,7 @@ from odeflow.integrate.state import Move, State
 from odeflow.integrate.timeline import SortedColumns, Timeline
 from odeflow.problem.devices import moved
 from odeflow.problem.errors import InputError
+from odeflow.problem.schedule import Schedule, directions
 from odeflow.torch_private.transforms import is_transformed, to_host
 
 
@@ -37,8 +38,9 @@ class DensePath:
     def __call__(self, times: Tensor) -> list[Tensor]:
         """The leaves `[N, ...]` at times `[N, 1 or clocks]`."""
         layout = self.system.layout
-        values = self._checked(to_host(times).astype(float), torch.finfo(times.dtype).eps)
-        which = self._sorted_ends.count_below(np.nextafter(values * self.timeline.direction, np.inf)).ravel()
+        positions = checked_positions(self.timeline.schedule, times, self.system.clocks)
+        values = positions * self.timeline.direction
+        which = self._sorted_ends.count_below(np.nextafter(positions, np.inf)).ravel()
         variations = None
         if times.requires_grad or is_transformed():
             variations = moved(times - times.detach(), layout.device, layout.dtype)
@@ -63,23 +65,25 @@ class DensePath:
         variation = None if variations is None else variations[system.tensor(slots)]
         return step.at(clock, times[slots] - step.start[clock], variation)
 
-    def _checked(self, times: np.ndarray, eps: float) -> np.ndarray:
-        """The times, `[N, clocks]`, with those that rounding put just outside the span moved in."""
-        timeline = self.timeline
-        if times.shape[1] not in (1, self.system.clocks):
-            raise InputError(
-                f"The times have {times.shape[1]} columns, but the solve had {self.system.clocks} clock(s). "
-                "Give one column, or solve with per_sample=True."
-            )
-        positions = times * timeline.direction
-        inside = positions.clip(timeline.start, timeline.end)
-        slack = max(eps, torch.finfo(timeline.schedule.t.dtype).eps) * np.abs(inside)
-        outside = ~(np.abs(positions - inside) <= slack)
-        if outside.any():
-            row, clock = np.argwhere(outside)[0]
-            first, last = timeline.outputs[[0, -1], clock] * timeline.direction[clock]
-            asked = positions[row, clock] * timeline.direction[clock]
-            raise InputError(
-                f"The time {asked:g} lies outside the solve, from {first:g} to {last:g}. Solve over it."
-            )
-        return inside * timeline.direction
+
+def checked_positions(schedule: Schedule, times: Tensor, clocks: int) -> np.ndarray:
+    """Those of the times, `[N, clocks]`, with any that rounding put just outside the span moved in."""
+    if times.shape[1] not in (1, clocks):
+        raise InputError(
+            f"The times have {times.shape[1]} columns, but the solve had {clocks} clock(s). "
+            "Give one column, or solve with per_sample=True."
+        )
+    ends = schedule.times[[0, -1]] * np.ones(clocks)
+    direction = directions(ends)
+    positions = to_host(times).astype(float) * direction
+    inside = positions.clip(*(ends * direction))
+    slack = max(torch.finfo(times.dtype).eps, torch.finfo(schedule.t.dtype).eps) * np.abs(inside)
+    outside = ~(np.abs(positions - inside) <= slack)
+    if outside.any():
+        row, clock = np.argwhere(outside)[0]
+        first, last = ends[:, clock]
+        asked = positions[row, clock] * direction[clock]
+        raise InputError(
+            f"The time {asked:g} lies outside the solve, from {first:g} to {last:g}. Solve over it."
+        )
+    return inside

@@ -41,7 +41,7 @@ class Blocks:
         mass = mass.to(self.layout.dtype).expand(self.rows, *mass.shape[-2:])
         repeats = self._widths[0] // mass.shape[-1]
         if repeats > 1:
-            mass = _block_diagonal(mass[:, None].expand(-1, repeats, -1, -1))
+            mass = block_diagonal(mass[:, None].expand(-1, repeats, -1, -1))
         extra = sum(self._widths[1:])
         if extra:
             ones = pad(mass.new_ones(extra), (self._widths[0], 0))
@@ -79,7 +79,7 @@ class Blocks:
         return self.join((self.mass == 0).all(-1))
 
 
-def _block_diagonal(blocks: Tensor) -> Tensor:
+def block_diagonal(blocks: Tensor) -> Tensor:
     """`[..., k·n, k·n]` from `[..., k, n, n]`."""
     count = blocks.shape[-3]
     spread = blocks[..., None, :] * torch.eye(count).to(blocks)[:, None, :, None]
@@ -133,7 +133,7 @@ class Linearization(NamedTuple):
         """M, grouped as J is."""
         mass = self.blocks.mass
         assert mass is not None
-        return mass if len(mass) == len(self.matrix) else _block_diagonal(mass)[None]
+        return mass if len(mass) == len(self.matrix) else block_diagonal(mass)[None]
 
     def velocity(self, slope: Tensor) -> Tensor:
         """y′, from M·y′ = slope and the derivative of the algebraic equations."""

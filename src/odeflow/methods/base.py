@@ -10,6 +10,7 @@ from torch import Tensor
 from odeflow.control.controller import Controller
 from odeflow.control.norm import ErrorNorm
 from odeflow.field.system import System
+from odeflow.methods.scheme import Scheme, scheme_of
 from odeflow.methods.tableau import Tableau
 
 
@@ -94,7 +95,7 @@ class Method(ABC):
         error_order: That of the error estimate (at the start, if it varies); None if there is none.
         stability_limit: The largest stable h·|λ| on y′ = λy with λ < 0.
         is_stiff: Whether it is meant for stiff problems, and takes a singular mass matrix.
-        tableau: One that describes the method whole, from which the compiled backends generate their code.
+        tableau: One that describes the method whole, if it is a plain explicit one.
     """
 
     name: str
@@ -103,6 +104,11 @@ class Method(ABC):
     stability_limit = np.inf
     is_stiff = False
     tableau: Tableau | None = None
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """The coefficients from which a kernel is generated, if they say all that the method does."""
+        return None if self.tableau is None else scheme_of(self.tableau)
 
     def start(self, system: System, t: Tensor, y: Tensor, is_adaptive: bool) -> Point:
         """The first point, at the start and after each stop, jump or event."""

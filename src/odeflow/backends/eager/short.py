@@ -37,6 +37,10 @@ class ShortFirst(Backend):
     """Takes such a solve itself, and hands every other one to `rest`."""
 
     rest: Backend
+    name = "auto"
+
+    def compiled(self, problem: Problem, options: Options) -> Outcome | None:
+        return self.rest.compiled(problem, options)
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
         points = None if options.is_adaptive else _short_steps(problem, options, keep)
@@ -82,7 +86,7 @@ def _is_plain(problem: Problem, options: Options) -> bool:
         return False
     if schedule.per_sample or schedule.has_stops or schedule.events or schedule.needs_gradient:
         return False
-    if y0.dtype != schedule.time_dtype or options.perturb:
+    if y0.dtype != schedule.time_dtype or options.perturb or schedule.dense:
         return False
     return not (compiled_refusal(problem, options, y0) or kernel_refusal(options))
 

@@ -32,6 +32,8 @@ def adjoint_kernel(run: Run, problem: Problem, backward: BackwardSolve) -> Kerne
     times_are_plain = not (schedule.has_stops or schedule.per_sample or backward.sums_time)
     if backward.interpolated or (schedule.needs_gradient and not times_are_plain):
         return None
+    if backward.options.method.tableau is None or run.field.routines:
+        return None
     if compiled_refusal(problem, backward.options, like) or kernel_refusal(backward.options):
         return None
     try:

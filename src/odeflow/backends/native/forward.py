@@ -8,11 +8,13 @@ import torch
 from odeflow.backends.compiled import compiled_refusal, kernel_refusal, with_grid_as_stops
 from odeflow.backends.native.compiler.program import MAX_CELLS, MAX_SYSTEM_CELLS
 from odeflow.backends.native.compiler.rewrites import simplifier
+from odeflow.backends.native.events import joined, traced_with_events
 from odeflow.backends.native.residuals import KernelResiduals
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.build import missing_compiler
 from odeflow.backends.native.runtime.job import EPSILON
 from odeflow.backends.protocol import Backend, Keep, Residuals
+from odeflow.control.norm import ErrorNorm
 from odeflow.field.tracing.calls import Point
 from odeflow.field.tracing.outline import RefusedFields
 from odeflow.field.tracing.refusal import Refusal
@@ -37,8 +39,9 @@ class NativeBackend(Backend):
     def refusal(self, problem: Problem, options: Options) -> str | None:
         leaves = leaves_of(problem.y0)
         first = leaves[0]
-        if problem.schedule.events:
-            return "it has no events"
+        schedule = problem.schedule
+        if schedule.events and (schedule.time_scale or options.grid or options.norm is not ErrorNorm):
+            return "torchdiffeq's events need the eager backend"
         is_uniform = all(leaf.dtype == first.dtype and leaf.numel() for leaf in leaves)
         if first.dtype not in EPSILON or not is_uniform:
             return "the state must be all float32 or all float64, with no empty member"
@@ -46,21 +49,36 @@ class NativeBackend(Backend):
             return f"the state is on {first.device}"
         if not first.is_cpu and (self.is_optional or options.patience):
             return 'its CUDA kernels have never run on a GPU, so only solve with backend="native" tries them'
+        if not first.is_cpu and (schedule.events or schedule.dense or options.method.is_stiff):
+            return "its CUDA kernels have no events, dense output or stiff methods"
         refusal = compiled_refusal(problem, options, first) or (missing_compiler() if first.is_cpu else None)
-        return refusal or kernel_refusal(options) or (_REFUSED.reason(problem) if self.is_optional else None)
+        return (
+            refusal
+            or kernel_refusal(options)
+            or (_REFUSED.reason(joined(problem)) if self.is_optional else None)
+        )
+
+    def compiled(self, problem: Problem, options: Options) -> Outcome | None:
+        refusal = self.refusal(problem, options)
+        if refusal:
+            raise BackendError(refusal)
+        return self.forward(problem, options, Keep())[0]
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
+        if problem.schedule.dense and any(keep):
+            raise BackendError("this gradient of a dense output needs the eager backend")
         tolerance = tightest(options.rtol) if options.is_adaptive else 0.0
         posed, plain = with_grid_as_stops(problem, options)
+        trace = Trace(joined(posed), simplifier, tolerance, self.is_optional, _most_entries(problem))
         try:
-            with Trace(posed, simplifier, tolerance, self.is_optional, _most_entries(problem)) as trace:
+            with traced_with_events(trace) if problem.schedule.events else trace:
                 run = Run(trace, posed, plain, keep, self.is_optional)
                 if options.grid and run.outcome.status.any():
                     raise BackendError("the solve meets NaN or infinity, which only eager passes on")
                 _catch_up(trace, run, keep)
         except Refusal as refusal:
             if refusal.lasts and self.is_optional:
-                _REFUSED.add(problem, str(refusal))
+                _REFUSED.add(joined(problem), str(refusal))
             raise
         # A gradient on eager costs about twice as much again.
         trace.family.note_solve(run.outcome.stats.nfe * (3 if run.is_reversible else 1))

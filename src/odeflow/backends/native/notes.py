@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.native.compiler.integers import inexact
-from odeflow.backends.native.compiler.lower import Lowered
+from odeflow.backends.native.compiler.lowered import Lowered
 from odeflow.backends.native.compiler.program import Kind
 from odeflow.field.tracing.calls import Point
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from odeflow.backends.eager.residuals import Replayable
 from odeflow.backends.native import adjoint
+from odeflow.backends.native.events import separated
+from odeflow.backends.native.mass import mass_gradient
 from odeflow.backends.native.notes import with_gradients
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.job import dense, packed
@@ -79,7 +81,7 @@ class KernelResiduals(Replayable):
                 inputs[place] = copy
             elif checksum(copy) != checksum(inputs[place]):  # Higher derivatives need the original.
                 raise changed_in_place(copy)
-        system = System(self.pure.posed(self.problem, inputs))
+        system = System(separated(self.pure, self.problem, inputs))
         with torch.no_grad():
             system(*system.initial())  # Its first call shows a system the field's switches and roots.
         return system
@@ -89,6 +91,8 @@ class KernelResiduals(Replayable):
         if run is None:
             raise unknown_branch()
         arrays = self._pullback(cotangents.ys) | self._notes(run)
+        if cotangents.event_t is not None:
+            arrays["event_times"] = cotangents.event_t.double().contiguous()
         errors = self._pullback((), is_error=True) if run.options.checks_gradient else {}
         power = {"power": sampling.power(self.has_kinks)}
         pullbacks = packed("Pullback", run.field, arrays, {}) + packed("Pullback", run.field, errors, power)
@@ -153,7 +157,9 @@ class KernelResiduals(Replayable):
         def zeros(leaves: Sequence[Tensor], always: bool) -> list[Tensor | None]:
             return [like.new_zeros(leaf.shape) if leaf.requires_grad or always else None for leaf in leaves]
 
-        return {
+        mass = self.problem.terms.mass
+        of_mass = {"mass": self.run.job.arrays["mass"] * 0} if mass is not None and mass.requires_grad else {}
+        return of_mass | {
             "evaluations": like.new_empty(field.rows, dtype=torch.int64),
             "cotangents": [None if x is None else dense(x, like) for x in cotangents],
             "y0": zeros(leaves_of(self.problem.y0), schedule.needs_gradient and not is_error),
@@ -169,4 +175,8 @@ class KernelResiduals(Replayable):
         if self.parameters is not self.run.parameters:  # Some have been left out since.
             found = dict(zip(self.run.parameters, pulled, strict=True))
             pulled = [found.get(parameter) for parameter in self.parameters]
-        return Inputs(arrays["y0"], arrays["deltas"], parameters=pulled)
+        mass = self.problem.terms.mass
+        of_mass = (
+            mass_gradient(mass, field, arrays["mass"]) if mass is not None and "mass" in arrays else None
+        )
+        return Inputs(arrays["y0"], arrays["deltas"], mass=of_mass, parameters=pulled)

@@ -11,29 +11,36 @@ from torch import Tensor
 from odeflow.backends.breaks import with_breaks
 from odeflow.backends.native.compiler.cost import is_worth_a_kernel
 from odeflow.backends.native.compiler.frontend import lowered
-from odeflow.backends.native.compiler.source import Passes
+from odeflow.backends.native.compiler.lowered import Form
+from odeflow.backends.native.compiler.source import Interruption, Passes
+from odeflow.backends.native.events import event_forms
+from odeflow.backends.native.mass import by_row
 from odeflow.backends.native.notes import blank_notes, missed_point
+from odeflow.backends.native.path import KernelPath, path_arrays
 from odeflow.backends.native.runtime.job import EPSILON, Job, Report, copied, dense
 from odeflow.backends.native.runtime.kernel import building_adjoint, kernel_for
+from odeflow.backends.native.storage import most_attempts, reserve
 from odeflow.backends.protocol import Keep
 from odeflow.field.tracing.calls import Point
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
 from odeflow.integrate.guards import warn_of_stiffness
 from odeflow.integrate.options import Options
+from odeflow.problem.errors import BackendError
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule, Stops
 from odeflow.problem.solution import Outcome, Stats
+from odeflow.problem.tree import leaves_of
 from odeflow.torch_private.transforms import to_host
 
-_USUAL_BUDGET = 64
-_TAPE_BYTES = 1 << 30
-"""A larger budget than usual reserves at most this much."""
-
 _USUAL_STEPS = 1 << 13
-"""On one clock, the reverse pass needs each step's end. A solve with too little room for them runs again."""
+_USUAL_DENSE_STEPS = 1 << 8
+"""The reverse pass on one clock needs each step's end, and a dense output its polynomial. A solve with too
+little room for them runs again."""
 
-_OUT_OF_ROOM = -1
+_NEEDS_PYTHON = (
+    "a consistent start takes more than plain Newton steps, or an event's condition varies too fast to follow"
+)
 
 
 class Run:
@@ -44,7 +51,7 @@ class Run:
     ) -> None:
         self.problem = problem
         self.options = options
-        self.leaves = trace.caller.leaves
+        self.leaves = leaves_of(problem.y0) if problem.schedule.events else trace.caller.leaves
         self._duties = getattr(options.observer, "duties", None)
         self._keep = keep
         self._reads_ends = trace.counters.needs_a_call or self._checks_last_step()
@@ -66,21 +73,36 @@ class Run:
 
     def _solve(self) -> Point | None:
         """Sets the outcome; or says where the field takes a branch that the kernel lacks."""
-        most_steps = _USUAL_STEPS
+        most_steps = _USUAL_DENSE_STEPS if self.problem.schedule.dense else _USUAL_STEPS
         while True:
             self.report = self._launch(most_steps)
             missed = missed_point(self.field, self.job.arrays["tensors"], self.leaves)
             if missed:
                 return missed
-            if self.report.status[0] != _OUT_OF_ROOM:
+            lowest = self.report.status.min() if len(self.report.status) > 1 else self.report.status[0]
+            if lowest == Interruption.NEEDS_PYTHON:
+                raise BackendError(_NEEDS_PYTHON)
+            if lowest != Interruption.OUT_OF_ROOM:
                 self.outcome = self._outcome(self.report)
                 return None
             most_steps *= 16
 
+    def _form(self) -> Form:
+        problem = self.problem
+        per_sample = bool(problem.schedule.per_sample)
+        events = event_forms(problem)
+        # An event's condition sees the whole state, which on one clock is therefore a single row.
+        one_clock = self.leaves[0].is_cpu and not per_sample and not events
+        has_mass = problem.terms.mass is not None
+        return Form(
+            per_sample, one_clock, self.options.method.is_stiff, has_mass, problem.schedule.dense, events
+        )
+
     def _prepare(self, trace: Trace, keep: Keep, is_optional: bool) -> None:
         like = self.leaves[0]
-        per_sample = bool(self.problem.schedule.per_sample)
-        self.field = field = lowered(trace.pure, like.dtype, per_sample, like.is_cpu and not per_sample)
+        self.field = field = lowered(trace.pure, like.dtype, self._form())
+        if field.form.has_mass and field.switches:
+            raise Refusal("has switches beside a singular mass", "Leave it to the eager backend")
         if is_optional and not is_worth_a_kernel(trace.pure.graph, field):
             raise Refusal("is too large for a kernel to be faster", "Leave it to the eager backend")
         self.inputs = trace.inputs
@@ -107,38 +129,27 @@ class Run:
             arrays["ends"] = [like.new_empty((3, *leaf.shape)) for leaf in self.leaves]
         numbers = {"time_rounding": 2 * EPSILON[schedule.t.dtype]}
         numbers["nudges_stops"] = self.options.perturb or not schedule.stops_are_grid
+        numbers |= self._room_for_steps(arrays, most_steps)
+        if self.problem.terms.mass is not None:
+            arrays["mass"] = dense(by_row(self.problem.terms.mass.detach(), self.field), like)
         if self.is_reversible:
-            numbers |= self._tape(arrays, self._keep, most_steps)
+            memory, sizes = reserve(self.kernel, self.field.rows, schedule, self.options, self._keep, like)
+            arrays |= memory
+            numbers |= sizes
         self.job = Job(self.field, self.options, schedule.times, _stops(schedule), arrays, numbers)
         self._nfe = self.kernel.forward(self.job.packed, self.job.report)
         return self.job.read_report()
 
-    def _tape(self, arrays: dict[str, Any], keep: Keep, most_steps: int) -> dict[str, float]:
-        like = self.leaves[0]
-        budget = self._budget(keep)
-        arrays["tape"] = like.new_empty(self.kernel.tape_bytes(self.field.rows, budget), dtype=torch.uint8)
-        if self.field.one_clock:
-            most_steps = (
-                most_steps if self.options.is_adaptive else max(most_steps, self._most_attempts() + 2)
-            )
-            arrays["steps"] = np.empty(most_steps)
-        return {"budget": budget, "most_steps": most_steps}
-
-    def _most_attempts(self) -> int:
+    def _room_for_steps(self, arrays: dict[str, Any], most_steps: int) -> dict[str, float]:
         schedule = self.problem.schedule
-        if self.options.step_size is None:
-            return self.options.max_steps
-        span = max(map(abs, (schedule.times[-1] - schedule.times[0]).tolist()))
-        stops = sum(len(times) for times in (schedule.stops, schedule.jump_times) if times is not None)
-        return int(min(self.options.max_steps, span / self.options.step_size + stops + 1))
-
-    def _budget(self, keep: Keep) -> int:
-        """How many states to make room for. The tape is allocated before the number of steps is known."""
-        most = self._most_attempts() + 2
-        budget = min(keep.states or (_USUAL_BUDGET if self.options.is_adaptive else most), most)
-        if budget <= _USUAL_BUDGET:
-            return budget
-        return min(budget, max(_TAPE_BYTES // self.kernel.tape_bytes(self.field.rows, 1), _USUAL_BUDGET))
+        like = self.leaves[0]
+        if not (self.options.is_adaptive or schedule.events):
+            most_steps = max(most_steps, most_attempts(schedule, self.options))
+        if schedule.dense:
+            arrays |= path_arrays(self.field, self.options.method, most_steps, like)
+        elif self.is_reversible and self.field.one_clock:
+            arrays["steps"] = np.empty(most_steps)
+        return {"most_steps": most_steps}
 
     def _outcome(self, report: Report) -> Outcome:
         ys = self.job.arrays["ys"]
@@ -148,7 +159,14 @@ class Run:
             ys = [leaf.where(_all_reached(ys).view(-1, *[1] * (leaf.ndim - 1)), torch.nan) for leaf in ys]
         stats = Stats(self._nfe, torch.from_numpy(report.accepted), torch.from_numpy(report.rejected))
         has_rows = report.status[0] and first.ndim and len(first) > 1
-        return Outcome(ys, report.status, report.reached, stats, int(report.culprit[0]) if has_rows else None)
+        culprit = int(report.culprit[0]) if has_rows and not self.field.form.events else None
+        outcome = Outcome(ys, report.status, report.reached, stats, culprit)
+        if self.field.form.events:
+            outcome = outcome._replace(event_t=_event_times(self.problem.schedule, report))
+        if self.problem.schedule.dense:
+            path = KernelPath.of(self.problem.schedule, self.field, self.job.arrays, ys)
+            outcome = outcome._replace(path=path)
+        return outcome
 
     def _checks_last_step(self) -> bool:
         tableau = self.options.method.tableau
@@ -175,6 +193,10 @@ class Run:
             pairs = zip(self.job.arrays["ends"], self.outcome.ys, strict=True)
             members = [torch.cat([ends[1:], ys[-1:]]).reshape(3, -1) for ends, ys in pairs]
             self._duties.check_last_step(*to_host(torch.cat(members, 1)))
+
+
+def _event_times(schedule: Schedule, report: Report) -> Tensor:
+    return torch.from_numpy(np.where(report.halted, report.reached, np.nan)).to(schedule.time_dtype)
 
 
 def _stops(schedule: Schedule) -> Stops | None:

@@ -14,7 +14,7 @@ from odeflow.problem.errors import InputError
 from odeflow.torch_private.transforms import is_batched, to_host
 
 
-def _resolution(dtype: torch.dtype) -> float:
+def resolution(dtype: torch.dtype) -> float:
     """The relative rounding of a time or a state. Float64 can spare digits for that of a tableau."""
     return max(8 * torch.finfo(dtype).eps, 1e-12)
 
@@ -86,7 +86,7 @@ class Conditions(NamedTuple):
             ((t, y),) = self.points(theta[None], nudges[:, 0])
             of_t = moved(nudges[:, 1], t.device, t.dtype).reshape(t.shape) * t.detach().abs()
             of_y = nudges[:, 2:].reshape(y.shape) * (y.detach().abs() + travel.reshape(y.shape))
-            return self.at(t + _resolution(t.dtype) * of_t, y + _resolution(y.dtype) * of_y)
+            return self.at(t + resolution(t.dtype) * of_t, y + resolution(y.dtype) * of_y)
 
         nudges = path.y.new_zeros(len(theta), 2 + path.y.shape[1])
         with recording(nudged, [nudges], connected=False) as recorded:

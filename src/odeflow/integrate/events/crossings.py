@@ -16,10 +16,17 @@ Sampler: TypeAlias = Callable[[np.ndarray], np.ndarray]
 """From fractions `[n, clocks]` to values `[n, events, clocks]`."""
 
 _DEGREE = 8
-_NODES = (1 - np.cos(np.linspace(0, np.pi, _DEGREE + 1))) / 2
-_TO_CHEBYSHEV = np.linalg.inv(chebvander(2 * _NODES - 1, _DEGREE))
-_TO_FINE_GRID = chebvander(np.linspace(-1, 1, 65), _DEGREE)
-_MOST_WINDOWS = 400
+NODES = (1 - np.cos(np.linspace(0, np.pi, _DEGREE + 1))) / 2
+TO_CHEBYSHEV = np.linalg.inv(chebvander(2 * NODES - 1, _DEGREE))
+TO_FINE_GRID = chebvander(np.linspace(-1, 1, 65), _DEGREE)
+MOST_WINDOWS = 400
+
+RESOLVED = 1e-3
+ROUNDINGS = 16
+"""A series is resolved if its tail is within that share of its largest term, and so many roundings."""
+
+TAIL_REACH = 20
+"""One that is not may be off by so many times its tail."""
 
 
 class Bracket(NamedTuple):
@@ -72,11 +79,11 @@ def scan(
         if not walking.any():
             break
         width = np.minimum(width, 1 - bracket.low)
-        thetas = np.where(width < 1 - bracket.low, bracket.low + width * _NODES[1:, None], _rest(bracket.low))
+        thetas = np.where(width < 1 - bracket.low, bracket.low + width * NODES[1:, None], _rest(bracket.low))
         values = sample(thetas)
         rough = _may_hide_a_root(np.concatenate([bracket.before[None], values]), eps).any(0)
         split = walking & rough & (width > narrowest)
-        if windows > _MOST_WINDOWS and split.any():
+        if windows > MOST_WINDOWS and split.any():
             split = split & False
             warn(
                 "An event's condition varies too fast within a step, so a crossing may be missed. "
@@ -93,16 +100,17 @@ def scan(
 
 def _rest(low: np.ndarray) -> np.ndarray:
     """The nodes of the window from `low` to exactly 1."""
-    return 1 - (1 - low) * (1 - _NODES[1:, None])
+    return 1 - (1 - low) * (1 - NODES[1:, None])
 
 
 def _may_hide_a_root(values: np.ndarray, eps: float) -> np.ndarray:
     values = np.nan_to_num(values, posinf=0, neginf=0)
-    coefficients = np.tensordot(_TO_CHEBYSHEV, values, 1)
-    fine = np.tensordot(_TO_FINE_GRID, coefficients, 1)
+    coefficients = np.tensordot(TO_CHEBYSHEV, values, 1)
+    fine = np.tensordot(TO_FINE_GRID, coefficients, 1)
     sizes = np.abs(coefficients)
     tail = sizes[-2:].sum(0)
-    unresolved = (tail > 1e-3 * sizes[1:].max(0) + 16 * eps * sizes[0]) & (20 * tail > np.abs(fine).min(0))
+    unresolved = tail > RESOLVED * sizes[1:].max(0) + ROUNDINGS * eps * sizes[0]
+    unresolved &= TAIL_REACH * tail > np.abs(fine).min(0)
     rises = np.diff(fine, axis=0)
     grazes = (rises[1:] * rises[:-1] < 0) & (np.abs(fine[1:-1]) < np.abs(np.diff(rises, axis=0)))
     return unresolved | grazes.any(0) | (_sign_changes(fine[1:-1]) > _sign_changes(values))

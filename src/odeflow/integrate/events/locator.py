@@ -2,6 +2,8 @@
 
 All events that are due at one moment fire, in the order listed, and before a jump at that time. Each has a
 step of its own, with no time between them, so that each keeps the gradient of its own root.
+
+The kernels' events.h follows these rules, and is given the constants of this package by name.
 """
 
 from typing import NamedTuple
@@ -19,16 +21,23 @@ from odeflow.linalg.newton import exact_to_order
 from odeflow.methods.base import Point
 from odeflow.problem.checks import tightest
 
-_EARLY = 1e-3, 0.8
+EARLIEST = 1e-3
+LATEST = 0.8
 """The fractions of a step between which a root calls for a shorter one."""
 
-_AMPLIFIED = 1000
+AMPLIFIED = 1000
 """About how many times the type's epsilon the rounding can be, early in a step that is far too long."""
 
-_ROUGHLY = 2.0**-12
-_OVERSHOOT = 1.01
-_NEAR = 0.01
+ROUGHLY = 2.0**-12
+OVERSHOOT = 1.01
+NEAR = 0.01
 """The share of its peak below which a condition may be at zero, and is worth a closer look."""
+
+NARROWEST = 0.1
+"""No window of the scan is split below this share of the span, times the root of the type's epsilon."""
+
+WIDEST_ROUNDING = 1e-4
+"""The share of its reach up to which a condition's step through zero counts as rounding."""
 
 
 class Hits(NamedTuple):
@@ -72,7 +81,7 @@ class EventLocator:
         self._terminal = np.array([event.action is None for event in self.events])
         self._eps = torch.finfo(self.system.layout.dtype).eps
         self._changes_state = bool(timeline.schedule.jump_deltas) or not self._terminal.all()
-        self._shortens = options.is_adaptive and _AMPLIFIED * self._eps > tightest(options.rtol)
+        self._shortens = options.is_adaptive and AMPLIFIED * self._eps > tightest(options.rtol)
 
     def restart(self, sides: Sides | None, fresh: np.ndarray, conditions: Conditions) -> Sides:
         """The sides at the start of a step, where the `fresh` clocks have just passed a discontinuity."""
@@ -95,7 +104,9 @@ class EventLocator:
         sides = sides.moved_to(bracket)
         crossed = found & bracket.fires(bracket.after, self._directions)
         # A condition that steps through zero has a wide bracket, but that is no rounding.
-        rounding = np.where(crossed, np.fmin(np.abs(bracket.after - bracket.before), 1e-4 * sides.reach), 0)
+        rounding = np.where(
+            crossed, np.fmin(np.abs(bracket.after - bracket.before), WIDEST_ROUNDING * sides.reach), 0
+        )
         at_a_break = found | (searching & conditions.interval.lands & (shorter == 0))
         imminent, noise = self._imminent(conditions, sides, bracket.low, rounding, at_a_break)
         position = conditions.positions(bracket.low)
@@ -125,12 +136,12 @@ class EventLocator:
         whole = sides.bracket()
         sample = _offset(conditions.sample, sides.offset)
         span = self.timeline.span(conditions.interval.start)
-        narrowest = 0.1 * self._eps**0.5 * span / np.maximum(size, 1e-100)
+        narrowest = NARROWEST * self._eps**0.5 * span / np.maximum(size, 1e-100)
         bracket, found = scan(sample, whole, searching & (size > 0), self._directions, narrowest, self._eps)
-        bracket = bisect(sample, bracket, found, self._directions, _ROUGHLY)
+        bracket = bisect(sample, bracket, found, self._directions, ROUGHLY)
         acts = (bracket.fires(bracket.after, self._directions) & ~self._terminal[:, None]).any(0)
-        early = found & may_shorten & acts & (_EARLY[0] < bracket.low) & (bracket.high < _EARLY[1])
-        shorter = early * _OVERSHOOT * bracket.high * size
+        early = found & may_shorten & acts & (bracket.low > EARLIEST) & (bracket.high < LATEST)
+        shorter = early * OVERSHOOT * bracket.high * size
         bracket = Bracket(*(np.where(early, old, new) for old, new in zip(whole, bracket, strict=True)))
         found = found & ~early
         return bisect(sample, bracket, found, self._directions, max(self._eps / 64, 2e-16)), found, shorter
@@ -151,7 +162,7 @@ class EventLocator:
             rounding: The step by which each condition that has crossed did so.
         """
         distance = np.abs(sides.value)
-        near = at_a_break & (distance <= _NEAR * sides.peak) & ~sides.at_zero(sides.value)
+        near = at_a_break & (distance <= NEAR * sides.peak) & ~sides.at_zero(sides.value)
         if not self._changes_state or not (near.any() or rounding.any()):
             return near & False, np.zeros_like(distance)
         rate, noise = conditions.tangents(theta)

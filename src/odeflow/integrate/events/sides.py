@@ -6,7 +6,7 @@ import numpy as np
 
 from odeflow.integrate.events.crossings import Bracket
 
-_MARGIN = 16
+MARGIN = 16
 """How many times its rounding a condition, or the time, must move between two firings."""
 
 
@@ -61,7 +61,7 @@ class Sides(NamedTuple):
 
     def moved_to(self, bracket: Bracket) -> "Sides":
         """At the bracket's lower end. Far from zero the offset is dropped, so that a root cannot creep."""
-        kept = np.where(np.abs(bracket.before) > _MARGIN * self.blur, 0, self.offset)
+        kept = np.where(np.abs(bracket.before) > MARGIN * self.blur, 0, self.offset)
         return self._replace(
             value=bracket.before + (self.offset - kept),
             side=bracket.side,
@@ -79,8 +79,8 @@ class Sides(NamedTuple):
             rounding: The step by which each crossed zero, and `noise` the rounding of its arguments.
         """
         # Firing again without having left zero, or with no time gone by, would never end.
-        stalled = (self.peak <= _MARGIN * rounding) & (self.last > -np.inf)
-        stalled |= position - self.last <= _MARGIN * np.spacing(np.abs(position))
+        stalled = (self.peak <= MARGIN * rounding) & (self.last > -np.inf)
+        stalled |= position - self.last <= MARGIN * np.spacing(np.abs(position))
         sides = self._replace(
             peak=np.where(due, 0, self.peak),
             blur=np.where(due, 2 * (rounding + noise + np.abs(self.offset)), self.blur),

@@ -10,7 +10,10 @@ from torch import Tensor
 from odeflow.methods.base import ErrorEstimate, Interpolant, Method, Point, Step, Trial
 from odeflow.methods.explicit import dopri8_coefficients as coefficients
 from odeflow.methods.explicit.runge_kutta import ExplicitRungeKutta, nonzero, weighted_sum
+from odeflow.methods.scheme import Scheme, lower_triangle, padded
 from odeflow.methods.tableau import Tableau
+
+_COARSE_ERROR = [weight / 10 for weight in coefficients.THIRD_ORDER_ERROR]
 
 
 class Dopri8(Method):
@@ -32,7 +35,23 @@ class Dopri8(Method):
         self._extra = [nonzero(np.array(row)) for row in coefficients.EXTRA_STAGES]
         self._extra_nodes = np.array([sum(row) for row in coefficients.EXTRA_STAGES])
         self._fifth = nonzero(np.array(coefficients.FIFTH_ORDER_ERROR))
-        self._third = nonzero(np.array(coefficients.THIRD_ORDER_ERROR))
+        self._coarse = nonzero(np.array(_COARSE_ERROR))
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        a = lower_triangle([*coefficients.STAGES, *coefficients.EXTRA_STAGES])
+        return Scheme(
+            a=a,
+            b=padded(coefficients.STAGES[-1], len(a)),
+            c=a.sum(1).round(15),
+            error=padded(coefficients.FIFTH_ORDER_ERROR, len(a)),
+            interpolant=self.weights,
+            error_order=self.error_order,
+            stability_limit=self.stability_limit,
+            fsal=True,
+            late_stages=len(self._extra),
+            coarse_error=padded(_COARSE_ERROR, len(a)),
+        )
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -52,8 +71,8 @@ class Dopri8(Method):
 
         def error() -> ErrorEstimate:
             fifth = step.norm(deviation(), start.y, end.y)
-            third = step.norm(step.h * weighted_sum(self._third, slopes), start.y, end.y)
-            both = torch.hypot(fifth, third / 10).clamp_min(torch.finfo(fifth.dtype).tiny)
+            coarse = step.norm(step.h * weighted_sum(self._coarse, slopes), start.y, end.y)
+            both = torch.hypot(fifth, coarse).clamp_min(torch.finfo(fifth.dtype).tiny)
             return ErrorEstimate(fifth * (fifth / both))
 
         return Trial(end, lambda: self._interpolant(step, start.y, slopes), error, deviation)

@@ -8,6 +8,7 @@ from odeflow.linalg.linearization import Blocks, linearize
 from odeflow.methods.base import Interpolant, Point, Step, Trial
 from odeflow.methods.explicit.runge_kutta import nonzero, weighted_sum
 from odeflow.methods.implicit.stiff import StiffMethod, needs_graph
+from odeflow.methods.scheme import Scheme, lower_triangle
 
 # The coefficients, as OrdinaryDiffEq.jl lists them.
 # fmt: off
@@ -47,7 +48,18 @@ _BEYOND_LINEAR = np.array([
      -59.78993625266729, -0.15582684282751913, 4.883087185713722],
 ])
 # fmt: on
-_WEIGHTS = np.diff(np.vstack([[-b for b in [*_SIXTH, 1, 1, 1]], _BEYOND_LINEAR, np.zeros(8)]), axis=0).T
+_B = np.array([*_SIXTH, 1, 1, 1])
+_SCHEME = Scheme(
+    a=lower_triangle(_A),
+    b=_B,
+    c=_NODES,
+    error=np.eye(8)[-1],
+    interpolant=np.diff(np.vstack([-_B, _BEYOND_LINEAR, np.zeros(8)]), axis=0).T,
+    error_order=StiffMethod.error_order,
+    stability_limit=np.inf,
+    coupling=lower_triangle(_C),
+    rates=np.array(_D),
+)
 _STAGES = [(nonzero(np.array(a)), nonzero(np.array(c))) for a, c in zip(_A, _C, strict=True)]
 
 
@@ -62,6 +74,10 @@ class Rodas5(StiffMethod):
 
     name = "rodas5"
     gamma = _D[0]
+
+    @property
+    def scheme(self) -> Scheme:
+        return _SCHEME
 
     def attempt(self, step: Step, start: Point) -> Trial:
         system = step.system
@@ -82,7 +98,7 @@ class Rodas5(StiffMethod):
             y = torch.addcmul(start.y, h, weighted_sum(a, slopes))
             slopes.append(stage(system(t, y) + blocks.times_mass(weighted_sum(c, slopes)), d))
         end = Point(torch.addcmul(y, h, slopes[-1]))
-        path = Interpolant(slopes, _WEIGHTS)
+        path = Interpolant(slopes, _SCHEME.interpolant)
         return self.trial(step, start, end, path, h * slopes[-1], blocks, solve)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.control.defect import CHECKED_AT, NEGLIGIBLE, SLACK
 from odeflow.field.system import System
 from odeflow.linalg.jacobian import equilibrated
 from odeflow.linalg.linearization import Blocks, Linearization, linearize
@@ -14,9 +15,6 @@ from odeflow.problem.errors import InputError
 from odeflow.torch_private.transforms import is_transformed, to_host
 
 _ERROR_ORDER = 4
-_CHECKED_AT = np.array([0.3])
-_NEGLIGIBLE = 1e-2
-_SLACK = 3.0  # Errors between the ends are not carried on, so they may be a few tolerances.
 
 
 class StiffMethod(Method):
@@ -55,15 +53,15 @@ class StiffMethod(Method):
             end = end._replace(y=end.y + 0 * start.slope.detach())
         error = step.norm(deviation, start.y, end.y).detach()[:, None]
         worst = error if step.system.clocks > 1 else error.amax(0, keepdim=True)
-        now = torch.stack([worst.clamp_min(_NEGLIGIBLE), step.h.detach().abs()])
+        now = torch.stack([worst.clamp_min(NEGLIGIBLE), step.h.detach().abs()])
 
         def estimate() -> ErrorEstimate:
             orders = np.arange(path.weights.shape[1])
-            mean = weighted_sum(nonzero(path.weights @ _CHECKED_AT ** (orders + 1)), path.slopes)
-            speed = weighted_sum(nonzero(path.weights @ ((orders + 1) * _CHECKED_AT**orders)), path.slopes)
-            (t,) = step.times(_CHECKED_AT)
+            mean = weighted_sum(nonzero(path.weights @ CHECKED_AT ** (orders + 1)), path.slopes)
+            speed = weighted_sum(nonzero(path.weights @ ((orders + 1) * CHECKED_AT**orders)), path.slopes)
+            (t,) = step.times(np.array([CHECKED_AT]))
             defect = step.system(t, torch.addcmul(start.y, step.h, mean)) - blocks.times_mass(speed)
-            between = step.norm(self.gamma / _SLACK * step.h * solve(defect), start.y, end.y)
+            between = step.norm(self.gamma / SLACK * step.h * solve(defect), start.y, end.y)
             expected = error * _trend(start.memory[0], now, _ERROR_ORDER)
             order = torch.full_like(between, _ERROR_ORDER)
             return ErrorEstimate(error[:, 0].maximum(between), expected[:, 0].maximum(between), order)
@@ -77,7 +75,7 @@ def _trend(before: Tensor, now: Tensor, order: int) -> Tensor:
     Expecting as much again spares the rejections on the way into a sharp turn (Gustafsson's controller).
     """
     growth = now[0] / before[0] * (before[1] / now[1]) ** (order + 1)
-    return growth.where(now[0] > _NEGLIGIBLE, 1).nan_to_num(1, 1).clamp_min(1)
+    return growth.where(now[0] > NEGLIGIBLE, 1).nan_to_num(1, 1).clamp_min(1)
 
 
 def needs_graph(step: Step, start: Point) -> bool:

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from odeflow.backends.native.compiler.lower import Lowered
+from odeflow.backends.native.compiler.lowered import Lowered
 from odeflow.backends.native.compiler.program import Dense, Map, Reduce, Statement
 from odeflow.field.tracing.graph import AtenGraph
 
@@ -25,6 +25,7 @@ _TORCH_OPERATION = 3e-6
 _TORCH_STAGE = 40e-6
 
 _MARGIN = 1.1
+_PRODUCTS_PER_KEPT_CELL = 24
 
 
 def _steps(field: Lowered) -> list[Statement]:
@@ -73,7 +74,14 @@ def eager_seconds(aten: AtenGraph, field: Lowered, threads: int) -> float:
     return _TORCH_STAGE + operations * _TORCH_OPERATION + field.rows * (products + entries) / threads
 
 
+def is_worth_keeping(field: Lowered, cells: int) -> bool:
+    """Whether so many cells of an evaluation go to memory and back sooner than they are computed again."""
+    return sum(map(_products, _steps(field))) > _PRODUCTS_PER_KEPT_CELL * cells
+
+
 def is_worth_a_kernel(aten: AtenGraph, field: Lowered) -> bool:
+    if field.routines:  # Jacobians and events cost eager far more than the field does.
+        return True
     threads = torch.get_num_threads()
     if threads not in field.is_worthwhile:
         seconds = _MARGIN * kernel_seconds(field, threads)

@@ -4,9 +4,11 @@ Neighbouring elementwise steps share a loop, and store only what another loop re
 compute again.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
-from odeflow.backends.native.compiler.lower import Branch, Lowered
+from odeflow.backends.native.compiler.lowered import Branch, Lowered
 from odeflow.backends.native.compiler.operations import ELEMENTWISE
 from odeflow.backends.native.compiler.program import (
     Buffer,
@@ -61,7 +63,7 @@ class Emitter(Statements):
             own = {step.result for step in group}
             self.read_elsewhere |= {operand.buffer for step in group for operand in step.operands} - own
         self.cells = lowered.state.size + 1
-        for step in lowered.program.steps:
+        for step in (*lowered.guards, *(step for branch in lowered.branches for step in branch.steps)):
             is_cheap = isinstance(step, Map) and not ELEMENTWISE[step.name].costly
             if step.result in self.read_elsewhere or not is_cheap:
                 # Long arrays start on a cache line, for the vectors that run along a single row.
@@ -71,32 +73,55 @@ class Emitter(Statements):
         self.rows = [buffer for buffer in lowered.program.buffers if buffer.kind is Kind.ROW]
 
     def source(self, reversible: bool, is_adjoint: bool) -> str:
-        """The C++ text: `field`; `pull` if `reversible`; and the `sketch` that adjoint.h needs."""
-        inline = "FN" if self.cells <= _INLINED_CELLS and len(self.groups) <= 8 else "APART"
+        """The C++ text: `field`; `pull` if `reversible`; the `sketch` of adjoint.h; and the routines."""
         # In an adjoint's kernel `field` is that of augment.h. warp_field.h names a warp's accordingly.
         name = "plain_field" if is_adjoint and not self.prefix else f"{self.prefix}field"
-        own = self.restrict
-        # A switch on a branch that is not taken is on no side.
-        has_stale_sides = self.lowered.has_branches and self.lowered.switches
-        field = (
-            ["for (int j = 0; j < SWITCHES; j++) a[SIDES[j]] = splat(S(NOT_A_NUMBER));"]
-            if has_stale_sides
-            else []
-        )
-        field += [line for group in self.guards for line in self._group(group, backward=False)]
-        field += self._branches(backward=False)
-        functions = block(f"{inline} void {name}(const Inputs& in, V* {own}a, V* {own}k)", field)
-        arrays = f"const V* {own}a, V* {own}g, const V* {own}gk"
-        if reversible:
-            header = f"FN void {self.prefix}pull(const Inputs& in, Sums& sums, {arrays}, M on)"
-            guards = [line for group in self.guards[::-1] for line in self._group(group, backward=True)]
-            pull = block(header, self._branches(backward=True) + guards)
-            functions += self._sums() + pull
+        functions = self._field(name) + (self._pull() if reversible else [])
         if is_adjoint and not self.lowered.one_clock:
-            self.sketching = True
-            sketch = ["V mixture = V();", *self._branches(backward=True), "return mixture;"]
-            functions += block(f"FN V {self.prefix}sketch(const Inputs& in, {arrays})", sketch)
-        return "\n".join([*self.loops.tables(), *self._inputs(), *functions, ""])
+            functions += self._sketch()
+        for routine in self.lowered.routines:
+            functions += self._routine(routine, reversible)
+        functions += _event_calls(self.lowered, reversible)
+        sums = self._sums() if reversible else []
+        return "\n".join([*self.loops.tables(), *self._inputs(), *sums, *functions, ""])
+
+    def _field(self, name: str) -> list[str]:
+        inline = "FN" if self.cells <= _INLINED_CELLS and len(self.groups) <= 8 else "APART"
+        lines = []
+        if (
+            self.lowered.has_branches and self.lowered.switches
+        ):  # One on a branch that is not taken is on no side.
+            lines.append("for (int j = 0; j < SWITCHES; j++) a[SIDES[j]] = splat(S(NOT_A_NUMBER));")
+        lines += [line for group in self.guards for line in self._group(group, backward=False)]
+        lines += self._branches(backward=False)
+        return block(
+            f"{inline} void {name}(const Inputs& in, V* {self.restrict}a, V* {self.restrict}k)", lines
+        )
+
+    @property
+    def _arrays(self) -> str:
+        return f"const V* {self.restrict}a, V* {self.restrict}g, const V* {self.restrict}gk"
+
+    def _pull(self) -> list[str]:
+        header = f"FN void {self.prefix}pull(const Inputs& in, Sums& sums, {self._arrays}, M on)"
+        guards = [line for group in self.guards[::-1] for line in self._group(group, backward=True)]
+        return block(header, self._branches(backward=True) + guards)
+
+    def _sketch(self) -> list[str]:
+        self.sketching = True
+        lines = ["V mixture = V();", *self._branches(backward=True), "return mixture;"]
+        return block(f"FN V {self.prefix}sketch(const Inputs& in, {self._arrays})", lines)
+
+    def _routine(self, name: str, reversible: bool) -> list[str]:
+        """The same functions in a namespace, with cells of their own, on the same inputs and sums."""
+        own = Emitter(
+            replace(self.lowered, branches=self.lowered.routines[name], switches=[]), self.is_on_host
+        )
+        own.share_declarations(self)
+        lines = [f"constexpr int CELLS = {own.cells};", *own._field("field")]
+        lines += own._pull() if reversible else []
+        # Events need their conditions' derivatives by y and t as they are solved.
+        return block(f"namespace {name}", lines + (own._sketch() if name == "conditions" else []))
 
     def switch_cells(self) -> np.ndarray:
         """`[3, entries]`: the cell of each switch's level, that of its side, and whether it reads y."""
@@ -166,6 +191,23 @@ class Emitter(Statements):
             *block("FN void flush(const Sums& sums, S* const* gradients)", flush),
             *block(f"FN void store_row(const Sums& sums, S* const* gradients, {_ROW})", store),
         ]
+
+
+def _event_calls(lowered: Lowered, reversible: bool) -> list[str]:
+    """`act` and `pull_action`, which take an event by its index."""
+    if not lowered.form.events:
+        return []
+    acting = [index for index, event in enumerate(lowered.form.events) if event.has_action]
+    cells = " + ".join(["conditions::CELLS", *(f"action{index}::CELLS" for index in acting)])
+    lines = [f"constexpr int EVENT_CELLS = {cells};"]
+    calls = [f"if (e == {index}) action{index}::field(in, a, k);" for index in acting]
+    lines += block("APART void act(int e, const Inputs& in, V* a, V* k)", calls)
+    if reversible:
+        header = (
+            "APART void pull_action(int e, const Inputs& in, Sums& sums, const V* a, V* g, const V* gk, M on)"
+        )
+        lines += block(header, [f"if (e == {x}) action{x}::pull(in, sums, a, g, gk, on);" for x in acting])
+    return lines
 
 
 def _for_row(buffer: Buffer, statement: str) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from odeflow.backends.native.compiler.cost import kernel_seconds
-from odeflow.backends.native.compiler.lower import Lowered, lower
+from odeflow.backends.native.compiler.lower import lower, state_shapes
+from odeflow.backends.native.compiler.lowered import Form, Lowered
 from odeflow.backends.native.compiler.program import TooLarge
 from odeflow.backends.native.compiler.rows import RowsMix
-from odeflow.field.tracing.graph import TIME, AtenGraph
+from odeflow.field.tracing.graph import AtenGraph
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.problem.errors import BackendError
@@ -18,16 +19,12 @@ _ENOUGH_ROWS = 16
 """With fewer, lanes or threads may stand idle, and a coarser division into rows cannot be faster."""
 
 
-def lowered(field: PureField, dtype: torch.dtype, per_sample: bool, one_clock: bool) -> Lowered:
-    """The field's program. Raises `BackendError` if it has none.
-
-    Args:
-        one_clock: Whether the kernel keeps its rows in step. Otherwise they are the leading dimension.
-    """
-    key = Lowered, per_sample, one_clock
+def lowered(field: PureField, dtype: torch.dtype, form: Form) -> Lowered:
+    """The field's program. Raises `BackendError` if it has none."""
+    key = Lowered, form
     if key not in field.compiled:
         try:
-            field.compiled[key] = _lower(field.graph, dtype, per_sample, one_clock)
+            field.compiled[key] = _lower(field.graph, dtype, form)
         except Refusal as refusal:
             field.compiled[key] = refusal.cause, refusal.remedy, refusal.line
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
@@ -51,19 +48,22 @@ def _divisions(shapes: Sequence[tuple[int, ...]]) -> list[int]:
     return sorted({math.prod(shapes[0][:count]) for count in range(depth + 1)}, reverse=True)
 
 
-def _lower(aten: AtenGraph, dtype: torch.dtype, per_sample: bool, one_clock: bool) -> Lowered:
-    shapes = [value.shape for value in aten.values[TIME + 1 :][: len(aten.paths[0].outputs)]]
+def _lower(aten: AtenGraph, dtype: torch.dtype, form: Form) -> Lowered:
+    if form.events and aten.paths[0].guards:
+        raise Refusal("or one of its events branches in Python", "Use torch.where")
+    shapes = state_shapes(aten, form)
     divisions = _divisions(shapes)
-    if not one_clock:
+    if not form.one_clock:
         leading = shapes[0][0] if len(divisions) > 1 else 1
-        divisions = [leading] if per_sample else [leading, 1]
+        divisions = [leading] if form.per_sample else [1] if form.events else [leading, 1]
     programs: list[Lowered] = []
     failure: BackendError | None = None
     for rows in divisions:
-        if programs and (rows < _ENOUGH_ROWS or not one_clock):
+        # The smaller a row, the smaller its Jacobian.
+        if programs and (rows < _ENOUGH_ROWS or not form.one_clock or form.is_linearized):
             break
         try:
-            programs.append(lower(aten, dtype, rows, one_clock))
+            programs.append(lower(aten, dtype, rows, form))
         except TooLarge as error:
             failure = error
         except RowsMix as mix:

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from odeflow.backends.native.compiler import lookups, scalars
-from odeflow.backends.native.compiler.invariants import Invariants
+from odeflow.backends.native.compiler.jacobian import linearized
+from odeflow.backends.native.compiler.lowered import Branch, Form, Lowered
 from odeflow.backends.native.compiler.operations import (
     ELEMENTWISE,
     IDENTITIES,
@@ -24,129 +23,93 @@ from odeflow.backends.native.compiler.program import (
     MAX_ENTRIES,
     Buffer,
     Kind,
-    Map,
-    NumberAt,
     Operand,
-    Program,
-    Statement,
     too_large,
 )
 from odeflow.backends.native.compiler.rows import Rows, RowsMix
-from odeflow.backends.native.compiler.switches import Switch, watched
+from odeflow.backends.native.compiler.switches import watched
 from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Path, Use, find, replace
 from odeflow.field.tracing.refusal import Refusal
 
 
-class Branch(NamedTuple):
-    """One path through the field.
-
-    Attributes:
-        condition: Where it is not zero, the path is taken. None if the field has no guards.
-        outputs: The pieces of the derivative: their places in the row, and what they are.
-    """
-
-    condition: Operand | None
-    steps: list[Statement]
-    outputs: list[tuple[np.ndarray, Operand]]
-
-    def operands(self) -> list[Operand]:
-        return [*(x for step in self.steps for x in step.operands), *(x for _, x in self.outputs)]
-
-
-@dataclass(eq=False)
-class Lowered:
-    """A field, ready to be written as C++.
-
-    Attributes:
-        guards: The steps that compute the conditions of the branches.
-        rows: Those that are solved side by side. With 1, the whole state is a single row.
-        one_clock: Whether they take the same steps.
-        widths: Entries per row in each leaf of the state.
-        norm_widths: Per leaf, how many entries the error norm averages over.
-        kernels: What has been compiled from it, or the reason why it could not be.
-        schemas: The formats of its jobs' structures, by name.
-        is_worthwhile: By the number of threads, whether it should be faster than eager.
-    """
-
-    program: Program
-    hoisted: Invariants
-    time: Buffer
-    state: Buffer
-    guards: list[Statement]
-    branches: list[Branch]
-    dtype: torch.dtype
-    rows: int
-    one_clock: bool
-    widths: list[int]
-    norm_widths: list[int]
-    switches: list[Switch]
-    kernels: dict[Any, Any] = field(default_factory=dict)
-    schemas: dict[str, Any] = field(default_factory=dict)
-    is_worthwhile: dict[int, bool] = field(default_factory=dict)
-
-    @cached_property
-    def has_branches(self) -> bool:
-        return self.branches[0].condition is not None
-
-    @cached_property
-    def takes_notes(self) -> bool:
-        """Whether the kernel takes one more tensor, for what it meets on the way; see notes.h."""
-        checks = (step.name in ("within", "position") for step in self.program.steps if isinstance(step, Map))
-        return self.has_branches or any(checks)
-
-    def numbers(self, inputs: Sequence[Tensor]) -> list[float]:
-        """Those of the kernel, for the field's present inputs."""
-        return [inputs[x.place].item() if type(x) is NumberAt else x for x in self.program.numbers]  # type: ignore[misc]
-
-    @cached_property
-    def active(self) -> set[int]:
-        """Which of the kernel's tensors it gives a gradient for."""
-        return {b.source for b in self.program.buffers if b.active and b.kind is not Kind.CELL}
-
-
-def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, one_clock: bool) -> Lowered:
+def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, form: Form) -> Lowered:
     """Raises `RowsMix` unless the state has that many rows, of which none depends on another."""
-    shapes = [aten.values[use.value].shape for use in aten.paths[0].outputs]
+    shapes = state_shapes(aten, form)
     widths = [math.prod(shape) // rows for shape in shapes]
-    lowering = _Lowering(aten, rows, dtype)
+    lowering = _Lowering(aten, rows, dtype, is_timed=bool(aten.switches or form.events))
     program = lowering.program
-    t = program.allocate(Kind.CELL, 1, True)
-    y = program.allocate(Kind.CELL, sum(widths), True)
-    strides = [width if rows > 1 else None for width in widths]
-    lowering.known[TIME, 1 if math.prod(aten.values[TIME].shape) > 1 else None] = t.ids
-    for leaf, (stride, ids) in enumerate(zip(strides, np.split(y.ids, np.cumsum(widths)), strict=False)):
-        lowering.known[TIME + 1 + leaf, stride] = ids
+    t, y = lowering.variables(widths)
     conditions = [lowering.condition(path) for path in aten.paths]
     guards = list(program.steps)
     branches = []
+    routines: dict[str, list[Branch]] = {"linear": []} if form.is_linearized else {}
     for path, condition in zip(aten.paths, conditions, strict=True):
-        lowering.forget()
-        first = len(program.steps)
-        outputs = program.pieces(np.concatenate(list(map(lowering.row, path.outputs, strides))))
-        branches.append(Branch(condition, program.steps[first:], outputs))
+        branch = lowering.branch(path.outputs[: len(shapes)], condition)
+        branches.append(branch)
+        if form.is_linearized:
+            routines["linear"].append(linearized(program, branch, y, t))
+    switches = list(lowering.switches.values())
+    routines |= lowering.event_routines(aten.paths[0].outputs[len(shapes) :], form)
     lowering.forget()
     lowering.hoisted.trim()
-    switches = list(lowering.switches.values())
-    levels = [switch.level for switch in switches]
-    program.prune_gradients((operand for branch in branches for _, operand in branch.outputs), levels)
-    norm_widths = widths if rows > 1 else [math.prod(shape[1:]) for shape in shapes]
+    aside = [operand for parts in routines.values() for branch in parts for _, operand in branch.outputs]
+    aside += [switch.level for switch in switches]
+    program.prune_gradients((operand for branch in branches for _, operand in branch.outputs), aside)
     return Lowered(
-        program,
-        lowering.hoisted,
-        t,
-        y,
-        guards,
-        branches,
-        dtype,
-        rows,
-        one_clock,
-        widths,
-        norm_widths,
-        switches,
+        program=program,
+        hoisted=lowering.hoisted,
+        time=t,
+        state=y,
+        guards=guards,
+        branches=branches,
+        dtype=dtype,
+        rows=rows,
+        form=form,
+        widths=widths,
+        norm_widths=widths if rows > 1 else [math.prod(shape[1:]) for shape in shapes],
+        switches=switches,
+        routines=routines,
     )
 
 
+def state_shapes(aten: AtenGraph, form: Form) -> list[tuple[int, ...]]:
+    """Those of the state's own leaves. With events, the conditions follow them, and then each action's."""
+    shapes = [aten.values[leaf].shape for leaf in aten.leaves]
+    actions = sum(event.has_action for event in form.events)
+    return shapes[: (len(shapes) - 1) // (1 + actions)] if form.events else shapes
+
+
 class _Lowering(Rows):
+    def variables(self, widths: list[int]) -> tuple[Buffer, Buffer]:
+        """The cells of t and of y."""
+        t = self.program.allocate(Kind.CELL, 1, True)
+        y = self.program.allocate(Kind.CELL, sum(widths), True)
+        self.known[TIME, 1 if math.prod(self.values[TIME].shape) > 1 else None] = t.ids
+        for leaf, ids in enumerate(np.split(y.ids, np.cumsum(widths[:-1])), TIME + 1):
+            self.known[leaf, self._stride(leaf)] = ids
+        return t, y
+
+    def _stride(self, value: int) -> int | None:
+        return self.size(value) // self.rows if self.rows > 1 else None
+
+    def branch(self, outputs: Sequence[Use], condition: Operand | None) -> Branch:
+        """The steps of those values, which it shares with no other branch."""
+        self.forget()
+        first = len(self.program.steps)
+        ids = np.concatenate([self.row(use, self._stride(use.value)) for use in outputs])
+        return Branch(condition, self.program.steps[first:], self.program.pieces(ids))
+
+    def event_routines(self, outputs: Sequence[Use], form: Form) -> dict[str, list[Branch]]:
+        if not form.events:
+            return {}
+        self.moving = {}  # No step has to cross a switch of these.
+        routines = {"conditions": [self.branch(outputs[:1], None)]}
+        acting = [index for index, event in enumerate(form.events) if event.has_action]
+        leaves = (len(outputs) - 1) // max(len(acting), 1)
+        for place, index in enumerate(acting):
+            routines[f"action{index}"] = [self.branch(outputs[1 + place * leaves :][:leaves], None)]
+        return routines
+
     def condition(self, path: Path) -> Operand | None:
         """Whether all of a path's guards hold."""
         holds = None

@@ -9,6 +9,7 @@ class Formula(NamedTuple):
     Attributes:
         value: The result.
         pulls: Per argument, its share of the cotangent `{g}` of the result `{r}`; "" if it has none.
+            Each is also a Python expression, but for its `m::`, from which derivatives.py makes steps.
         costly: Whether the reverse pass should load the result and not compute it again.
     """
 
@@ -35,7 +36,7 @@ def _times_log(function: str, argument: str) -> Formula:
     )
 
 
-_TIE = "({0} == {1} ? S(0.5) * {g} : only(%s, {g}))"
+_TIE = "pick({0} == {1}, S(0.5) * {g}, only(%s, {g}))"
 _POLAR = "only({0} * {0} + {1} * {1} != 0, %s / ({0} * {0} + {1} * {1}))"
 _TURN = "(S(3.141592653589793) * {0})"
 _RAMP = "m::min(m::max({0} + S(3), V()), splat(6)) / S(6)"
@@ -92,18 +93,20 @@ ELEMENTWISE: dict[str, Formula] = {
     "tanh": _costly("m::tanh({0})", "{g} * (S(1) - {r} * {r})"),
     "sigmoid": _costly("m::sigmoid({0})", "{g} * {r} * (S(1) - {r})"),
     "relu": _cheap("only(!({0} <= 0), {0})", "only({0} > 0, {g})"),
-    "leaky_relu": _cheap("{0} > 0 ? {0} : {1} * {0}", "{0} > 0 ? {g} : {1} * {g}"),
+    "leaky_relu": _cheap("{0} > 0 ? {0} : {1} * {0}", "pick({0} > 0, {g}, {1} * {g})"),
     "softplus": _costly(
         "{1} * {0} > {2} ? {0} : m::softplus({1} * {0}) / {1}",
-        "{1} * {0} > {2} ? {g} : {g} * m::sigmoid({1} * {0})",
+        "pick({1} * {0} > {2}, {g}, {g} * m::sigmoid({1} * {0}))",
     ),
     "elu": _costly(
         "{2} * ({0} > 0 ? {0} : {1} * m::expm1({3} * {0}))",
-        "{g} * ({0} > 0 ? {2} : {3} * ({r} + {1} * {2}))",
+        "{g} * pick({0} > 0, {2}, {3} * ({r} + {1} * {2}))",
     ),
     "hardtanh": _cheap("m::min(m::max({0}, {1}), {2})", "only(({0} > {1}) & ({0} < {2}), {g})"),
-    "hardsigmoid": _cheap(_RAMP, "only(m::abs({0}) < 3, {g} * S(1.f / 6))"),  # PyTorch's sixth
-    "hardswish": _cheap(f"{{0}} * ({_RAMP})", "{0} < 3 ? only({0} > -3, {g} * ({0} / S(3) + S(0.5))) : {g}"),
+    "hardsigmoid": _cheap(_RAMP, "only(m::abs({0}) < 3, {g} * S(float(1. / 6)))"),  # PyTorch's sixth
+    "hardswish": _cheap(
+        f"{{0}} * ({_RAMP})", "pick({0} < 3, only({0} > -3, {g} * ({0} / S(3) + S(0.5))), {g})"
+    ),
     "clamp_min": _cheap("m::max({0}, {1})", "only({0} >= {1}, {g})", "only({0} < {1}, {g})"),
     "clamp_max": _cheap("m::min({0}, {1})", "only({0} <= {1}, {g})", "only({0} > {1}, {g})"),
     "maximum": _cheap("m::max({0}, {1})", _TIE % "{0} > {1}", _TIE % "{0} < {1}"),

@@ -61,7 +61,8 @@ class Buffer:
     Attributes:
         source: For an input, its place among the kernel's tensors; for a number, among its numbers; for
             forced sides, the first one's among all.
-        is_aside: Whether it reaches the outputs only through a switch, so that its cotangent is mostly zero.
+        is_aside: Whether it reaches the outputs only through a switch or not at all, so that its cotangent
+            may be zero.
         stride: For a ROW input, the distance in its tensor from one row to the next.
     """
 
@@ -305,14 +306,14 @@ class Program:
         operand = self.operand(ids)
         return operand if _separable(operand.index) else self.operand(ids, copy=True)
 
-    def prune_gradients(self, outputs: Iterable[Operand], levels: Iterable[Operand]) -> None:
+    def prune_gradients(self, outputs: Iterable[Operand], others: Iterable[Operand]) -> None:
         """Leaves out of the reverse pass what reaches `outputs` only through a comparison or a `detach`.
 
         Autograd never visits those steps. Their cotangent is zero, but their derivative may be infinite.
-        What reaches the `levels` of switches stays in, for the gradient's jump there.
+        What reaches the `others`, such as the levels of switches, stays in for where those are pulled back.
         """
         needed = {operand.buffer for operand in outputs if operand.live}
-        aside = {operand.buffer for operand in levels if operand.live}
+        aside = {operand.buffer for operand in others if operand.live}
         for step in reversed(self.steps):
             step.result.is_aside = step.result not in needed
             step.result.active &= step.result in needed or step.result in aside

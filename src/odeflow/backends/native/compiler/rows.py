@@ -35,15 +35,18 @@ class RowsMix(Exception):
 class Rows(ABC):
     """The values of a graph, each as the ids of one row in `program`.
 
+    Args:
+        is_timed: Whether derivatives by t are needed even if no time requires a gradient.
+
     Attributes:
         switches: Those that have been lowered so far; see switches.py.
         spread: For each row of the kernel, which of these it reads; None if they are the kernel's own.
     """
 
-    def __init__(self, aten: AtenGraph, rows: int, dtype: torch.dtype) -> None:
+    def __init__(self, aten: AtenGraph, rows: int, dtype: torch.dtype, is_timed: bool) -> None:
         self.values = aten.values
         self.moving = aten.switches
-        self._of_time = aten.untracked_time() if aten.switches else set()
+        self._of_time = aten.untracked_time() if is_timed else set()
         self.rows = rows
         self.dtype = dtype
         self.program = Program(rows == 1)

@@ -1,22 +1,23 @@
 """The files of a kernel: the headers in kernels/, and the two that are generated, config.h and field.h."""
 
 import os
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from functools import cache
 from importlib.resources import files
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from odeflow.backends.native.compiler.config import constants, events_config, method_config, namespace, table
+from odeflow.backends.native.compiler.cost import is_worth_keeping
 from odeflow.backends.native.compiler.emit import Emitter
 from odeflow.backends.native.compiler.emit_warp import WarpEmitter
-from odeflow.backends.native.compiler.lower import Lowered
+from odeflow.backends.native.compiler.lowered import Lowered
 from odeflow.backends.native.compiler.program import Dense, Lookup, Put, Scalar, is_strided
-from odeflow.control import chatter, controller, first_step, sampling, steps, stiffness, switching
+from odeflow.control import chatter, controller, defect, first_step, sampling, steps, stiffness, switching
 from odeflow.control.norm import ErrorNorm, smallest_atol
-from odeflow.methods.tableau import Tableau
+from odeflow.methods.scheme import Scheme
 from odeflow.problem.errors import BackendError, Status
 
 THREAD_CELLS = 512
@@ -40,6 +41,13 @@ class Passes(Enum):
     FORWARD = auto()
     REVERSIBLE = auto()  # the solve, and the exact reverse of its steps
     ADJOINT = auto()  # only the continuous adjoint's backward solve
+
+
+class Interruption(IntEnum):
+    """A kernel's own statuses."""
+
+    OUT_OF_ROOM = -1  # for its steps
+    NEEDS_PYTHON = -2
 
 
 class Holder(Enum):
@@ -103,18 +111,20 @@ def headers() -> dict[str, str]:
     return {path.name: path.read_text("utf-8") for path in sorted(paths, key=str) if path.name[-2:] == ".h"}
 
 
-def kernel_source(field: Lowered, tableau: Tableau, passes: Passes, holder: Holder = Holder.LANE) -> Source:
+def kernel_source(field: Lowered, scheme: Scheme, passes: Passes, holder: Holder = Holder.LANE) -> Source:
     """C++ for the CPU or for CUDA."""
     emitter = WarpEmitter(field) if holder is Holder.WARP else Emitter(field, holder is Holder.LANE)
     dense = "dense.h" if holder is Holder.LANE else f"{holder.value}_dense.h"
     text = emitter.source(passes is not Passes.FORWARD, passes is Passes.ADJOINT)
+    statuses = [*Status, *Interruption]
     config = [
         '#pragma once\n#include "platform.h"',
-        f"enum Status {{ {', '.join(f'{status.name} = {status.value}' for status in Status)} }};",
-        *map(_namespace, [chatter, controller, first_step, sampling, steps, stiffness, switching]),
+        f"enum Status {{ {', '.join(f'{status.name} = {status.value}' for status in statuses)} }};",
+        *map(namespace, [chatter, controller, defect, first_step, sampling, steps, stiffness, switching]),
         *_shapes(field, emitter, passes, holder),
         # The quadrature of adjoint.h needs the cells of every stage, so it always evaluates the first.
-        *_method(tableau, tableau.fsal and (passes is not Passes.ADJOINT or field.one_clock)),
+        *method_config(scheme, scheme.fsal and (passes is not Passes.ADJOINT or field.one_clock)),
+        *events_config(field.form.events, field.dtype),
     ]
     entry = "cpu.h" if holder is Holder.LANE else "cuda.h"
     return Source("\n".join(config), f'#pragma once\n#include "{dense}"\n#include "lookups.h"\n{text}', entry)
@@ -128,13 +138,18 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
     plain_cells = _aligned(sum(field.widths) + 1 if holder is Holder.WARP else emitter.cells)
     cells = _aligned(sum(widths) + 1) + 2 * plain_cells if is_adjoint else plain_cells
     in_lanes = field.rows > 1 and holder is Holder.LANE
+    keeps = passes is Passes.REVERSIBLE and holder is Holder.LANE and is_worth_keeping(field, cells)
+    is_free = not (is_adjoint or keeps or field.one_clock or field.form.events)
     switch_cells = emitter.switch_cells()
     tables = zip(("LEVELS", "SIDES", "READS_Y"), switch_cells, strict=True)
     switches = {
         "ROWS_IN_LANES": in_lanes,
         "WARP_PER_ROW": holder is Holder.WARP,
         "REVERSIBLE": passes is not Passes.FORWARD,
-        "REGROUPS": in_lanes and not (is_adjoint or field.one_clock) and cells >= _WORTH_REGROUPING,
+        "REGROUPS": in_lanes and is_free and cells >= _WORTH_REGROUPING,
+        "KEEPS": keeps,
+        "DENSE": field.form.is_dense,
+        "HAS_MASS": field.form.has_mass,
         "ADJOINT": is_adjoint,
         "ONE_CLOCK": field.one_clock,
         "WATCHES": bool(field.switches) and not is_adjoint,
@@ -142,7 +157,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
     return [
         f"typedef {'double' if field.dtype == torch.float64 else 'float'} S;",
         *(f"#define {name} {int(value)}" for name, value in switches.items()),
-        *_constants(
+        *constants(
             **array_sizes(field),
             MEMBERS=len(widths),
             FIELD_WIDTH=sum(field.widths),
@@ -157,9 +172,9 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
             NARROW=int(ErrorNorm.entry_allowance**2),  # In no wider row can an entry hide.
             SMALLEST_ATOL=smallest_atol(field.dtype),
         ),
-        *(_table(f"int {name}[]", cells) for name, cells in tables if field.switches),
-        _table("int OFFSETS[]", np.cumsum([0, *widths])),
-        _table("int NORM_WIDTHS[]", np.array(norm_widths)),
+        *(table(f"int {name}[]", cells) for name, cells in tables if field.switches),
+        table("int OFFSETS[]", np.cumsum([0, *widths])),
+        table("int NORM_WIDTHS[]", np.array(norm_widths)),
     ]
 
 
@@ -169,36 +184,5 @@ def array_sizes(field: Lowered) -> dict[str, int]:
     return {"LEAVES": len(field.widths), "TENSORS": tensors or 1, "NUMBERS": len(field.program.numbers) or 1}
 
 
-def _method(tableau: Tableau, fsal: bool) -> list[str]:
-    return [
-        *_constants(
-            STAGES=tableau.stages,
-            DEGREE=tableau.interpolant.shape[1],
-            ERROR_ORDER=tableau.error_order or 0,
-            STABILITY_LIMIT=tableau.stability_limit,
-            FSAL=int(fsal),
-        ),
-        _table("double A[STAGES][STAGES]", tableau.a),
-        _table("double B[STAGES]", tableau.b),
-        _table("double C[STAGES]", tableau.c),
-        _table("double E[STAGES]", np.zeros(1) if tableau.error is None else tableau.error),
-        _table("double INTERPOLANT[STAGES][DEGREE]", tableau.interpolant),
-    ]
-
-
-def _namespace(module: ModuleType) -> str:
-    """A module's constants, under its name."""
-    constants = _constants(**{name: value for name, value in vars(module).items() if name.isupper()})
-    return f"namespace {module.__name__.rpartition('.')[2]} {{ {' '.join(constants)} }}"
-
-
-def _constants(**values: float) -> list[str]:
-    return [f"constexpr auto {name} = {value!r};" for name, value in values.items()]
-
-
 def _aligned(cells: int) -> int:
     return -(-cells // 16) * 16 if cells > 16 else cells
-
-
-def _table(declaration: str, values: np.ndarray) -> str:
-    return f"TABLE {declaration} = {str(values.tolist()).replace('[', '{').replace(']', '}')};"

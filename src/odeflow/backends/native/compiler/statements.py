@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from odeflow.backends.native.compiler.loops import Loops, Nest
-from odeflow.backends.native.compiler.lower import Lowered
+from odeflow.backends.native.compiler.lowered import Lowered
 from odeflow.backends.native.compiler.operations import ELEMENTWISE
 from odeflow.backends.native.compiler.program import (
     Buffer,
@@ -49,6 +49,13 @@ class Statements:
         self.outers: set[str] = set()
         self.summed: dict[Buffer, None] = {}
         self.sketching = False
+
+    def share_declarations(self, other: "Statements") -> None:
+        """What this needs declared is noted with the other's."""
+        self.loops = other.loops
+        self.matrices = other.matrices
+        self.outers = other.outers
+        self.summed = other.summed
 
     def _entries(self, arrays: Sequence[np.ndarray]) -> Nest:
         """A nest whose iterations may run in any order."""

@@ -19,7 +19,7 @@ FN void flush_sums(const Job&, const Pullback* back, const Reversal& g) { flush(
 APART void integrate_parameters(Work& w, Reversal& g, M on) {
   for (int s = 0; s < STAGES; s++) {
     if (B[s] == 0) continue;
-    V* cells = w.cells[s];
+    V* cells = stage_cells(w, s, true);
     for (int d = 0; d < FIELD_WIDTH; d++) g.weighted[d] = S(-B[s]) * w.attempt.h * cells[FIELD_WIDTH + d];
     clear_cotangents(cells);
     pull(w.inputs, g.sums, cells + PLAIN, cells + PLAIN + PLAIN_CELLS, g.weighted, on);

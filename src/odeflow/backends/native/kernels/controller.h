@@ -2,33 +2,6 @@
 #pragma once
 #include "method.h"
 
-FN V error_scale(const Job& job, const Work& w, int d, V y0, V y1) {
-  const double rtol = ADJOINT && d >= FIELD_WIDTH ? job.adjoint_rtol : job.rtol[leaf_of(d)];
-  return w.atol[d] + S(rtol) * m::at_least(m::abs(y1), m::abs(y0));
-}
-
-// What the largest square of an entry counts for in the norm.
-FN V outlier(const Job& job, V squared) { return squared * S(1 / (job.entry_allowance * job.entry_allowance)); }
-
-// The mean square of entry(d), in the worst member. A single system may still have rows; none hides behind another.
-template <class Entry> FN V mean_square(const Job& job, Entry entry) {
-  V worst = V();
-  UNROLL for (int member = 0; member < MEMBERS; member++) {
-    const int size = NORM_WIDTHS[member];
-    for (int first = OFFSETS[member]; first < OFFSETS[member + 1]; first += size) {
-      V sum = V(), largest = V();
-      UNROLL_BY_4 for (int d = 0; d < size; d++) {
-        const V x = entry(first + d);
-        sum += x * x;
-        if (size > NARROW) largest = m::at_least(x * x, largest);
-      }
-      const V mean = size > NARROW ? m::max(sum * (S(1) / size), outlier(job, largest)) : sum * (S(1) / size);
-      worst = NORM_WIDTHS[0] == WIDTH ? mean : m::max(worst, mean);
-    }
-  }
-  return worst;
-}
-
 FN V finite_root(V squared) { return m::finite(squared) ? m::sqrt(squared) : splat(1e30f); }
 
 FN V first_guess(V state, V speed, V span) {
@@ -57,7 +30,7 @@ FN V first_size(V speed, V difference, V guess, V ahead) {
 APART void choose_first_step(const Job& job, Work& w) {
   Clocks& c = w.clocks;
   const auto size_of = [&](const V* x) {
-    return finite_root(mean_square(job, [&](int d) { return x[d] / error_scale(job, w, d, c.y[d], c.y[d]); }));
+    return finite_root(mean_square(job, [&](int d) { return x[d] / error_scale(w, d, c.y[d], c.y[d]); }));
   };
   const V speed = size_of(c.slope), guess = first_guess(size_of(c.y), speed, w.span), ahead = m::at_most(guess, w.span);
   probe_euler(w, ahead, c.running & (c.size == 0));
@@ -90,12 +63,14 @@ FN Interval next_interval(const Job& job, const Work& w) {
   return step;
 }
 
-// Which clocks accept the attempt, given the square of its error ratio; and their next sizes.
-FN M judge(const Job& job, Clocks& c, const Interval& step, V squared) {
+// Which clocks accept the attempt, given its error; and their next sizes.
+FN M judge(const Job& job, Clocks& c, const Interval& step, Error error) {
   using namespace controller;
+  const V squared = error.worst();
   const M accepted = c.running & (squared <= 1), rejected = c.running & unless(accepted);
   const S exponent = S(0.5) / (ERROR_ORDER + 1);
-  V power = S(-(job.integral + job.proportional)) * exponent * m::rough_log(m::at_least(squared, splat(SMALLEST_RATIO * SMALLEST_RATIO)));
+  const V next = m::at_least(expected_error(c, step, error, accepted), splat(SMALLEST_RATIO * SMALLEST_RATIO));
+  V power = S(-(job.integral + job.proportional)) * exponent * m::rough_log(next);
   const V previous = m::at_least(c.ratio, splat(SMALLEST_PREVIOUS * SMALLEST_PREVIOUS));
   if (job.proportional > 0) power += only(accepted, S(job.proportional) * exponent * m::rough_log(previous));
   V factor = only(m::finite(squared), S(job.safety) * m::rough_exp(power));

@@ -16,6 +16,9 @@ EXPORT void connect_host(const Host* functions) { host = *functions; }
 
 EXPORT Long tape_bytes(Long rows, Long budget) { return (rows + L - 1) / L * Tape::bytes(budget) + Tape::ALIGNMENT; }
 
+// For so many attempts; zero if the kernel repeats them all.
+EXPORT Long activation_bytes(Long rows, Long attempts) { return KEEPS * ((rows + L - 1) / L * attempts * sizeof(Activations) + 64); }
+
 #if ONE_CLOCK && !ADJOINT
 EXPORT Long forward(const Job* job, int threads) { return solve_batch(*job, threads) ? job->report[3] : -1; }
 #elif !ADJOINT
@@ -60,9 +63,9 @@ EXPORT Long reverse(const Job* job, const Pullback* back, int threads) {
   const Array<Reversal> adjoints(team.parts);
   if (!work.items || !adjoints.items) return -1;
 #if ONE_CLOCK
-  const Array<Cells> cells(team.parts);
-  if (!cells.items) return -1;
-  for (int part = 0; part < team.parts; part++) work.items[part].cells = cells.items[part];
+  const Array<Room> rooms(team.parts);
+  if (!rooms.items) return -1;
+  for (int part = 0; part < team.parts; part++) work.items[part].room = rooms.items + part;
 #endif
   const auto interrupted = [&] { return team.interrupted(); };
   // Each part has its fixed blocks, and the parts are added in order, so the sums always round alike.

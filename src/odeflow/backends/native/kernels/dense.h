@@ -151,10 +151,11 @@ template <int N, int K> struct Columns {
 
 template <int N, int K, int WN, int WK> struct Matrix {
   Columns<N, K> forward;
-  Columns<REVERSIBLE ? K : 1, REVERSIBLE ? N : 1> backward;
+  static constexpr bool PULLS = REVERSIBLE || EVENTS;
+  Columns<PULLS ? K : 1, PULLS ? N : 1> backward;
   FN void prepare(const S* w) {
     forward.fill(w, WN, WK);
-    if (REVERSIBLE) backward.fill(w, WK, WN);
+    if (PULLS) backward.fill(w, WK, WN);
   }
   template <int XS, int COUNT = 1, int XM = 0> FN void apply(const S* x, S* out) const {
     if constexpr (COUNT > 1) forward.template many<COUNT, XS, XM, 1, N, false>(x, out);

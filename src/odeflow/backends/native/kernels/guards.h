@@ -2,23 +2,23 @@
 #pragma once
 #include "controller.h"
 
-FN V nudge_size(const Job& job, const Work& w, int d) {
+FN V nudge_size(const Work& w, int d) {
   const double turns = d * stiffness::GOLDEN, golden = turns - Long(turns) + 0.5;
-  const V smallness = m::at_most(m::at_least(w.atol[d] / S(job.rtol[leaf_of(d)]), splat(S(stiffness::SMALLEST_NUDGE))), splat(1));
+  const V smallness = m::at_most(m::at_least(w.atol[d] / w.rtol[d], splat(S(stiffness::SMALLEST_NUDGE))), splat(1));
   return S(DOUBLE ? 1.4901161e-8 : 3.4526698e-4) * (m::abs(w.clocks.y[d]) + smallness) * S(golden);
 }
 
 // The Jacobian's largest |λ| on the `wanted` clocks, by power iteration on so many `times` the usual differences.
-SELDOM V growth_rate(const Job& job, Work& w, M wanted, S times) {
+SELDOM V growth_rate(Work& w, M wanted, S times) {
   const Clocks& c = w.clocks;
   V *y = spare_cells(w), *direction = w.scratch[0], *image = w.scratch[1], rate = V(), before = V();
   for (int d = 0; d < WIDTH; d++) direction[d] = splat(1);
   for (int round = 0; round < stiffness::ITERATIONS && any(wanted); round++) {
-    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + times * nudge_size(job, w, d) * direction[d];
+    for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + times * nudge_size(w, d) * direction[d];
     probe(w, V(), image, wanted);
     V growth = V();
     for (int d = 0; d < WIDTH; d++) {
-      const V change = (image[d] - c.slope[d]) / (times * nudge_size(job, w, d));
+      const V change = (image[d] - c.slope[d]) / (times * nudge_size(w, d));
       image[d] = only(m::finite(change), change);
       growth = m::at_least(m::abs(image[d]), growth);
     }
@@ -31,21 +31,21 @@ SELDOM V growth_rate(const Job& job, Work& w, M wanted, S times) {
 }
 
 // The largest entry(d), in tolerances.
-template <class Entry> FN V largest_entry(const Job& job, const Work& w, Entry entry) {
+template <class Entry> FN V largest_entry(const Work& w, Entry entry) {
   const Clocks& c = w.clocks;
   V most = V();
   for (int d = 0; d < WIDTH; d++) {
-    const V size = m::abs(entry(d)) / error_scale(job, w, d, c.y[d], c.y[d]);
+    const V size = m::abs(entry(d)) / error_scale(w, d, c.y[d], c.y[d]);
     most = m::at_least(only(m::finite(size), size), most);
   }
   return most;
 }
 
 // Which of the `wanted` clocks meet a jump of the field within a few steps, whose far side leads back.
-SELDOM M chatters(const Job& job, Work& w, M wanted, V step) {
+SELDOM M chatters(Work& w, M wanted, V step) {
   const Clocks& c = w.clocks;
   V *y = spare_cells(w), *near = w.scratch[0], *far = w.scratch[1], *seen = w.scratch[2];
-  const auto change = [&](const V* from, const V* to) { return largest_entry(job, w, [&](int d) { return to[d] - from[d]; }); };
+  const auto change = [&](const V* from, const V* to) { return largest_entry(w, [&](int d) { return to[d] - from[d]; }); };
   const auto look = [&](V ahead, V later, auto nudge, V* slope) {
     for (int d = 0; d < WIDTH; d++) y[d] = c.y[d] + w.direction * ahead * c.slope[d] + w.direction * nudge(d);
     probe(w, ahead + later, slope, wanted);
@@ -69,14 +69,14 @@ SELDOM M chatters(const Job& job, Work& w, M wanted, V step) {
     if (!any(wanted)) return wanted;
   }
   const V half = S(0.5) * change(near, far), width = high - low;
-  const auto jumped = [&](int d) { return m::abs(far[d] - near[d]) > half * error_scale(job, w, d, c.y[d], c.y[d]); };
+  const auto jumped = [&](int d) { return m::abs(far[d] - near[d]) > half * error_scale(w, d, c.y[d], c.y[d]); };
   const auto is_undone = [&](V later, auto nudge) {
     look(high, later, nudge, seen);
-    return largest_entry(job, w, [&](int d) { return only(jumped(d), seen[d] - near[d]); }) < half;
+    return largest_entry(w, [&](int d) { return only(jumped(d), seen[d] - near[d]); }) < half;
   };
   for (int size = 2; size <= 8; size *= 4) wanted &= is_undone(V(), [&](int d) { return S(size) * width * (far[d] - near[d]); });
-  const V speed = largest_entry(job, w, [&](int d) { return near[d]; });
-  const V fastest = m::max(speed, largest_entry(job, w, [&](int d) { return far[d]; }));
+  const V speed = largest_entry(w, [&](int d) { return near[d]; });
+  const V fastest = m::max(speed, largest_entry(w, [&](int d) { return far[d]; }));
   const V later = only(fastest > 0, S(chatter::RETURN) * width * speed / fastest);
   return wanted & is_undone(later, [&](int d) { return later * far[d]; });
 }
@@ -88,13 +88,14 @@ SELDOM void stop_if_stalled(const Job& job, Work& w, M checked) {
   c.covered = only(unless(checked), c.covered);
   const V remaining = narrow(w.end - c.position), too_short = remaining / S(job.stiff_steps);
   const M slow = checked & (m::at_most(size, mean_size) < too_short);
-  if (!any(slow)) return;
-  const M chattering = chatters(job, w, slow, m::at_most(m::at_least(size, mean_size), S(chatter::MOST_OF_MEAN) * mean_size));
+  if (HAS_MASS || !any(slow)) return;  // With a singular mass, the field is no velocity.
+  const M chattering = chatters(w, slow, m::at_most(m::at_least(size, mean_size), S(chatter::MOST_OF_MEAN) * mean_size));
   fail(c, chattering & (mean_size * S(job.chatter_steps) < remaining), CHATTER);
+  if (ROSENBROCK) return;
   const M suspect = slow & unless(chattering);
-  const V rate = growth_rate(job, w, suspect, 1);
+  const V rate = growth_rate(w, suspect, 1);
   const M stiff = suspect & (size * rate > S(stiffness::NEAR_THE_LIMIT * STABILITY_LIMIT)) & (size < too_short);
-  fail(c, stiff & (growth_rate(job, w, stiff, stiffness::WIDER) > S(stiffness::STEADY) * rate), STIFF);
+  fail(c, stiff & (growth_rate(w, stiff, stiffness::WIDER) > S(stiffness::STEADY) * rate), STIFF);
 }
 
 #if !ONE_CLOCK

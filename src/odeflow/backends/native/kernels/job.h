@@ -14,12 +14,13 @@ struct Job {
   Long nudges_stops;          // whether the field is called just inside each stop
   Long nudges_ends;           // and just inside the ends
   Long steps_per_leg;         // on one clock, the most attempts from one of `legs` to the next
+  Long kept_attempts;         // how many have room in `activations`
   Long is_lenient;            // whether stiffness is only reported
   double stiff_steps;         // from here to entry_allowance, as in Options
   double chatter_steps;
   double row_allowance;
   double entry_allowance;
-  double rtol[LEAVES];
+  double rtol[LEAVES];        // the least of each
   double atol[LEAVES];
   double adjoint_rtol;        // of a, and of the parameters' gradient or its sketch
   double adjoint_atol;
@@ -42,9 +43,14 @@ struct Job {
   const double* legs;         // rising positions, of which the last is infinite; or null
   Long* report;               // [members, clocks], the Report of job.py
   double* reached;            // [clocks], within the report
-  double* steps;              // on one clock with a tape, the position at which each step ends
+  double* steps;              // [most_steps, clocks] or null: the position at which each step ends
   char* tape;                 // null if there is to be no reverse pass
-  const S* atols[LEAVES];     // [rows, width]; or null, where `atol` holds for all entries
+  char* activations;
+  double* spans;              // [most_steps, clocks] or null: each step's length, before any event cuts it short
+  S* path;                    // [most_steps, DEGREE + 1, rows, WIDTH] or null: their polynomials, and then y
+  const S* mass;              // [rows, WIDTH, WIDTH]
+  const S* rtols[LEAVES];     // [rows, width]; or null, where `rtol` holds for all entries
+  const S* atols[LEAVES];     // likewise
   const S* y0[LEAVES];        // [rows, width]
   S* ys[LEAVES];              // [outputs, rows, width]
   S* ends[LEAVES];            // [3, rows, width] or null: y at the last stage; the last step's start, and h·slope
@@ -62,9 +68,11 @@ struct Pullback {
   Long* slides;                 // is set if the gradient meets a state that slides along a switch
   double* times;                // [outputs, rows]
   double* stops;                // [segments, rows]; given whenever `times` is
+  const double* event_times;  // [rows], the cotangents of the times at which events have stopped the clocks
   const S* cotangents[LEAVES];  // [outputs, rows, width]
   const S* stored[LEAVES];      // likewise: for the adjoint, the forward solve's outputs
   S* y0[LEAVES];
   S* deltas[LEAVES];
+  S* mass;
   S* tensors[TENSORS];
 };

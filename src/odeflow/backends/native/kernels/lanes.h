@@ -70,7 +70,7 @@ typedef S V;
 typedef I M;
 typedef double T;
 #define LANE(scalar, l) (scalar)
-#define FOR_LANES(l, mask) if (const int l = 0; mask)
+#define FOR_LANES(l, mask) for (int l = 0, is_on = (mask) != 0; is_on; is_on = 0)
 constexpr I YES = 1;
 
 FN T widen(V x) { return x; }
@@ -89,6 +89,7 @@ FN bool any(M mask) { return lanes_of(mask); }
 
 FN V splat(S x) { return x - V(); }
 FN V only(M mask, V x) { return mask ? x : V(); }
+FN V pick(M mask, V a, V b) { return mask ? a : b; }
 FN V truth(M mask) { return only(mask, splat(1)); }
 FN M count(M mask) { return mask & 1; }
 FN M unless(M mask) { return mask ^ YES; }

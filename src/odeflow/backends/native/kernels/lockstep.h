@@ -10,11 +10,9 @@ struct NoExtra {
   FN S error(S h) { return 0; }
 };
 
-FN S worse(S a, S b) { return a != a || a > b ? a : b; }
-
 APART void measure_at_start(Batch& b, Work& w, const V* x) {
   const Clocks& c = w.clocks;
-  for (int d = 0; d < WIDTH; d++) w.scratch[1][d] = x[d] / error_scale(b.job, w, d, c.y[d], c.y[d]);
+  for (int d = 0; d < WIDTH; d++) w.scratch[1][d] = x[d] / error_scale(w, d, c.y[d], c.y[d]);
   b.measure(w, w.scratch[1]);
 }
 
@@ -25,15 +23,15 @@ template <class Extra> SELDOM void choose_first_step(Batch& b, Extra& extra) {
   const V state = size_of(0);
   b.each([&](Work& w) { measure_at_start(b, w, w.clocks.slope); });
   const V speed = size_of(extra.speed()), guess = first_guess(state, speed, lead.span), ahead = m::at_most(guess, lead.span);
-  extra.evaluate(b, STAGES, STAGES + 1, [&](Work& w) {
+  extra.evaluate(b, ALL_STAGES, ALL_STAGES + 1, [&](Work& w) {
     probe_euler(w, ahead, w.clocks.running);
     measure_at_start(b, w, w.scratch[0]);
   });
   lead.clocks.size = first_size(speed, size_of(extra.curvature()), guess, ahead);
 }
 
-// Tries steps until one is accepted, and says where it ends. Each block then holds its part of that attempt.
-template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end) {
+// Tries steps until one is accepted. Each block then holds its part of that attempt.
+template <class Extra> APART bool find_step(Batch& b, Extra& extra) {
   const Job& job = b.job;
   Clocks& c = b.lead().clocks;
   const bool is_adaptive = job.step_size == 0;
@@ -43,28 +41,31 @@ template <class Extra> APART bool find_step(Batch& b, Extra& extra, double& end)
     const Long attempts = Long(LANE(c.accepted, 0)) + LANE(c.rejected, 0);
     if (is_adaptive && attempts >= LANE(c.next_check, 0)) {
       const V size = splat(LANE(c.size, 0));
-      extra.evaluate(b, STAGES, STAGES + 1, [&](Work& w) {
+      extra.evaluate(b, ALL_STAGES, ALL_STAGES + 1, [&](Work& w) {
         w.clocks.size = size;
         stop_if_stalled(job, w, w.clocks.running);
       });
     }
     b.gather();
-    if (!b.status && b.is_out_of_steps(attempts)) b.status = MAX_STEPS;
+    if (!b.status && b.is_out_of_steps(attempts)) b.fail_with(MAX_STEPS);
     if (b.status || b.team.interrupted()) return false;
     const Interval interval = next_interval(job, b.lead());
-    end = LANE(interval.end, 0);
+    const double end = LANE(interval.end, 0);
     extra.evaluate(b, 1, STAGES, [&](Work& w) {
       const Interval own = interval_to(w, end);
       evaluate_stages(w, own, false);
-      read_switches(job, w, own, false);
+      read_switches(job, w, false);
       cut_short(job, w, own, splat(LANE(interval.smallest, 0)));
       scale_errors(job, w);
       if (WATCHES) count_refusals(job, w, mean_square(job, [&](int d) { return w.scratch[0][d]; }));
       b.measure(w, w.scratch[0]);
+      b.note_attempt(w);
     });
+    b.end = end;
     const S squared = worse(b.norm(), is_adaptive ? extra.error(LANE(b.lead().attempt.h, 0)) : 0);
-    if (is_adaptive ? any(judge_near_switches(job, c, interval, splat(squared), splat(b.shortest()))) : squared == 0) return true;
-    b.status = is_adaptive ? LANE(c.status, 0) : NOT_FINITE;
+    const Error error{splat(squared), splat(b.between())};
+    if (is_adaptive ? any(judge_near_switches(job, c, interval, error, splat(b.shortest()))) : squared == 0) return true;
+    if (!is_adaptive || LANE(c.status, 0)) b.fail_with(is_adaptive ? LANE(c.status, 0) : NOT_FINITE);
   }
 }
 
@@ -80,26 +81,29 @@ SELDOM void note_last_step(const Job& job, const Work& w) {
 }
 
 #if !ADJOINT
+APART void accept_step(Batch& b, Work& w) {
+  const Job& job = b.job;
+  Tape tape(job, &w - b.blocks.items);
+  if (REVERSIBLE && job.tape) tape.offer(w.clocks), tape.header->length++;
+  w.attempt.accepted = w.clocks.running;
+  commit(job, w, interval_to(w, b.end), true);
+  if (any(w.attempt.lands) && !any(w.clocks.running)) note_last_step(job, w);
+}
+
 // Returns whether there was the memory for it.
 static bool solve_batch(const Job& job, int threads) {
   Batch b(job, threads);
   if (!b.has_memory()) return false;
   NoExtra none;
   b.start();
-  const bool taped = REVERSIBLE && job.tape;
-  for (Long block = 0; taped && block < b.size; block++) clear(*Tape(job, block).header);
-  for (double end; !b.status && any(b.lead().clocks.running) && find_step(b, none, end); b.steps++) {
-    if (taped && b.steps == job.most_steps) b.status = -1;
+  for (Long block = 0; REVERSIBLE && job.tape && block < b.size; block++) clear(*Tape(job, block).header);
+  for (; !b.status && any(b.lead().clocks.running) && find_step(b, none); b.steps++) {
+    if (job.steps && b.steps == job.most_steps) b.status = OUT_OF_ROOM;
     if (b.status) break;
-    if (taped) job.steps[b.steps] = end;
-    b.each([&](Work& w) {
-      Tape tape(job, &w - b.blocks.items);
-      if (taped) tape.offer(w.clocks), tape.header->length++;
-      w.attempt.accepted = w.clocks.running;
-      commit(job, w, interval_to(w, end), true);
-      if (any(w.attempt.lands) && !any(w.clocks.running)) note_last_step(job, w);
-    });
+    if (job.steps) job.steps[b.steps] = b.end;
+    b.each_later(accept_step);
   }
+  b.each([](Work&) {});
   b.gather();
   b.report();
   for (Long row = 0; b.status && row < job.rows; row++) fill_unreached(job, b.blocks.items[row / L], row % L);
@@ -111,7 +115,7 @@ APART void repeat_step(const Job& job, Work& w, bool keep) {
   const Interval interval = interval_to(w, job.steps[w.clocks.attempts]);
   restart(w);
   evaluate_stages(w, interval, keep);
-  read_switches(job, w, interval, keep);
+  read_switches(job, w, keep);
   w.attempt.accepted = w.clocks.running;
   commit(job, w, interval, false);
 }

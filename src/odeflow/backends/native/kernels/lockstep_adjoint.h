@@ -37,14 +37,7 @@ struct Gradient {
   }
 
   APART static void add(S* __restrict total, S weight, const S* __restrict x, Long size) {
-    Long i = 0;
-    for (Pack a, b; i + PACK <= size; i += PACK) {
-      __builtin_memcpy(&a, total + i, sizeof a);
-      __builtin_memcpy(&b, x + i, sizeof b);
-      a += weight * b;
-      __builtin_memcpy(total + i, &a, sizeof a);
-    }
-    for (; i < size; i++) total[i] += weight * x[i];
+    in_packs(size, [&](Long at, auto kind) { store(total + at, load(total + at, kind) + weight * load(x + at, kind)); });
   }
 
   template <class Task> FN void evaluate(Batch& b, int first, int last, const Task& task) {
@@ -115,17 +108,17 @@ static bool solve_adjoint(const Job& job, const Pullback& back, int threads) {
   __builtin_memset(g.now, 0, g.size * sizeof(S));
   b.start();
   const Clocks& c = b.lead().clocks;
-  for (double end; any(c.running);) {
+  while (any(c.running)) {
     if (LANE(c.stop, 0) == LANE(c.position, 0)) {  // Stops that coincide need no step between them.
       if (any(c.finishing)) break;
       b.each([&](Work& w) { w.clocks.fresh = w.clocks.running, pass_changes(job, back, w); });
       continue;
     }
-    if (!find_step(b, g, end)) break;
+    if (!find_step(b, g)) break;
     g.accept(LANE(b.lead().attempt.h, 0));
     b.each([&](Work& w) {
       w.attempt.accepted = w.clocks.running;
-      commit(job, w, interval_to(w, end), true);
+      commit(job, w, interval_to(w, b.end), true);
       pass_changes(job, back, w);
     });
   }

@@ -4,6 +4,8 @@
 //
 // A second set of adjoints carries the estimate of the first's error, as gradients/refinement.py explains.
 #pragma once
+#include "events_reverse.h"
+#include "method_reverse.h"
 #include "saltation.h"
 #if ONE_CLOCK
 #include "lockstep.h"
@@ -11,23 +13,23 @@
 #include "stepper.h"
 #endif
 
+#if !ONE_CLOCK
 // Takes in the cotangents of lane l's outputs in this step. The last row of the polynomial is that of y.
 FN void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, int l) {
   const Long row = w.rows[l];
   const double start = LANE(w.direction, l) * LANE(before.position, l);
   const S h = LANE(w.attempt.h, l), rate = h == 0 ? 0 : 1 / h;
   S few[DEGREE + 1][WIDTH <= 16 ? WIDTH : 1];
-  const auto sums = [&](int p) -> S* { return WIDTH <= 16 ? few[p] : w.row[p]; };
+  const auto sums = [&](int p) -> S* { return WIDTH <= 16 ? few[p] : w.room->rows[p]; };
   UNROLL for (int p = 0; p <= DEGREE; p++)
     for (int d = 0; d < WIDTH; d++) sums(p)[d] = 0;
-  for (Long output = LANE(before.saved, l); output < LANE(w.clocks.saved, l); output++) {
+  for (Long output = LANE(before.saved, l); output < LANE(w.attempt.interpolated, l); output++) {
     const S since = S(time_of(job, output, row) - start), theta = since * rate;
     FOR_LEAVES(leaf) {
       if (!back.cotangents[leaf]) continue;
       const S* __restrict cotangent = back.cotangents[leaf] + (output * job.rows + row) * width_of(leaf);
       for (int d = 0; d < width_of(leaf); d++) {
-        S share = since * cotangent[d];
-        UNROLL for (int p = 0; p < DEGREE; p++, share *= theta) sums(p)[OFFSETS[leaf] + d] += share;
+        pull_basis(theta, since * cotangent[d], [&](int p, S share) { sums(p)[OFFSETS[leaf] + d] += share; });
         sums(DEGREE)[OFFSETS[leaf] + d] += cotangent[d];
       }
     }
@@ -35,30 +37,30 @@ FN void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g,
   FOR_ENTRIES(d)
     UNROLL for (int p = 0; p <= DEGREE; p++) LANE(g.polynomial[p][d], l) = sums(p)[d];
 }
+#endif
 
 // The same outputs depend on their own times, on the step's start and on its size.
 APART void pull_output_times(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, int l) {
   const Long row = w.rows[l];
   const double start = LANE(w.direction, l) * LANE(before.position, l), h = LANE(w.attempt.h, l);
-  for (Long output = LANE(before.saved, l); output < LANE(w.clocks.saved, l); output++) {
+  for (Long output = LANE(before.saved, l); output < LANE(w.attempt.interpolated, l); output++) {
     const double theta = h == 0 ? 0 : (time_of(job, output, row) - start) / h;
-    double power = 1, of_time = 0, of_h = 0;
-    for (int p = 0; p < DEGREE; p++, power *= theta)
-      for (int leaf = 0; leaf < LEAVES; leaf++)
-        for (int d = 0; back.cotangents[leaf] && d < width_of(leaf); d++) {
-          const S cotangent = back.cotangents[leaf][(output * job.rows + row) * width_of(leaf) + d];
-          const double term = cotangent == 0 ? 0 : power * cotangent * LANE(w.polynomial[p][OFFSETS[leaf] + d], l);
-          of_time += (p + 1) * term;
-          of_h -= p * theta * term;
-        }
-    ONCE(back.times[output * job.rows + row] += of_time);
+    double of_time = 0, of_h = 0;
+    for (int leaf = 0; leaf < LEAVES; leaf++)
+      for (int d = 0; back.cotangents[leaf] && d < width_of(leaf); d++) {
+        const S cotangent = back.cotangents[leaf][(output * job.rows + row) * width_of(leaf) + d];
+        if (cotangent == 0) continue;
+        of_time += cotangent * LANE(velocity_at(w, OFFSETS[leaf] + d, splat(S(theta))), l);
+        of_h -= cotangent * theta * theta * LANE(bend(w, OFFSETS[leaf] + d, splat(S(theta))), l);
+      }
+    if (back.times) ONCE(back.times[output * job.rows + row] += of_time);
     LANE(g.time, l) -= S(of_time);
     LANE(g.h, l) += S(of_h);
   }
 }
 
 APART void pull_jumps(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
-  FOR_LANES(l, w.clocks.fresh) {
+  FOR_LANES(l, w.attempt.stopped) {
     const Long row = w.rows[l], jump = job.changes[stop_index(job, LANE(before.segment, l), row)];
     FOR_LEAVES(leaf)
       for (int d = 0; jump >= 0 && back.deltas[leaf] && d < width_of(leaf); d++)
@@ -67,88 +69,41 @@ APART void pull_jumps(const Job& job, const Pullback& back, Work& w, Adjoints& g
   }
 }
 
-// Pulls a cotangent back through stage s into g.cells. A lane that is not `on` may hold NaN, as after a
-// rejected trial, so it is masked wherever its values would be kept.
-APART void pull_stage(Work& w, Adjoints& g, int s, const V* cotangent, M on) {
-  clear(g.cells);
-  pull(w.inputs, g.sums, w.cells[s], g.cells, cotangent, on);
-  FOR_ENTRIES(d) g.y[d] += g.cells[d] = only(on, g.cells[d]);
-  g.time += g.cells[TIME] = only(on, g.cells[TIME]);
-}
-
-FN M any_entry(const V* x) {
-  M found = M();
-  FOR_ENTRIES(d) found |= x[d] != 0;
-  return found;
-}
-
-// Adds to g.h what the step's size owes to y + h Σⱼ weights[j] k[j], whose cotangent is given.
-APART void pull_size(const Work& w, Adjoints& g, const double* weights, const V* cotangent, M on) {
-  V sum = V();
-  for (int j = 0; j < STAGES; j++)
-    for (int d = 0; weights[j] != 0 && d < WIDTH; d++) sum += S(weights[j]) * w.attempt.k[j][d] * cotangent[d];
-  g.h += only(on, sum);
-}
-
-// Returns the rows whose adjoint changes much within the step.
-FN M pull_stages(Work& w, Adjoints& g, M on, bool timed) {
-  const Attempt& a = w.attempt;
-  if (timed) pull_size(w, g, B, g.y, on);
-  for (int d = 0; d < WIDTH; d++) {
-    const V of_end = only(on, a.h * g.y[d]), of_error = only(on, a.h * g.deviation[d]);
-    UNROLL for (int s = 0; s < STAGES; s++) {
-      V sum = S(B[s]) * of_end + S(E[s]) * of_error;
-      UNROLL for (int p = 0; p < DEGREE; p++)
-        if (INTERPOLANT[s][p] != 0) sum += S(INTERPOLANT[s][p]) * g.polynomial[p][d];
-      g.k[s][d] = sum;
-    }
-    g.y[d] += g.polynomial[DEGREE][d];
-    g.k[STAGES - 1][d] += only(on, g.slope[d]);
-    g.slope[d] = only(unless(on), g.slope[d]);
-  }
-  V given = V(), pulled = V();
-  for (int s = STAGES - 1; s > 0; s--) {
-    pull_stage(w, g, s, g.k[s], on);
-    for (int d = 0; L > 1 && d < WIDTH; d++) given += m::abs(g.k[s][d]), pulled += m::abs(g.cells[d]);
-    for (int j = 0; j < s; j++) {
-      const V weight = only(on, S(A[s][j]) * a.h);
-      FOR_ENTRIES(d) g.k[j][d] += weight * g.cells[d];
-    }
-    g.h += S(C[s]) * g.cells[TIME];
-    if (timed) pull_size(w, g, A[s], g.cells, on);
-  }
-  FOR_ENTRIES(d) g.slope[d] += g.k[0][d];
-  return on & (m::abs(a.h) * pulled > S(sampling::REACH) * given);
-}
-
 // Pulls the adjoints back through the attempt that led from `before` to w.clocks. Leaves in `reached` the
 // cotangent of all the states that it made, and returns what pull_stages does.
 APART M retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, V* reached) {
   const Attempt& a = w.attempt;
-  if (any(w.clocks.fresh)) pull_jumps(job, back, w, g, before);
+  const bool timed = EVENTS || back.times;
+  if (any(a.stopped)) pull_jumps(job, back, w, g, before);
   g.h = g.time = V();
   clear(g.polynomial);
-  const M saved = reached ? w.clocks.saved > before.saved : M();
+  const M saved = reached ? a.interpolated > before.saved : M();
+#if ONE_CLOCK
+  if (any(saved)) pull_rows(job, back, w, before, g.polynomial);
+#else
   FOR_LANES(l, saved) pull_outputs(job, back, w, g, before, l);
-  if (back.times && any(saved)) {
-    fit_polynomial(w);
+#endif
+  if (timed && any(saved)) {
+    find_path(w, M());
     FOR_LANES(l, saved) pull_output_times(job, back, w, g, before, l);
   }
+  pull_events(job, back, w, g);
   // Rows that the loss does not depend on stay off, so that one on its way to infinity does no harm.
   M on = any_entry(g.y) | any_entry(g.slope) | any_entry(g.deviation);
   for (int p = 0; p <= DEGREE; p++) on |= any_entry(g.polynomial[p]);
   on &= a.accepted;
   for (int d = 0; reached && d < WIDTH; d++) reached[d] = g.y[d] + g.polynomial[DEGREE][d];
-  const M fast = any(on) ? pull_stages(w, g, on, back.times) : M();
+  const M fast = any(on) ? pull_stages(w, g, on, timed) : M();
 
   on = a.restarted & any_entry(g.slope);
   if (any(on)) {
     pull_stage(w, g, 0, g.slope, on);
     FOR_ENTRIES(d) g.slope[d] = only(unless(on), g.slope[d]);
   }
-  if (!back.times) return fast;
-  FOR_LANES(l, a.lands)
-    back.stops[LANE(before.segment, l) * job.rows + w.rows[l]] = LANE(g.variation, l) + LANE(g.h, l);
+  pull_settling(w, g, before);
+  if (!timed) return fast;
+  FOR_LANES(l, back.times ? a.lands : M())
+    ONCE(back.stops[LANE(before.segment, l) * job.rows + w.rows[l]] += LANE(g.variation, l) + LANE(g.h, l));
   g.variation = g.time + (a.lands ? -g.h : g.variation);
   return fast;
 }
@@ -171,6 +126,9 @@ FN void clear_rows(Adjoints& g) {
   clear(g.slope);
   clear(g.variation);
   clear(g.sums.rows);
+#if HAS_MASS
+  clear(g.mass);
+#endif
 }
 
 FN void open_sums(const Pullback* back, Reversal& r) {
@@ -206,6 +164,9 @@ FN void store_adjoints(const Job& job, const Pullback& back, const Work& w, cons
       back.y0[leaf][row * width_of(leaf) + d] = LANE(g.y[OFFSETS[leaf] + d], l);
   if (back.times) ONCE(back.times[row] += LANE(g.variation, l));
   store_row(g.sums, back.tensors, l, row, job.rows);
+#if HAS_MASS
+  for (int i = 0; back.mass && i < WIDTH * WIDTH; i++) back.mass[row * WIDTH * WIDTH + i] = LANE(g.mass[i / WIDTH][i % WIDTH], l);
+#endif
 }
 
 FN void store_lane(const Job& job, const Pullback* back, const Work& w, const Reversal& r, int l, Long evaluations) {
@@ -220,6 +181,9 @@ FN void reverse_block(const Job& job, const Pullback* back, Work& w, Reversal& r
                       Interrupted interrupted) {
   Tape tape(job, first_row / L);
   load_block(job, w, first_row);
+#if KEEPS
+  w.store.is_filled = true;
+#endif
   open_block(job, back, r, first_row);
   M evaluations = M();
   const auto repeat = [&](bool keep) {

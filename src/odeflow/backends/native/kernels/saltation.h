@@ -60,7 +60,7 @@ SELDOM void pull_switches(const Pullback& back, Work& w, Reversal& r, const Cloc
     V rate = r.gradient.cells[TIME], change = V();
     for (int d = 0; d < WIDTH; d++) {
       // A branch may be NaN before its switch.
-      const V after = m::finite(jump[d]) ? jump[d] : a.k[STAGES - 1][d];
+      const V after = m::finite(jump[d]) ? jump[d] : last_slope(w, d);
       jump[d] = after - slope[d];
       slope[d] = after;
       rate += r.gradient.cells[d] * incoming[d];

@@ -10,28 +10,56 @@
 #include "field.h"
 #endif
 
+// What is known of an event's condition between two steps, as in integrate/events/sides.py.
+struct Side {
+  T last;
+  V value, side, peak, offset, blur, reach;
+  M due;
+};
+
 // All that it takes to go on from here. This is what a checkpoint holds.
 struct Clocks {
+#if EVENTS
+  Side events[EVENTS];
+  M is_lost, halted;      // whether their sides are to be found anew; and whether one has stopped the clock
+#endif
   T position, stop, due;  // `due` is the position of the next output
   V y[WIDTH], slope[WIDTH];
   V size, ratio;          // the length of step to try, and the error ratio of the last accepted one
   V covered;              // the time gone by since the last check for stiffness and chatter
   V low, high;            // the positions between which the field is called
+#if ROSENBROCK
+  V last_error, last_size;  // of the last accepted step, or zero after a restart
+#endif
+#if HAS_MASS
+  V given[WIDTH];           // y before it was made consistent
+  M is_settled;
+#endif
 #if WATCHES
   V sides[SWITCHES], levels[SWITCHES];
   V longest, crossing, since;  // the longest attempt; the latest step across a switch, and the time since
   M refused;                   // the attempts since then whose error came from a jump a few roundings away
 #endif
   M running, fresh, retrying, finishing;
-  M segment, saved, status, accepted, rejected, evaluations, next_check;
+  M segment, saved, recorded, status, accepted, rejected, evaluations, next_check;
   Long attempts;
 };
 
 // What the latest attempt did.
 struct Attempt {
-  V y[WIDTH], end[WIDTH], k[STAGES][WIDTH];
+  T length;
+  V y[WIDTH], end[WIDTH], k[ALL_STAGES][WIDTH];
   V h;
-  M accepted, lands, restarted;
+  M accepted, lands, stopped, restarted;
+  bool has_path;
+  M interpolated;  // how many outputs lie before its end
+#if ROSENBROCK
+  V last_slope[WIDTH], between;
+#endif
+#if EVENTS
+  V theta, time;   // where an event has fired
+  M fired, event, rooted, terminal, piled_up;
+#endif
 #if WATCHES
   V sides[SWITCHES], levels[SWITCHES];  // at its end
   V shorter;                            // a size with which to try again, or zero
@@ -39,23 +67,65 @@ struct Attempt {
 #endif
 };
 
+// A matrix for each lane, and its LU factors in its place.
+struct Factors {
+  struct Swap {
+    int first, second;
+    M lanes;
+  };
+  V entries[WIDTH][WIDTH];
+  Swap swaps[WIDTH * (L < WIDTH ? L : WIDTH)];
+  int swapped;
+};
+
+// What an attempt needs only while it is made, or pulled back. On one clock, a thread's blocks share it.
+struct Room {
+  // The field's t, its y, and all that it computes. The reverse pass keeps them for every stage.
+  alignas(L == 1 ? 64 : sizeof(V)) V cells[REVERSIBLE ? ALL_STAGES + 1 : 1][CELLS];
+  // The polynomial and y, or their cotangents, row by row: those of a whole block on one clock, or else of one row.
+  alignas(L == 1 ? 64 : sizeof(V)) S rows[DEGREE + 1][ONE_CLOCK ? L * WIDTH : WIDTH];
+#if ROSENBROCK
+  V linear_cells[linear::CELLS];
+  V jacobian[WIDTH][WIDTH + 1];  // The last column is ∂f/∂t.
+  Factors factors[1 + HAS_MASS];
+#endif
+#if EVENTS
+  V event_cells[EVENT_CELLS], event_cotangents[EVENT_CELLS];
+#endif
+};
+
+// The evaluations of one attempt, which spare the reverse pass their repetition.
+struct Activations {
+  alignas(64) V cells[ALL_STAGES][CELLS];
+  V k[STAGES][WIDTH];
+};
+
 struct Work {
   Inputs inputs;
   Clocks clocks;
   Attempt attempt;
-  V polynomial[DEGREE][WIDTH];  // y(t + θh) = y + θh Σₚ polynomial[p] θᵖ
+  V polynomial[DEGREE][WIDTH];  // y(t + θh) = y + θh Σₚ polynomial[p] bₚ(θ); see stages.h
   V scratch[3][WIDTH];
-  V atol[WIDTH];
+  V atol[WIDTH], rtol[WIDTH];
+#if HAS_MASS
+  V mass[WIDTH][WIDTH];
+#endif
   V direction, span;
   T end;
   Long rows[L];  // lanes past the batch's end repeat its last row, and never run
-  alignas(L == 1 ? 64 : sizeof(V)) S row[DEGREE + 1][WIDTH];
-  // The field's t, its y, and all that it computes. The reverse pass keeps them for every stage.
 #if ONE_CLOCK
-  V (*cells)[CELLS];  // those of the thread, which takes many blocks in turn
-  V largest;          // the square of the largest entry that was measured
+  Room* room;
+  struct Findings* findings;
 #else
-  alignas(L == 1 ? 64 : sizeof(V)) V cells[REVERSIBLE ? STAGES + 1 : 1][CELLS];
+  Room room[1];
+#endif
+#if KEEPS
+  struct {
+    Activations* first;
+    Long pitch, length;
+    bool is_filled;
+  } store;
+  Activations* kept;
 #endif
 #if ONE_CLOCK && ADJOINT
   Stage* stages;
@@ -72,13 +142,7 @@ struct Work {
 
 FN int width_of(int leaf) { return OFFSETS[leaf + 1] - OFFSETS[leaf]; }
 
-FN int leaf_of(int d) {
-  int leaf = 0;
-  UNROLL for (int next = 1; next < LEAVES; next++) leaf += d >= OFFSETS[next];
-  return leaf;
-}
-
-FN void fail(Clocks& c, M failed, Status status) {
+FN void fail(Clocks& c, M failed, int status) {
   c.status = failed ? M() + I(status) : c.status;
   c.running &= unless(failed);
 }

@@ -1,5 +1,6 @@
 // The loop: an attempt by the method, judged by the controller, and saved.
 #pragma once
+#include "events.h"
 #include "guards.h"
 #include "saver.h"
 #include "switches.h"
@@ -11,11 +12,14 @@ STEP_PART void commit(const Job& job, Work& w, const Interval& interval, bool wr
   Attempt& a = w.attempt;
   c.attempts++;
   a.lands = a.accepted & interval.lands;
-  const M finished = a.lands & c.finishing, stopped = a.lands & unless(c.finishing);
+  const M landed = a.lands & unless(has_fired(w)), finished = landed & c.finishing;
+  a.stopped = landed & unless(c.finishing);
 
   // An output on a stop is left to the next step, which starts after the jump; going backward, it is not.
   const M due = a.accepted & (narrow(c.due - interval.end) <= 0);
   if (any(due)) save_block(job, w, interval.end, due, ADJOINT ? due : finished | (w.direction < 0), write);
+  a.interpolated = c.saved;
+  if (DENSE) extend_path(job, w, interval.end);
   FOR_ENTRIES(d) {
     c.y[d] = a.accepted ? a.end[d] : a.y[d];
     if (FSAL) c.slope[d] = a.accepted ? a.k[STAGES - 1][d] : a.k[0][d];
@@ -23,10 +27,14 @@ STEP_PART void commit(const Job& job, Work& w, const Interval& interval, bool wr
   pass_switches(w, interval);
   c.position = choose(a.accepted, interval.end, c.position);
   c.covered += only(a.accepted, interval.size);
-  c.accepted += count(a.accepted & ((interval.size > 0) | unless(interval.lands)));
+  c.accepted += count(a.accepted & ((interval.size > 0) | unless(landed)));
   c.running &= unless(finished);
-  c.fresh = stopped;
-  if (!ADJOINT && any(stopped)) pass_stops(job, w, stopped);
+  c.fresh = a.stopped;
+#if HAS_MASS
+  c.is_settled = M();
+#endif
+  if (!ADJOINT && any(a.stopped)) pass_stops(job, w, a.stopped);
+  pass_events(job, w, write);
 }
 
 #if ONE_CLOCK
@@ -35,8 +43,13 @@ APART void scale_errors(const Job& job, Work& w) {
   const Attempt& a = w.attempt;
   V* __restrict errors = w.scratch[0];
   FOR_ENTRIES(d) errors[d] = a.end[d] * S(0);
-  if (job.step_size == 0)
-    FOR_ENTRIES(d) errors[d] += a.h * combine(E, STAGES, a.k, d) / error_scale(job, w, d, a.y[d], a.end[d]);
+  if (job.step_size > 0) return;
+  FOR_ENTRIES(d) errors[d] += scaled_error(w, E, d);
+  if (HAS_COARSE_ERROR) {
+    const V share = m::sqrt(error_share(job, w, mean_square(job, [&](int d) { return errors[d]; })));
+    FOR_ENTRIES(d) errors[d] *= share;
+  }
+  error_between(job, w);
 }
 #else
 // Tries a step on every running clock. `keep` keeps each stage's cells.
@@ -45,20 +58,23 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
   Attempt& a = w.attempt;
   restart(w);
   guard(job, w);
-  const Interval interval = next_interval(job, w);
+  Interval interval = next_interval(job, w);
+  const M is_first_try = unless(c.retrying);
   evaluate_stages(w, interval, keep);
-  read_switches(job, w, interval, keep);
+  read_switches(job, w, keep);
   V broken = V();
   FOR_ENTRIES(d) broken += a.end[d] * S(0);
   if (job.step_size > 0) {
     fail(c, c.running & (broken != 0), NOT_FINITE);
     a.accepted = c.running;
   } else {
-    const auto scaled = [&](int d) { return a.h * combine(E, STAGES, a.k, d) / error_scale(job, w, d, a.y[d], a.end[d]); };
-    const V squared = mean_square(job, scaled) + broken, shorter = cut_short(job, w, interval, interval.smallest);
-    count_refusals(job, w, squared);
-    a.accepted = judge_near_switches(job, c, interval, squared, shorter);
+    const V squared = mean_square(job, [&](int d) { return scaled_error(w, E, d); });
+    const Error error{squared * error_share(job, w, squared) + broken, error_between(job, w)};
+    const V shorter = cut_short(job, w, interval, interval.smallest);
+    count_refusals(job, w, error.end);
+    a.accepted = judge_near_switches(job, c, interval, error, shorter);
   }
+  locate_events(job, w, interval, is_first_try);
   commit(job, w, interval, write);
 }
 

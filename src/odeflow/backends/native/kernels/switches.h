@@ -6,16 +6,15 @@
 FN M differ(V side, V other) { return (side < other) | (side > other); }
 
 // Notes the switches at the end of the attempt, and whether it crosses one. `keep` is as it was for its stages.
-APART void read_switches(const Job& job, Work& w, const Interval& step, bool keep) {
+APART void read_switches(const Job& job, Work& w, bool keep) {
   Attempt& a = w.attempt;
   a.crosses = M();
   if (job.step_size > 0) return;
-  V* cells = FSAL ? w.cells[REVERSIBLE && keep ? STAGES - 1 : 0] : spare_cells(w);
+  V* cells = FSAL ? stage_cells(w, STAGES - 1, keep) : spare_cells(w);
   if (!FSAL) {
     FOR_ENTRIES(d) cells[d] = a.end[d];
-    cells[TIME] = field_time(w, choose(w.clocks.running, step.end - w.clocks.position, T()));
-    evaluate(w, STAGES, cells, w.scratch[0]);
-    w.clocks.evaluations += count(w.clocks.running);
+    cells[TIME] = field_time(w, a.length);
+    evaluate(w, ALL_STAGES, cells, w.scratch[0], w.clocks.running);
   }
   for (int j = 0; j < SWITCHES; j++) {
     a.sides[j] = cells[SIDES[j]];
@@ -27,8 +26,7 @@ APART void read_switches(const Job& job, Work& w, const Interval& step, bool kee
 
 FN V allowed_crossing(const Job& job, const Clocks& c, V smallest) {
   using namespace switching;
-  double rtol = job.rtol[0];
-  FOR_LEAVES(leaf) rtol = job.rtol[leaf] < rtol ? job.rtol[leaf] : rtol;
+  const double rtol = tightest_rtol(job);
   const V sliding = m::at_most(S(SLIDING_GROWTH) * c.crossing, S(SLIDING_SHARE) * c.longest);
   const V least = m::at_least(S(rtol > m::EPSILON ? rtol : m::EPSILON) * c.longest, S(ROUNDINGS) * m::EPSILON * m::abs(narrow(c.position)));
   return m::at_least(m::at_least(only(c.since <= S(SLIDING_GAP) * c.crossing, sliding), least), S(2) * smallest);
@@ -64,7 +62,7 @@ FN void count_refusals(const Job& job, Work& w, V squared) {
   M refused = c.running & (squared > 1) & (w.attempt.shorter == 0), passes = M(), matters = M();
   if (!any(refused) || !any(refused = probe_roundings(w, refused))) return;
   for (int j = 0; j < SWITCHES; j++) passes |= is_passed(w, j);
-  for (int d = 0; d < WIDTH; d++) matters |= m::abs(w.attempt.h * (w.scratch[1][d] - c.slope[d])) > error_scale(job, w, d, c.y[d], c.y[d]);
+  for (int d = 0; d < WIDTH; d++) matters |= m::abs(w.attempt.h * (w.scratch[1][d] - c.slope[d])) > error_scale(w, d, c.y[d], c.y[d]);
   c.refused += count(refused & passes & matters);
   fail(c, refused & (c.refused > I(switching::MOST_REFUSED)), STEP_UNDERFLOW);
 }
@@ -101,16 +99,17 @@ FN void pass_switches(Work& w, const Interval& step) {
   c.since = only(unless(a.accepted & a.crosses), c.since + only(a.accepted, step.size));
 }
 #else
-FN void read_switches(const Job&, Work&, const Interval&, bool) {}
+FN void read_switches(const Job&, Work&, bool) {}
 FN V cut_short(const Job&, Work&, const Interval&, V) { return V(); }
 FN void count_refusals(const Job&, Work&, V) {}
 FN void pass_switches(Work&, const Interval&) {}
 #endif
 
 // As `judge`, but an attempt that has a `shorter` size is rejected whatever its error, which met the switch.
-FN M judge_near_switches(const Job& job, Clocks& c, const Interval& step, V squared, V shorter) {
-  if (!WATCHES) return judge(job, c, step, squared);
-  const M accepted = judge(job, c, step, (shorter > 0) & (squared <= 1) ? splat(2) : squared);
-  c.size = (shorter > 0) & m::finite(squared) ? shorter : c.size;
+FN M judge_near_switches(const Job& job, Clocks& c, const Interval& step, Error error, V shorter) {
+  if (!WATCHES) return judge(job, c, step, error);
+  error.end = (shorter > 0) & (error.end <= 1) ? splat(2) : error.end;
+  const M accepted = judge(job, c, step, error);
+  c.size = (shorter > 0) & m::finite(error.worst()) ? shorter : c.size;
   return accepted;
 }

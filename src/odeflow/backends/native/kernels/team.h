@@ -51,12 +51,15 @@ struct Team {
 
   static void member(void* argument) {
     Team& team = *(Team*)argument;
-    for (int part; (part = __atomic_fetch_add(&team.started, 1, __ATOMIC_RELAXED)) < team.parts;) {
+    // The first part is always the caller's, so that its blocks stay in one core's cache.
+    const bool is_caller = pthread_equal(pthread_self(), team.caller);
+    const auto next = [&] { return __atomic_add_fetch(&team.started, 1, __ATOMIC_RELAXED); };
+    for (int part = is_caller ? 0 : next(); part < team.parts; part = next()) {
       team.call(team.task, part);
       __atomic_fetch_add(&team.finished, 1, __ATOMIC_RELEASE);
     }
     // The caller listens until the others are done.
-    if (!pthread_equal(pthread_self(), team.caller)) return;
+    if (!is_caller) return;
     for (int spins = 1; __atomic_load_n(&team.finished, __ATOMIC_ACQUIRE) < team.parts; spins++)
       if (spins % 4096 == 0) team.check_signals(), sched_yield();
   }

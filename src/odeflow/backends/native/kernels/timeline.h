@@ -36,9 +36,15 @@ FN void enter_segment(const Job& job, Work& w, int l) {
 FN void load_tolerances(const Job& job, Work& w, int l, Long row) {
   const auto least = [](double atol) { return S(atol > SMALLEST_ATOL ? atol : SMALLEST_ATOL); };
   FOR_LEAVES(leaf)
-    for (int d = 0; d < width_of(leaf); d++)
-      LANE(w.atol[OFFSETS[leaf] + d], l) = least(job.atols[leaf] ? job.atols[leaf][row * width_of(leaf) + d] : job.atol[leaf]);
-  for (int d = FIELD_WIDTH; d < WIDTH; d++) LANE(w.atol[d], l) = least(d < 2 * FIELD_WIDTH ? job.adjoint_atol : job.gradient_atol);
+    for (int d = 0; d < width_of(leaf); d++) {
+      const Long at = row * width_of(leaf) + d;
+      LANE(w.rtol[OFFSETS[leaf] + d], l) = job.rtols[leaf] ? job.rtols[leaf][at] : S(job.rtol[leaf]);
+      LANE(w.atol[OFFSETS[leaf] + d], l) = least(job.atols[leaf] ? job.atols[leaf][at] : job.atol[leaf]);
+    }
+  for (int d = FIELD_WIDTH; d < WIDTH; d++) {
+    LANE(w.rtol[d], l) = S(job.adjoint_rtol);
+    LANE(w.atol[d], l) = least(d < 2 * FIELD_WIDTH ? job.adjoint_atol : job.gradient_atol);
+  }
 }
 
 FN void load_lane(const Job& job, Work& w, int l, Long row) {
@@ -50,11 +56,18 @@ FN void load_lane(const Job& job, Work& w, int l, Long row) {
   LANE(w.end, l) = sign * end;
   load_tolerances(job, w, l, row);
   load_row(w.inputs, job.tensors, l, row, job.rows);
+#if HAS_MASS
+  for (int i = 0; i < WIDTH * WIDTH; i++) LANE(w.mass[i / WIDTH][i % WIDTH], l) = job.mass[row * WIDTH * WIDTH + i];
+#endif
 }
 
 // Makes `w` ready for the rows from `first_row` on.
 APART void load_block(const Job& job, Work& w, Long first_row) {
   for (int l = 0; l < L; l++) load_lane(job, w, l, first_row + l < job.rows ? first_row + l : job.rows - 1);
+#if KEEPS
+  Activations* const all = (Activations*)((Long(job.activations) + 63) / 64 * 64);
+  w.store = {all + first_row / L, (job.rows + L - 1) / L, job.kept_attempts, false};
+#endif
 }
 
 APART void start_clocks(const Job& job, Work& w, Long first_row) {
@@ -72,6 +85,10 @@ APART void start_clocks(const Job& job, Work& w, Long first_row) {
   c.ratio = splat(1);
 #if WATCHES
   for (V& side : c.sides) side = splat(S(NOT_A_NUMBER));
+#endif
+#if EVENTS
+  for (Side& side : c.events) side.last = -INF - T();
+  c.is_lost = c.running;
 #endif
   c.next_check += stiffness::CHECK_EVERY;
   c.fresh = c.running;

@@ -130,6 +130,9 @@ class CudaKernel:
     def tape_bytes(self, rows: int, budget: int) -> int:
         return -(-rows // WARP) * WARP * self._sizes(budget).tape + _ALIGNMENT
 
+    def activation_bytes(self, rows: int, attempts: int) -> int:
+        return 0
+
     def forward(self, job: bytes, report: Tensor) -> int:
         self._run("forward", report.shape[1], self._sizes().forward, job)
         return int(report[3].max())

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from odeflow.backends.native.compiler.lower import Lowered
+from odeflow.backends.native.compiler.lowered import Lowered
 from odeflow.backends.native.compiler.source import array_sizes, headers
 from odeflow.integrate.options import Options
 from odeflow.problem.schedule import Stops, directions
@@ -59,10 +59,11 @@ def packed(name: str, field: Lowered, arrays: dict[str, Any], numbers: dict[str,
 
 
 class Report(NamedTuple):
-    """What a kernel says of each clock. From `culprit` on, only a kernel for one clock fills them in.
+    """What a kernel says of each clock. From `culprit` to `shortfall`, only a kernel for one clock does.
 
     Attributes:
         shortfall: How far before the end the last stage was.
+        halted: Whether an event has stopped it, if there are any.
     """
 
     status: np.ndarray
@@ -73,6 +74,7 @@ class Report(NamedTuple):
     culprit: np.ndarray
     is_stiff: np.ndarray
     shortfall: np.ndarray
+    halted: np.ndarray
 
     def as_one_clock(self) -> "Report":
         """That of a row that has failed, or else of the busiest."""
@@ -106,9 +108,10 @@ class Job:
         arrays.update(report=self.report, times=self._uploaded(times))
         arrays["rtol"] = _per_leaf(options.rtol, len(field.widths))
         arrays["atol"] = _per_leaf(options.atol, len(field.widths))
+        if not isinstance(options.rtol, float):
+            arrays["rtols"] = _per_entry(options.rtol, arrays["y0"])
         if not isinstance(options.atol, float):
-            pairs = zip(options.atol, arrays["y0"], strict=True)
-            arrays["atols"] = [dense(x.expand_as(y), like) if x.numel() > 1 else None for x, y in pairs]
+            arrays["atols"] = _per_entry(options.atol, arrays["y0"])
         if stops:
             arrays["stops"] = self._uploaded(stops.positions)
             arrays["changes"] = self._uploaded(stops.changes)
@@ -144,11 +147,16 @@ class Job:
     def read_report(self) -> Report:
         integers = (self.report if self.report.is_cpu else self.report.cpu()).numpy()
         floats = integers.view(np.float64)
-        return Report._make([*integers[:4], floats[4], integers[5], integers[6], floats[7]])
+        return Report._make([*integers[:4], floats[4], integers[5], integers[6], floats[7], integers[8]])
 
 
 def _per_leaf(tolerance: float | Sequence[Tensor], leaves: int) -> list[float]:
     return [tolerance] * leaves if isinstance(tolerance, float) else [float(x.min()) for x in tolerance]
+
+
+def _per_entry(tolerance: Sequence[Tensor], leaves: list[Tensor]) -> list[Tensor | None]:
+    pairs = zip(tolerance, leaves, strict=True)
+    return [dense(x.expand_as(leaf), leaf) if x.numel() > 1 else None for x, leaf in pairs]
 
 
 def dense(tensor: Tensor, like: Tensor) -> Tensor:

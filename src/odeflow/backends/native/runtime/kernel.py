@@ -9,13 +9,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from odeflow.backends.native.compiler.lower import Lowered
+from odeflow.backends.native.compiler.lowered import Lowered
 from odeflow.backends.native.compiler.source import Passes, Source, asked_layout, cuda_holder, kernel_source
 from odeflow.backends.native.runtime.build import compiler_name, load_library
 from odeflow.backends.native.runtime.cuda import CudaKernel, cuda_kernel
 from odeflow.field.tracing.memory import Family
 from odeflow.methods.base import Method
-from odeflow.methods.tableau import Tableau
+from odeflow.methods.scheme import Scheme
 from odeflow.problem.errors import BackendError
 
 
@@ -26,6 +26,7 @@ class CpuKernel:
         self._library = library
         entries = {
             "tape_bytes": [c_longlong] * 2,
+            "activation_bytes": [c_longlong] * 2,
             "forward": [c_char_p, c_int],
             "reverse": [c_char_p, c_char_p, c_int],
         }
@@ -36,6 +37,9 @@ class CpuKernel:
 
     def tape_bytes(self, rows: int, budget: int) -> int:
         return int(self._library.tape_bytes(rows, budget))
+
+    def activation_bytes(self, rows: int, attempts: int) -> int:
+        return int(self._library.activation_bytes(rows, attempts))
 
     def forward(self, job: bytes, report: Tensor) -> int:
         return _checked(self._library.forward(job, torch.get_num_threads()))
@@ -65,17 +69,17 @@ def kernel_for(
     field: Lowered, method: Method, passes: Passes, state: Tensor, family: Family | None = None
 ) -> Kernel:
     """The kernel for the device of `state`. A failure to build it is remembered too."""
-    tableau = method.tableau
-    assert tableau is not None
+    scheme = method.scheme
+    assert scheme is not None
     key = _key(method, passes, state)
     kernel: Kernel | str | None = field.kernels.get(key)
     if kernel is None:
         try:
             if state.is_cuda:
                 holder = cuda_holder(field)
-                kernel = cuda_kernel(kernel_source(field, tableau, passes, holder), holder, state.device)
+                kernel = cuda_kernel(kernel_source(field, scheme, passes, holder), holder, state.device)
             else:
-                source = kernel_source(field, tableau, passes)
+                source = kernel_source(field, scheme, passes)
                 kernel = cpu_kernel(source, field.rows == 1, key[2])
                 if family:
                     family.note_kernel(source)
@@ -87,8 +91,8 @@ def kernel_for(
     return kernel
 
 
-def _key(method: Method, passes: Passes, state: Tensor) -> tuple[Tableau | None, Passes, str]:
-    return method.tableau, passes, compiler_name() if state.is_cpu else asked_layout()
+def _key(method: Method, passes: Passes, state: Tensor) -> tuple[Scheme | None, Passes, str]:
+    return method.scheme, passes, compiler_name() if state.is_cpu else asked_layout()
 
 
 @contextmanager
