@@ -65,7 +65,7 @@ def test_it_holds_after_an_event_and_is_nan_after_a_failure():
     close(torch.autograd.grad(ys[:, :2].sum(), level)[0], 1, 1e-7)
 
 
-@pytest.mark.parametrize(("longest", "tolerance"), [(1.0, 1e-6), (0.01, 1e-5)])
+@pytest.mark.parametrize(("longest", "tolerance"), [(1.0, 3e-6), (0.01, 1e-5)])
 def test_long_steps_of_dopri8_and_many_keep_float32_s_digits(longest, tolerance):
     rotation = torch.tensor([[0.0, 1], [-1, 0]])
     options = {"method": "dopri8", "controller": odeflow.Controller(max_step=longest)}

@@ -93,7 +93,7 @@ class KernelPath(PiecewisePath):
         leaves = [_mixed(weights, terms[index]) for terms in self.terms]
         if self.at_nodes and torch.is_grad_enabled():
             weights = self._node_weights(
-                elapsed, np.where(is_held, 0, (self.ends - self.starts)[step, clock])
+                elapsed, np.where(is_held, 0, self.ends[step, clock] - self.starts[step, clock])
             )
             changes = [_mixed(weights, _change(nodes[index])) for nodes in self.at_nodes]
             leaves = [leaf + change for leaf, change in zip(leaves, changes, strict=True)]

@@ -79,7 +79,7 @@ class Run:
             missed = missed_point(self.field, self.job.arrays["tensors"], self.leaves)
             if missed:
                 return missed
-            lowest = self.report.status.min() if len(self.report.status) > 1 else self.report.status[0]
+            lowest = self.report.status.item(self.report.status.argmin())
             if lowest == Interruption.NEEDS_PYTHON:
                 raise BackendError(_NEEDS_PYTHON)
             if lowest != Interruption.OUT_OF_ROOM:

@@ -25,7 +25,7 @@ _TORCH_OPERATION = 3e-6
 _TORCH_STAGE = 40e-6
 
 _MARGIN = 1.1
-_PRODUCTS_PER_KEPT_CELL = 24
+_PRODUCTS_PER_KEPT_CELL = 40
 
 
 def _steps(field: Lowered) -> list[Statement]:

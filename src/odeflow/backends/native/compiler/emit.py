@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from odeflow.backends.native.compiler.cells import read_in_reverse, temporaries
+from odeflow.backends.native.compiler.cotangents import Cotangents
 from odeflow.backends.native.compiler.lowered import Branch, Lowered
 from odeflow.backends.native.compiler.operations import ELEMENTWISE
 from odeflow.backends.native.compiler.program import (
@@ -46,7 +48,7 @@ def fuse(steps: list[Statement]) -> list[list[Statement]]:
 
 
 class Emitter(Statements):
-    """Writes one field. `cells` is the length of `a` and `g`, which start with y and then t."""
+    """Writes one field. Its `cells` in `a`, and their cotangents in `g`, start with y and then t."""
 
     restrict = "__restrict "
     prefix = ""
@@ -63,14 +65,32 @@ class Emitter(Statements):
             own = {step.result for step in group}
             self.read_elsewhere |= {operand.buffer for step in group for operand in step.operands} - own
         self.cells = lowered.state.size + 1
-        for step in (*lowered.guards, *(step for branch in lowered.branches for step in branch.steps)):
-            is_cheap = isinstance(step, Map) and not ELEMENTWISE[step.name].costly
-            if step.result in self.read_elsewhere or not is_cheap:
-                # Long arrays start on a cache line, for the vectors that run along a single row.
-                start = -(-self.cells // 16) * 16 if step.result.size >= 16 else self.cells
-                self.offsets[step.result] = start
-                self.cells = start + step.result.size
+        self.temporaries = 0
+        self._lay_out()
         self.rows = [buffer for buffer in lowered.program.buffers if buffer.kind is Kind.ROW]
+
+    @property
+    def _is_straight(self) -> bool:
+        """Whether only `field` and `pull` use the cells. A switch's level is read and pulled from outside."""
+        return self.is_on_host and not (self.lowered.has_branches or self.lowered.switches)
+
+    def _lay_out(self) -> None:
+        steps = [*self.lowered.guards, *(step for branch in self.lowered.branches for step in branch.steps)]
+        stored = [step.result for step in steps if step.result in self.read_elsewhere or not _is_cheap(step)]
+        if self._is_straight and sum(buffer.size for buffer in stored) > _INLINED_CELLS:
+            self.passing = set(stored) - read_in_reverse(self.groups, set(stored))
+            outputs = {operand.buffer for _, operand in self.lowered.branches[0].outputs}
+            places, self.temporaries = temporaries(self.groups, self.passing, outputs)
+            self.offsets |= places
+        for buffer in stored:
+            if buffer not in self.passing:
+                self.offsets[buffer] = -(-self.cells // 16) * 16 if buffer.size >= 16 else self.cells
+                self.cells = self.offsets[buffer] + buffer.size
+
+    @property
+    def values(self) -> int:
+        """How many an evaluation stores."""
+        return self.cells + sum(buffer.size for buffer in self.passing)
 
     def source(self, reversible: bool, is_adjoint: bool) -> str:
         """The C++ text: `field`; `pull` if `reversible`; the `sketch` of adjoint.h; and the routines."""
@@ -86,11 +106,10 @@ class Emitter(Statements):
         return "\n".join([*self.loops.tables(), *self._inputs(), *sums, *functions, ""])
 
     def _field(self, name: str) -> list[str]:
-        inline = "FN" if self.cells <= _INLINED_CELLS and len(self.groups) <= 8 else "APART"
-        lines = []
-        if (
-            self.lowered.has_branches and self.lowered.switches
-        ):  # One on a branch that is not taken is on no side.
+        inline = "FN" if self.values <= _INLINED_CELLS and len(self.groups) <= 8 else "APART"
+        lines = ["V* __restrict b = in.temporaries;"] * bool(self.passing)
+        # A switch on a branch that is not taken is on no side.
+        if self.lowered.has_branches and self.lowered.switches:
             lines.append("for (int j = 0; j < SWITCHES; j++) a[SIDES[j]] = splat(S(NOT_A_NUMBER));")
         lines += [line for group in self.guards for line in self._group(group, backward=False)]
         lines += self._branches(backward=False)
@@ -102,15 +121,30 @@ class Emitter(Statements):
     def _arrays(self) -> str:
         return f"const V* {self.restrict}a, V* {self.restrict}g, const V* {self.restrict}gk"
 
+    def _reverse(self) -> list[str]:
+        if self._is_straight:
+            self.cotangents = Cotangents(self.offsets, [self.lowered.state, self.lowered.time])
+        lines = ["const Unread b;"] * bool(self.passing) + self._branches(backward=True)
+        return lines + [line for group in self.guards[::-1] for line in self._group(group, backward=True)]
+
     def _pull(self) -> list[str]:
         header = f"FN void {self.prefix}pull(const Inputs& in, Sums& sums, {self._arrays}, M on)"
-        guards = [line for group in self.guards[::-1] for line in self._group(group, backward=True)]
-        return block(header, self._branches(backward=True) + guards)
+        return block(header, self._reverse())
 
     def _sketch(self) -> list[str]:
         self.sketching = True
-        lines = ["V mixture = V();", *self._branches(backward=True), "return mixture;"]
+        lines = ["V mixture = V();", *self._reverse(), "return mixture;"]
         return block(f"FN V {self.prefix}sketch(const Inputs& in, {self._arrays})", lines)
+
+    @property
+    def cleared(self) -> int:
+        """How many of the cotangents the caller of `pull` must clear. It is known once that is written."""
+        return self.lowered.state.size + 1 if self.cotangents else self.cells
+
+    @property
+    def room(self) -> int:
+        """The length of `a` and of `g`, likewise."""
+        return max(self.cells, self.cotangents.arena.size if self.cotangents else 0)
 
     def _routine(self, name: str, reversible: bool) -> list[str]:
         """The same functions in a namespace, with cells of their own, on the same inputs and sums."""
@@ -118,10 +152,11 @@ class Emitter(Statements):
             replace(self.lowered, branches=self.lowered.routines[name], switches=[]), self.is_on_host
         )
         own.share_declarations(self)
-        lines = [f"constexpr int CELLS = {own.cells};", *own._field("field")]
-        lines += own._pull() if reversible else []
+        self.temporaries = max(self.temporaries, own.temporaries)
+        lines = own._field("field") + (own._pull() if reversible else [])
         # Events need their conditions' derivatives by y and t as they are solved.
-        return block(f"namespace {name}", lines + (own._sketch() if name == "conditions" else []))
+        lines += own._sketch() if name == "conditions" else []
+        return block(f"namespace {name}", [f"constexpr int CELLS = {own.room}, CLEARED = {own.cleared};", *lines])
 
     def switch_cells(self) -> np.ndarray:
         """`[3, entries]`: the cell of each switch's level, that of its side, and whether it reads y."""
@@ -144,9 +179,13 @@ class Emitter(Statements):
         return lines if backward else [*lines, "else note_miss(in.tensors[TENSORS - 1], a, k);"]
 
     def _body(self, branch: Branch, groups: list[list[Statement]], backward: bool) -> list[str]:
-        lines = [line for group in groups[:: -1 if backward else 1] for line in self._group(group, backward)]
-        copies = self._copy("gk" if backward else "k", branch.outputs, backward)
-        return copies + lines if backward else lines + copies
+        if not backward:
+            lines = [line for group in groups for line in self._group(group, backward)]
+            return lines + self._copy("k", branch.outputs, backward)
+        outputs = [operand for _, operand in branch.outputs if operand.live]
+        lines = self.cotangents.open(outputs, may_assign=True) if self.cotangents else []
+        lines += self._copy("gk", branch.outputs, backward)
+        return lines + [line for group in groups[::-1] for line in self._group(group, backward)]
 
     def _inputs(self) -> list[str]:
         members = [
@@ -154,6 +193,7 @@ class Emitter(Statements):
             "S numbers[NUMBERS];",
             "double wide[NUMBERS];",
             "Long rows[L];",
+            "V* temporaries;",
         ]
         members += [f"V row{buffer.start}[{buffer.size}];" for buffer in self.rows]
         prepare = ["for (int i = 0; i < TENSORS; i++) in.tensors[i] = tensors[i];"]
@@ -191,6 +231,10 @@ class Emitter(Statements):
             *block("FN void flush(const Sums& sums, S* const* gradients)", flush),
             *block(f"FN void store_row(const Sums& sums, S* const* gradients, {_ROW})", store),
         ]
+
+
+def _is_cheap(step: Statement) -> bool:
+    return isinstance(step, Map) and not ELEMENTWISE[step.name].costly
 
 
 def _event_calls(lowered: Lowered, reversible: bool) -> list[str]:

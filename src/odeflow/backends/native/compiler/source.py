@@ -135,7 +135,8 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
     is_adjoint = passes is Passes.ADJOINT
     sketch = [] if field.one_clock else [1]
     widths, norm_widths = (x * 2 + sketch if is_adjoint else x for x in (field.widths, field.norm_widths))
-    plain_cells = _aligned(sum(field.widths) + 1 if holder is Holder.WARP else emitter.cells)
+    own_cells = emitter.room if is_adjoint else emitter.cells
+    plain_cells = _aligned(sum(field.widths) + 1 if holder is Holder.WARP else own_cells)
     cells = _aligned(sum(widths) + 1) + 2 * plain_cells if is_adjoint else plain_cells
     in_lanes = field.rows > 1 and holder is Holder.LANE
     keeps = passes is Passes.REVERSIBLE and holder is Holder.LANE and is_worth_keeping(field, cells)
@@ -146,7 +147,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
         "ROWS_IN_LANES": in_lanes,
         "WARP_PER_ROW": holder is Holder.WARP,
         "REVERSIBLE": passes is not Passes.FORWARD,
-        "REGROUPS": in_lanes and is_free and cells >= _WORTH_REGROUPING,
+        "REGROUPS": in_lanes and is_free and emitter.values >= _WORTH_REGROUPING,
         "KEEPS": keeps,
         "DENSE": field.form.is_dense,
         "HAS_MASS": field.form.has_mass,
@@ -165,6 +166,10 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
             TIME=sum(widths),
             CELLS=cells,
             PLAIN_CELLS=plain_cells,
+            TEMPORARIES=max(emitter.temporaries, 1),
+            COTANGENTS=plain_cells if holder is Holder.WARP else _aligned(emitter.room),
+            VALUES=cells if is_adjoint or holder is Holder.WARP else _aligned(emitter.values),
+            CLEARED=min(emitter.cleared, plain_cells),
             WARP_CELLS=_aligned(emitter.cells),
             SWITCHES=switch_cells.shape[1],
             BRANCHES=len(field.branches),

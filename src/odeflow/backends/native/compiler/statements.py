@@ -1,12 +1,13 @@
 """Each statement of a program as C++, forward and in reverse.
 
-`a` holds the cells of one evaluation, and `g` their cotangents.
+`a` holds the cells of one evaluation, `b` its temporaries, and `g` the cotangents.
 """
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from odeflow.backends.native.compiler.cotangents import Cotangents
 from odeflow.backends.native.compiler.loops import Loops, Nest
 from odeflow.backends.native.compiler.lowered import Lowered
 from odeflow.backends.native.compiler.operations import ELEMENTWISE
@@ -33,7 +34,9 @@ class Statements:
 
     Attributes:
         offsets: Where each buffer that is stored begins among the cells.
+        passing: The buffers that lie among the temporaries `b` instead, since no reverse reads them.
         read_elsewhere: The buffers that another loop than their own reads.
+        cotangents: Their own places. Without it they lie where their values do, and the caller clears all.
         sketching: Whether the reverse pass sketches the parameters' gradient, and does not sum it.
     """
 
@@ -45,9 +48,11 @@ class Statements:
         self.loops = Loops()
         self.offsets = {lowered.state: 0, lowered.time: lowered.state.size}
         self.read_elsewhere: set[Buffer] = set()
+        self.passing: set[Buffer] = set()
         self.matrices: dict[tuple[Buffer, int, int, int, int, int], str] = {}
         self.outers: set[str] = set()
         self.summed: dict[Buffer, None] = {}
+        self.cotangents: Cotangents | None = None
         self.sketching = False
 
     def share_declarations(self, other: "Statements") -> None:
@@ -71,16 +76,27 @@ class Statements:
         if buffer.kind is Kind.LITERAL:
             return f"splat(S({str(buffer.literal).upper()}))"
         return {
-            Kind.CELL: f"a[{index}]",
+            Kind.CELL: f"{self._a(buffer)}[{index}]",
             Kind.ROW: f"in.row{buffer.start}[{index}]",
             Kind.SHARED: f"splat(in.tensors[{buffer.source}][{index}])",
             Kind.FORCED: f"in.forced[{buffer.source} + {index}]",
             Kind.NUMBER: f"splat(in.numbers[{buffer.source}])",
         }[buffer.kind]
 
+    def _a(self, buffer: Buffer) -> str:
+        return "b" if buffer in self.passing else "a"
+
+    def _g(self, buffer: Buffer) -> str:
+        """The array in which a buffer's cotangent has the indices of its values."""
+        shift = self.cotangents.shift(buffer) if self.cotangents else 0
+        return f"(g + {shift})" if shift else "g"
+
+    def _is_unwritten(self, buffer: Buffer) -> bool:
+        return self.cotangents is not None and buffer in self.cotangents.unwritten
+
     def _add(self, buffer: Buffer, index: str, value: str) -> str:
         if buffer.kind is Kind.CELL:
-            return f"g[{index}] += {value};"
+            return f"{self._g(buffer)}[{index}] {'=' if self._is_unwritten(buffer) else '+='} {value};"
         if self.sketching:
             return f"mixture += scrambled({1000 * buffer.source} + {index}) * ({value});"
         if buffer.kind is Kind.ROW:
@@ -105,9 +121,18 @@ class Statements:
         step = group[0]
         if backward and not any(member.result.active for member in group):
             return []
+        if not (backward and self.cotangents):
+            return self._statements(group, backward)
+        lines = self.cotangents.open_group(group) + self._statements(group, backward)
+        self.cotangents.close(group)
+        return lines
+
+    def _statements(self, group: list[Statement], backward: bool) -> list[str]:
+        step = group[0]
         if isinstance(step, Gather):
             places = [at + self.offsets[step.result] for at in step.places]
-            return self._copy("g" if backward else "a", zip(places, step.operands, strict=True), backward)
+            array = self._g(step.result) if backward else self._a(step.result)
+            return self._copy(array, zip(places, step.operands, strict=True), backward)
         if isinstance(step, Dense):
             return self._dense(step, backward)
         if isinstance(step, Reduce):
@@ -134,10 +159,13 @@ class Statements:
         count = self._together(starts)
         shape = f"{stride}" if count == 1 else f"{stride}, {count}, {starts[1] - starts[0]}"
         header, (source, out), _ = self.loops.nest([starts[::count], places[::count]])
+        vectors = f"{self._a(x.buffer)} + {source}"
         if not backward:
-            return [f"{header}in.{name}.apply<{shape}>(a + {source}, a + {out});"]
-        lines = [f"in.{name}.pull<{shape}>(g + {out}, g + {source});"] * x.live
-        return block(header, lines + self._outer(step, name, shape, f"g + {out}", f"a + {source}"))
+            return [f"{header}in.{name}.apply<{shape}>({vectors}, {self._a(step.result)} + {out});"]
+        given = f"{self._g(step.result)} + {out}"
+        verb = "put" if self._is_unwritten(x.buffer) else "pull"
+        lines = [f"in.{name}.{verb}<{shape}>({given}, {self._g(x.buffer)} + {source});"] if x.live else []
+        return block(header, lines + self._outer(step, name, shape, given, vectors))
 
     def _together(self, starts: np.ndarray) -> int:
         """How many of a product's vectors go into one call. In one system they share loads of weights."""
@@ -166,14 +194,15 @@ class Statements:
         header, (source, out), _ = self.loops.nest([starts, places])
         inner, (entry, offset), _ = self.loops.nest([np.arange(size), x.index[0] - x.index[0, 0]], "j")
         lines = [f"V window[{size}];"]
-        gather = f"{inner}window[{entry}] = a[{source} + {offset}];"
+        gather = f"{inner}window[{entry}] = {self._load(x.buffer, f'{source} + {offset}')};"
         if not backward:
-            return block(header, [*lines, gather, f"in.{name}.apply<1>(window, a + {out});"])
+            return block(header, [*lines, gather, f"in.{name}.apply<1>(window, {self._a(step.result)} + {out});"])
+        given = f"{self._g(step.result)} + {out}"
         if step.operands[0].live:
-            lines += [gather, *self._outer(step, name, "1", f"g + {out}", "window")]
+            lines += [gather, *self._outer(step, name, "1", given, "window")]
         if x.live:
-            lines += ["clear(window);", f"in.{name}.pull<1>(g + {out}, window);"]
-            lines.append(f"{inner}g[{source} + {offset}] += window[{entry}];")
+            lines.append(f"in.{name}.put<1>({given}, window);")
+            lines.append(inner + self._add(x.buffer, f"{source} + {offset}", f"window[{entry}]"))
         return block(header, lines)
 
     def _lookup(self, step: Lookup, backward: bool) -> list[str]:
@@ -181,19 +210,23 @@ class Statements:
         arrays = [self._place(step.result), self._index(table), step.steps, self._index(key)]
         header, (out, first, move, at), _ = self._entries(arrays)
         value = self._load(key.buffer, at)
+        result = self._load(step.result, out)
         lanes = "true" if step.is_uniform else "false"
         where = f"Places{{{first}, {move}, Long({step.pitch}), in.rows}}"
         tensor = f"in.tensors[{table.buffer.source}]"
         if isinstance(step, Search):
-            return [f"{header}a[{out}] = search<{lanes}, {int(step.right)}>({tensor}, {where}, {value});"]
-        if table.buffer.kind is Kind.CELL:
-            forward = f"a[{out}] = take(a + {first}, {step.pitch}, {value});"
-            return [header + (f"put(g + {first}, {step.pitch}, {value}, g[{out}]);" if backward else forward)]
+            return [f"{header}{result} = search<{lanes}, {int(step.right)}>({tensor}, {where}, {value});"]
+        cells = self._a(table.buffer)
+        is_cell = table.buffer.kind is Kind.CELL
         if not backward:
-            return [f"{header}a[{out}] = look_up<{lanes}>({tensor}, {where}, {value});"]
+            found = f"take({cells} + {first}, {step.pitch}" if is_cell else f"look_up<{lanes}>({tensor}, {where}"
+            return [f"{header}{result} = {found}, {value});"]
+        given = f"{self._g(step.result)}[{out}]"
+        if is_cell:
+            return [f"{header}put({self._g(table.buffer)} + {first}, {step.pitch}, {value}, {given});"]
         if self.sketching:
-            return [f"{header}mixture += scrambled({1000 * table.buffer.source} + {first}) * g[{out}];"]
-        return [f"{header}pull_up(sums.gradients[{table.buffer.source}], {where}, {value}, g[{out}], on);"]
+            return [f"{header}mixture += scrambled({1000 * table.buffer.source} + {first}) * {given};"]
+        return [f"{header}pull_up(sums.gradients[{table.buffer.source}], {where}, {value}, {given}, on);"]
 
     def _put(self, step: Put, backward: bool) -> list[str]:
         values, key = step.operands
@@ -202,11 +235,13 @@ class Statements:
             [step.places + start, *map(self._index, step.operands)]
         )
         position = self._load(key.buffer, at)
+        value = self._load(values.buffer, source)
         if backward:
-            return [header + self._add(values.buffer, source, f"take(g + {first}, {step.pitch}, {position})")]
+            share = f"take({self._g(step.result)} + {first}, {step.pitch}, {position})"
+            return [header + self._add(values.buffer, source, share)]
         return [
-            f"for (int i = 0; i < {step.result.size}; i++) a[{start} + i] = V();",
-            f"{header}put(a + {first}, {step.pitch}, {position}, {self._load(values.buffer, source)});",
+            f"for (int i = 0; i < {step.result.size}; i++) {self._a(step.result)}[{start} + i] = V();",
+            f"{header}put({self._a(step.result)} + {first}, {step.pitch}, {position}, {value});",
         ]
 
     def _scalar(self, step: Scalar) -> list[str]:
@@ -214,7 +249,8 @@ class Statements:
         lines = [
             f"const double w{at} = {formula.format(*terms)};" for at, formula in enumerate(step.formulas)
         ]
-        return block("", [*lines, f"a[{self.offsets[step.result]}] = splat(S(w{len(lines) - 1}));"])
+        result = self._load(step.result, str(self.offsets[step.result]))
+        return block("", [*lines, f"{result} = splat(S(w{len(lines) - 1}));"])
 
     def _reduce(self, step: Reduce, backward: bool) -> list[str]:
         indices = [self._index(operand) for operand in step.operands]
@@ -226,8 +262,8 @@ class Statements:
         if not backward:
             start = "splat(S(-INF))" if step.name == "max" else "-V()"
             update = f"m::max(r, {terms[0]})" if step.name == "max" else f"r + {' * '.join(terms)}"
-            return block(outer, [f"V r = {start};", f"{inner}r = {update};", f"a[{out}] = r;"])
-        lines = [f"V d = g[{out}];"]
+            return block(outer, [f"V r = {start};", f"{inner}r = {update};", f"{self._load(step.result, out)} = r;"])
+        lines = [f"V d = {self._g(step.result)}[{out}];"]
         shares = ["d"] if len(terms) == 1 else [f"d * {terms[1]}", f"d * {terms[0]}"]
         if step.name == "max":
             lines += ["V ties = V();", f"{inner}ties += truth({terms[0]} == a[{out}]);", "d /= ties;"]
@@ -245,16 +281,21 @@ class Statements:
         inner, offsets, _ = self.loops.nest(lines, "j")
         out, source = (f"{first} + {offset}" for first, offset in zip(firsts, offsets, strict=True))
         if backward:
-            body = [f"r += g[{out}];", self._add(operand.buffer, source, "r")]
+            body = [f"r += {self._g(step.result)}[{out}];", self._add(operand.buffer, source, "r")]
         else:
-            body = [f"r += {self._load(operand.buffer, source)};", f"a[{out}] = r;"]
+            body = [f"r += {self._load(operand.buffer, source)};", f"{self._load(step.result, out)} = r;"]
         return block(outer, ["V r = -V();", *block(inner, body)])
+
+    def _interleaved(self, maps: list[Map]) -> str:
+        """One entry's elementary function is a long chain, which leaves the processor idle by itself."""
+        is_long = any(ELEMENTWISE[step.name].costly for step in maps)
+        return "UNROLL_BY_4 " if is_long and self.is_on_host and not self.lowered.program.is_one_system else ""
 
     def _maps(self, maps: list[Map], backward: bool) -> list[str]:
         own = {step.result: f"r{position}" for position, step in enumerate(maps)}
         outside = [operand for step in maps for operand in step.operands if operand.buffer not in own]
         entries = np.arange(maps[0].result.size)
-        header, (entry, *indices), _ = self._entries([entries, *map(self._index, outside)])
+        header, (entry, *indices), extents = self._entries([entries, *map(self._index, outside)])
         places = dict(zip(outside, indices, strict=True))
         loads = {operand: self._load(operand.buffer, index) for operand, index in places.items()}
         names = {load: f"x{position}" for position, load in enumerate(dict.fromkeys(loads.values()))}
@@ -264,13 +305,15 @@ class Statements:
         for step in maps:
             name = own[step.result]
             cell = cells.get(step.result)
-            value = f"a{cell}" if cell and backward else ELEMENTWISE[step.name].value.format(*arguments[step])
-            store = f" a{cell} = {name};" if cell and not backward else ""
+            stored = cell and f"{self._a(step.result)}{cell}"
+            value = stored if stored and backward else ELEMENTWISE[step.name].value.format(*arguments[step])
+            store = f" {stored} = {name};" if stored and not backward else ""
             lines.append(f"const V {name} = {value};{store}")
         if not backward:
-            return block(header, lines)
+            return block(self._interleaved(maps) + header if len(extents) == 1 else header, lines)
         for result, name in own.items():
-            cotangent = f"g{cells[result]}" if result in self.read_elsewhere else "-V()"
+            is_owed = self.cotangents.has(result) if self.cotangents else result in self.read_elsewhere
+            cotangent = f"{self._g(result)}{cells[result]}" if is_owed else "-V()"
             lines.append(f"V d{name} = {cotangent};")
         for step in reversed(maps):
             for operand, pull in step.pulled().items():

@@ -6,7 +6,7 @@ struct Adjoints {
   Sums sums;
   V y[WIDTH], slope[WIDTH], variation;  // of the clocks' state, slope and time
   V k[ALL_STAGES][WIDTH], polynomial[DEGREE + 1][WIDTH], h, time;  // within one attempt
-  alignas(L == 1 ? 64 : sizeof(V)) V cells[CELLS];
+  alignas(L == 1 ? 64 : sizeof(V)) V cells[COTANGENTS];
   V deviation[WIDTH];                                          // of its error estimate
 #if ROSENBROCK
   V jacobian[WIDTH][WIDTH + 1], linear_cells[linear::CELLS];

@@ -14,7 +14,7 @@
 constexpr int PLAIN = CELLS - 2 * PLAIN_CELLS;
 
 FN void clear_cotangents(V* cells) {
-  for (int i = 0; i < PLAIN_CELLS; i++) cells[PLAIN + PLAIN_CELLS + i] = V();
+  for (int i = 0; i < CLEARED; i++) cells[PLAIN + PLAIN_CELLS + i] = V();
 }
 
 FN void evaluate_plain(const Inputs& in, V* cells, V* k) {

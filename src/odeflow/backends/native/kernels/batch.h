@@ -4,7 +4,7 @@
 #include "team.h"
 
 // A thread is worth waking for so many cells in each evaluation.
-constexpr Long CELLS_PER_PART = 1500, EFFORT = CELLS + (ROSENBROCK ? 4 * WIDTH * WIDTH : 0);
+constexpr Long CELLS_PER_PART = 1500, EFFORT = VALUES + (ROSENBROCK ? 4 * WIDTH * WIDTH : 0);
 
 FN S worse(S a, S b) { return a != a || a > b ? a : b; }
 
@@ -48,7 +48,7 @@ struct Batch {
     Findings& found = findings.items[part] = {V(), V(), splat(S(INF)), M()};
     for (Long block = size * part / team.parts; block < size * (part + 1) / team.parts; block++) {
       Work& w = blocks.items[block];
-      w.room = rooms.items + part;
+      enter_room(w, rooms.items + part);
       w.findings = &found;
       if (owed && block) owed(*this, w);
       task(w);

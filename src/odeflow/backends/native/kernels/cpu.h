@@ -65,7 +65,7 @@ EXPORT Long reverse(const Job* job, const Pullback* back, int threads) {
 #if ONE_CLOCK
   const Array<Room> rooms(team.parts);
   if (!rooms.items) return -1;
-  for (int part = 0; part < team.parts; part++) work.items[part].room = rooms.items + part;
+  for (int part = 0; part < team.parts; part++) enter_room(work.items[part], rooms.items + part);
 #endif
   const auto interrupted = [&] { return team.interrupted(); };
   // Each part has its fixed blocks, and the parts are added in order, so the sums always round alike.

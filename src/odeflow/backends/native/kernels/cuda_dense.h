@@ -11,6 +11,7 @@ template <int N, int K, int WN, int WK> struct Matrix {
   FN void prepare(const S* weights) { w = weights; }
   template <int XS> FN void apply(const S* x, S* out) const { product<N, K, WN, WK, XS, 1, false>(w, x, out); }
   template <int XS> FN void pull(const S* g, S* gx) const { product<K, N, WK, WN, 1, XS, true>(w, g, gx); }
+  template <int XS> FN void put(const S* g, S* gx) const { product<K, N, WK, WN, 1, XS, false>(w, g, gx); }
 };
 
 // A thread's share of a weight's gradient: every 32nd line, along the longer side.

@@ -1,6 +1,7 @@
 // Products with a weight matrix that all rows share, W[n, k] = w[n·WN + k·WK], on the CPU.
 //   Matrix::apply  out[n] = Σₖ W[n, k] x[k·XS]
 //   Matrix::pull   gx[k·XS] += Σₙ W[n, k] g[n]
+//   Matrix::put    the same, for a gx that holds nothing yet
 //   Outer::add     sums g[n] x[k·XS] over the rows that are on, for the gradient of W
 #pragma once
 #include "elementary.h"
@@ -9,13 +10,21 @@
 // R results stay in registers, and each weight is broadcast to all lanes.
 template <int R, int K, int WN, int WK, int XS, int OS, bool ADD>
 FN void strip(const S* __restrict w, const V* __restrict x, V* __restrict out) {
-  V sums[R];
-  UNROLL for (int r = 0; r < R; r++) sums[r] = ADD ? out[r * OS] : V();
-  UNROLL_BY_4 for (int k = 0; k < K; k++) {
-    const V entry = x[k * XS];
-    UNROLL for (int r = 0; r < R; r++) sums[r] += w[r * WN + k * WK] * entry;
+  // With few results, several partial sums hide the latency of the additions.
+  constexpr int PARTS = K < 8 || R > 7 ? 1 : R > 3 ? 2 : 4;
+  V sums[PARTS][R];
+  UNROLL for (int part = 0; part < PARTS; part++)
+    UNROLL for (int r = 0; r < R; r++) sums[part][r] = ADD && !part ? out[r * OS] : V();
+  const auto add = [&](int part, int k) {
+    UNROLL for (int r = 0; r < R; r++) sums[part][r] += w[r * WN + k * WK] * x[k * XS];
+  };
+  UNROLL_BY_4 for (int k = 0; k < K / PARTS * PARTS; k += PARTS)
+    UNROLL for (int part = 0; part < PARTS; part++) add(part, k + part);
+  UNROLL for (int k = K / PARTS * PARTS; k < K; k++) add(k % PARTS, k);
+  UNROLL for (int r = 0; r < R; r++) {
+    UNROLL for (int part = 1; part < PARTS; part++) sums[0][r] += sums[part][r];
+    out[r * OS] = sums[0][r];
   }
-  UNROLL for (int r = 0; r < R; r++) out[r * OS] = sums[r];
 }
 
 template <int N, int K, int WN, int WK, int XS, int OS, bool ADD>
@@ -31,6 +40,7 @@ template <int N, int K, int WN, int WK> struct Matrix {
   FN void prepare(const S* weights) { w = weights; }
   template <int XS> FN void apply(const V* x, V* out) const { product<N, K, WN, WK, XS, 1, false>(w, x, out); }
   template <int XS> FN void pull(const V* g, V* gx) const { product<K, N, WK, WN, 1, XS, true>(w, g, gx); }
+  template <int XS> FN void put(const V* g, V* gx) const { product<K, N, WK, WN, 1, XS, false>(w, g, gx); }
 };
 
 // Interleaves the lanes of a and b, from lane FROM on.
@@ -62,27 +72,40 @@ FN void transpose(V (&square)[L]) {
 template <int N, int K> struct Outer {
   static constexpr bool ALONG_K = (K + L - 1) / L * (N + 4) <= (N + L - 1) / L * (K + 4);
   static constexpr int ALONG = ALONG_K ? K : N, ACROSS = ALONG_K ? N : K;
-  static constexpr int BLOCKS = (ALONG + L - 1) / L, PADDED = (ACROSS + 3) / 4 * 4;
-  V sums[BLOCKS][PADDED], across[PADDED];
+  // A tile of so many blocks by so many lines stays in registers.
+  static constexpr int BLOCKS = (ALONG + L - 1) / L, WIDE = BLOCKS > 1 ? 2 : 1, MOST = (REGISTERS * 5 / 8) / WIDE;
+  static constexpr int TILES = (ACROSS + MOST - 1) / MOST, TALL = (ACROSS + TILES - 1) / TILES;
+  V sums[BLOCKS][TILES * TALL], across[TILES * TALL];
+
+  template <int XS> FN static void turn(const V* along, int block, M on, V (&square)[L]) {
+    UNROLL for (int l = 0; l < L; l++) square[l] = only(on, along[(ALONG % L && block * L + l >= ALONG ? 0 : block * L + l) * XS]);
+    transpose(square);
+  }
+
+  template <int XS, int SOME> FN void add_blocks(const V* along, int first, M on) {
+    V squares[SOME][L];
+    for (int block = 0; block < SOME; block++) turn<XS>(along, first + block, on, squares[block]);
+    for (int i = 0; i < TILES * TALL; i += TALL) {
+      const S* entries = (const S*)(across + i);
+      V tile[SOME][TALL];
+      UNROLL for (int block = 0; block < SOME; block++)
+        UNROLL for (int r = 0; r < TALL; r++) {
+          tile[block][r] = V();
+          if (N * K > 4096) __builtin_prefetch(&sums[first + block][i + r], 1);
+        }
+      UNROLL_BY_4 for (int l = 0; l < L; l++)
+        UNROLL for (int r = 0; r < TALL; r++)
+          UNROLL for (int block = 0; block < SOME; block++) tile[block][r] += entries[r * L + l] * squares[block][l];
+      UNROLL for (int block = 0; block < SOME; block++)
+        UNROLL for (int r = 0; r < TALL; r++) sums[first + block][i + r] += tile[block][r];
+    }
+  }
 
   template <int XS> APART void add(const V* g, const V* x, M on) {
+    constexpr int STRIDE = ALONG_K ? XS : 1;
     for (int i = 0; i < ACROSS; i++) across[i] = only(on, ALONG_K ? g[i] : x[i * XS]);
-    for (int block = 0; block < BLOCKS; block++) {
-      V square[L];
-      UNROLL for (int l = 0; l < L; l++) {
-        const int j = ALONG % L && block * L + l >= ALONG ? 0 : block * L + l;
-        square[l] = only(on, ALONG_K ? x[j * XS] : g[j]);
-      }
-      transpose(square);
-      for (int i = 0; i < PADDED; i += 4) {
-        const S* entries = (const S*)(across + i);
-        V sum[4];
-        UNROLL for (int r = 0; r < 4; r++) sum[r] = sums[block][i + r];
-        UNROLL for (int l = 0; l < L; l++)
-          UNROLL for (int r = 0; r < 4; r++) sum[r] += entries[r * L + l] * square[l];
-        UNROLL for (int r = 0; r < 4; r++) sums[block][i + r] = sum[r];
-      }
-    }
+    for (int first = 0; first + WIDE <= BLOCKS; first += WIDE) add_blocks<STRIDE, WIDE>(ALONG_K ? x : g, first, on);
+    if constexpr (BLOCKS % WIDE) add_blocks<STRIDE, 1>(ALONG_K ? x : g, BLOCKS - 1, on);
   }
 
   template <int WN, int WK> FN void flush(S* gradient) const {
@@ -161,10 +184,11 @@ template <int N, int K, int WN, int WK> struct Matrix {
     if constexpr (COUNT > 1) forward.template many<COUNT, XS, XM, 1, N, false>(x, out);
     else forward.template times<XS, 1, false>(x, out);
   }
-  template <int XS, int COUNT = 1, int XM = 0> FN void pull(const S* g, S* gx) const {
-    if constexpr (COUNT > 1) backward.template many<COUNT, 1, N, XS, XM, true>(g, gx);
-    else backward.template times<1, XS, true>(g, gx);
+  template <int XS, int COUNT = 1, int XM = 0, bool ADD = true> FN void pull(const S* g, S* gx) const {
+    if constexpr (COUNT > 1) backward.template many<COUNT, 1, N, XS, XM, ADD>(g, gx);
+    else backward.template times<1, XS, ADD>(g, gx);
   }
+  template <int XS, int COUNT = 1, int XM = 0> FN void put(const S* g, S* gx) const { pull<XS, COUNT, XM, false>(g, gx); }
 };
 
 template <int N, int K> struct Outer {

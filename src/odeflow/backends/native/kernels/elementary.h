@@ -99,8 +99,14 @@ FN V reduced_exp(V x, M& n) {
 FN V exp(V x) {
   M n;
   const V p = reduced_exp(at_most(at_least(x, splat(DOUBLE ? -746 : -104)), splat(DOUBLE ? 710 : 89)), n);
+#if ROWS_IN_LANES && defined(__AVX512DQ__) && !defined(__clang__)
+  if (DOUBLE) asm("vscalefpd %2, %1, %0" : "=v"(x) : "v"(p + S(1)), "v"(real(n)));
+  else asm("vscalefps %2, %1, %0" : "=v"(x) : "v"(p + S(1)), "v"(real(n)));
+  return x;
+#else
   // In two factors, so that the result can overflow and underflow.
   return (p + S(1)) * two_to(n >> 1) * two_to(n - (n >> 1));
+#endif
 }
 
 FN V expm1(V x) {
@@ -175,15 +181,13 @@ FN V pow(V x, V y) {
   return any(unusual) ? (unusual ? slow_pow(x, y) : usual) : usual;
 }
 
-// In float32: the Taylor series near zero, and Abramowitz and Stegun 7.1.26 elsewhere.
+// In float32: a minimax rational function, with a relative error of 2e-8 before rounding.
 FN V erf(V x) {
   if constexpr (DOUBLE) return slow_erf(x);
-  const V z = x * x, t = S(1) / (S(1) + S(0.3275911) * abs(x));
-  const V higher = S(1.421413741) + t * (S(-1.453152027) + t * S(1.061405429));
-  const V tail = t * (S(0.254829592) + t * (S(-0.284496736) + t * higher));
-  const V far = S(1) - tail * exp(-z);
-  const V near = S(1) + z * (S(-1. / 3) + z * (S(1. / 10) + z * (S(-1. / 42) + z * (S(1. / 216) + z * S(-1. / 1320)))));
-  return z < S(0.3) ? S(1.1283791670955126) * x * near : (x < 0 ? -far : far);
+  const V z = x * x;
+  const V p = S(1.12837915) + z * (S(0.190407053) + z * (S(0.0527488054) + z * (S(0.00376564342) + z * (S(0.000284883546) + z * S(2.05008569e-06)))));
+  const V q = S(1) + z * (S(0.502076598) + z * (S(0.114109358) + z * (S(0.0149692694) + z * (S(0.00116254235) + z * S(3.80917416e-05)))));
+  return z > S(3.92 * 3.92) ? at_most(at_least(x, splat(-1)), splat(1)) : x * p / q;
 }
 #endif
 

@@ -2,6 +2,11 @@
 #pragma once
 #include "notes.h"
 
+// The temporaries, as a reverse pass sees them. It loads some, and uses none.
+struct Unread {
+  FN V operator[](int) const { return splat(S(NOT_A_NUMBER)); }
+};
+
 // Lane l reads a table from entry first + step·rows[l] on.
 struct Places {
   Long first, step, pitch;

@@ -150,7 +150,7 @@ APART void open_block(const Job& job, const Pullback* back, Reversal& r, Long fi
   clear_rows(r.error);
   const Long blocks = (job.rows + L - 1) / L, block = first_row / L, group = block / sampling::STRIDE;
   r.weight = job.check_gradient;
-  if (L == 1 || blocks * CELLS <= sampling::FEW_CELLS) return;
+  if (L == 1 || blocks * VALUES <= sampling::FEW_CELLS) return;
   const Long left = blocks - group * sampling::STRIDE, size = left < sampling::STRIDE ? left : sampling::STRIDE;
   // The place within each group moves on, so that the threads get equal shares.
   if (block % sampling::STRIDE != group % size) r.weight = 0;

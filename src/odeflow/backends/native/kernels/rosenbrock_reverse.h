@@ -29,7 +29,7 @@ APART void pull_linearization(Work& w, Adjoints& g, M on) {
     g.h += only(on, cotangents[i] * w.room->jacobian[0][i]);
     cotangents[i] = only(on, cotangents[i] * w.attempt.h);
   }
-  clear(g.linear_cells);
+  for (int i = 0; i < linear::CLEARED; i++) g.linear_cells[i] = V();
   linear::pull(w.inputs, g.sums, w.room->linear_cells, g.linear_cells, cotangents, on);
   FOR_ENTRIES(d) g.y[d] += only(on, g.linear_cells[d]);
   g.time += only(on, g.linear_cells[TIME]);

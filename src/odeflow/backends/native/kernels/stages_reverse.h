@@ -6,7 +6,7 @@
 // Pulls a cotangent back through stage s into g.cells. A lane that is not `on` may hold NaN, as after a
 // rejected trial, so it is masked wherever its values would be kept.
 APART void pull_stage(Work& w, Adjoints& g, int s, const V* cotangent, M on) {
-  clear(g.cells);
+  for (int i = 0; i < CLEARED; i++) g.cells[i] = V();
   pull(w.inputs, g.sums, stage_cells(w, s, true), g.cells, cotangent, on);
   FOR_ENTRIES(d) g.y[d] += g.cells[d] = only(on, g.cells[d]);
   g.time += g.cells[TIME] = only(on, g.cells[TIME]);

@@ -82,6 +82,7 @@ struct Factors {
 struct Room {
   // The field's t, its y, and all that it computes. The reverse pass keeps them for every stage.
   alignas(L == 1 ? 64 : sizeof(V)) V cells[REVERSIBLE ? ALL_STAGES + 1 : 1][CELLS];
+  alignas(L == 1 ? 64 : sizeof(V)) V temporaries[TEMPORARIES];
   // The polynomial and y, or their cotangents, row by row: those of a whole block on one clock, or else of one row.
   alignas(L == 1 ? 64 : sizeof(V)) S rows[DEGREE + 1][ONE_CLOCK ? L * WIDTH : WIDTH];
 #if ROSENBROCK
@@ -139,6 +140,14 @@ struct Work {
 #define FOR_ENTRIES(d) _Pragma("GCC ivdep") for (int d = 0; d < WIDTH; d++)
 #endif
 #define FOR_LEAVES(leaf) UNROLL for (int leaf = 0; leaf < LEAVES; leaf++)
+
+// On one clock, a block goes into the room of whichever thread takes it.
+FN void enter_room(Work& w, Room* room) {
+#if ONE_CLOCK
+  w.room = room;
+#endif
+  w.inputs.temporaries = room->temporaries;
+}
 
 FN int width_of(int leaf) { return OFFSETS[leaf + 1] - OFFSETS[leaf]; }
 

@@ -1,21 +1,10 @@
 // Shares work out over PyTorch's own OpenMP threads, without the interpreter's lock, and hears Ctrl-C.
 #pragma once
-#include "config.h"
+#include "host.h"
 
 #include <pthread.h>
 #include <sched.h>
-#include <stdlib.h>
 #include <time.h>
-
-// Functions of the running process, so that the kernel links to nothing; build.py finds them.
-struct Host {
-  void (*parallel)(void (*)(void*), void*, unsigned, unsigned);  // GOMP_parallel, or null
-  void* (*release_interpreter)();
-  void (*acquire_interpreter)(void*);
-  int (*check_signals)();
-};
-
-static Host host;
 
 // If a signal handler raises, the team is `stopped`, and the exception is left set.
 struct Team {
@@ -45,7 +34,7 @@ struct Team {
 
   // Any thread may ask, but only the caller's can hear a signal.
   FN bool interrupted() {
-    if (pthread_equal(pthread_self(), caller) && ++calls % (CELLS > 1000 ? 1 : 64) == 0) check_signals();
+    if (pthread_equal(pthread_self(), caller) && ++calls % (VALUES > 1000 ? 1 : 64) == 0) check_signals();
     return __atomic_load_n(&stopped, __ATOMIC_RELAXED);
   }
 
@@ -73,10 +62,4 @@ struct Team {
     if (parts > 1 && host.parallel) host.parallel(member, this, threads, 0);
     else member(this);
   }
-};
-
-template <class Item> struct Array {
-  Item* items;
-  explicit Array(Long size) : items((Item*)aligned_alloc(64, (size * sizeof(Item) + 64) / 64 * 64)) {}
-  ~Array() { free(items); }
 };

@@ -51,6 +51,7 @@ FN void load_lane(const Job& job, Work& w, int l, Long row) {
   const double start = time_of(job, 0, row), end = time_of(job, job.outputs - 1, row);
   const double sign = end < start || (ADJOINT && end == start) ? -1 : 1;  // a clock without a span runs forward
   w.rows[l] = row;
+  enter_room(w, w.room);
   LANE(w.direction, l) = S(sign);
   LANE(w.span, l) = S(sign * (end - start));
   LANE(w.end, l) = sign * end;

@@ -33,6 +33,8 @@ _FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fno-
 
 SILENT_SECONDS = 1.8
 
+_SPARES = (ctypes.c_void_p * 64)()
+
 
 def cache_directory() -> Path:
     """ODEFLOW_CACHE, or odeflow's folder in the user's cache."""
@@ -163,8 +165,8 @@ def load_library(files: Mapping[str, str], entry: str, compiler: str, vectorise:
 
 @cache
 def _host() -> ctypes.Array[ctypes.c_void_p]:
-    """The `Host` of cpu.h. Looking up OpenMP through PyTorch finds the very runtime that it uses."""
+    """The `Host` of host.h. Looking up OpenMP through PyTorch finds the very runtime that it uses."""
     python = ctypes.pythonapi
     parallel = getattr(ctypes.CDLL(extension_path()), "GOMP_parallel", None)
     functions = [parallel, python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyErr_CheckSignals]
-    return (ctypes.c_void_p * 4)(*(ctypes.cast(function, ctypes.c_void_p) for function in functions))  # type: ignore[arg-type]
+    return (ctypes.c_void_p * 5)(*(ctypes.cast(x, ctypes.c_void_p) for x in [*functions, _SPARES]))  # type: ignore[arg-type]
