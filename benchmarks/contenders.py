@@ -116,6 +116,17 @@ def drop_in(job: Workload, backend: str, tolerance: float, function: str) -> Cal
     return _torch_calls(job, lambda: call(job.field, job.y0, job.t, rtol=tolerance, atol=tolerance))
 
 
+def drop_in_adjoint(job: Workload, tolerance: float) -> Calls:
+    """With the workload's tolerance forward, and this one backward."""
+    options = {
+        "rtol": job.tolerance,
+        "atol": job.tolerance,
+        "adjoint_rtol": tolerance,
+        "adjoint_atol": tolerance,
+    }
+    return _torch_calls(job, lambda: odeflow.torchdiffeq.odeint_adjoint(job.field, job.y0, job.t, **options))
+
+
 def torchdiffeq(job: Workload, function: str = "odeint") -> Calls:
     """Dormand-Prince. Backpropagation is faster than its adjoint on all of these."""
     call = getattr(importlib.import_module("torchdiffeq"), function)

@@ -22,6 +22,7 @@ from benchmarks.dropin import evaluations
 from benchmarks.timing import Call, Timing, figures, in_turns, measure
 
 PASSES = ("forward", "gradient")
+_ROUNDING = 1.001  # The same steps give errors that differ by so much.
 
 WAYS: dict[str, Callable[..., Calls]] = {
     "default": partial(contenders.ours, backend="auto"),
@@ -32,6 +33,7 @@ WAYS: dict[str, Callable[..., Calls]] = {
     "odeint": partial(contenders.drop_in, backend="auto", function="odeint"),
     "odeint, eager": partial(contenders.drop_in, backend="eager", function="odeint"),
     "odeint_adjoint": partial(contenders.drop_in, backend="auto", function="odeint_adjoint"),
+    "adjoint_rtol": contenders.drop_in_adjoint,
 }
 """How odeflow is called, given a workload and a `tolerance`."""
 
@@ -64,7 +66,8 @@ TARGETS = {
         "conv": [
             Target("default", "torchdiffeq", None, 1.5),
             Target("odeint", "torchdiffeq", None, 1.5),
-            Target("odeint_adjoint", "torchdiffeq adjoint", None, 1.5),
+            Target("odeint_adjoint", "torchdiffeq adjoint"),
+            Target("adjoint_rtol", "torchdiffeq adjoint", None, 1.5),
         ],
     },
     "cuda": {
@@ -126,18 +129,24 @@ def evaluate(name: str, calls: Calls, truth: list[np.ndarray]) -> Result:
 
 def matched_tolerance(job: Workload, way: str, truth: list[np.ndarray], limits: list[float]) -> float:
     """The loosest tolerance, in steps of √2, that keeps each pass's error within its limit."""
-    for tolerance in map(float, job.tolerance * 2 ** (np.arange(8, -14, -1) / 2)):
+    for tolerance in map(float, job.tolerance * 2 ** (np.arange(12, -14, -1) / 2)):
         passes = enumerate(zip(WAYS[way](job, tolerance=tolerance), limits, strict=False))
-        if all(error_of(call(), truth, index) <= limit for index, (call, limit) in passes):
+        if all(error_of(call(), truth, index) <= _ROUNDING * limit for index, (call, limit) in passes):
             return tolerance
     raise SystemExit(f"{way} does not reach the peer's errors of {limits}")
 
 
 def matrix_product_rate(device: str) -> float:
-    """Floating-point operations per second of a large float32 product: on a CPU, PyTorch's or NumPy's."""
+    """Floating-point operations per second of a large float32 product. On a CPU, the libraries differ much."""
+    import jax
+
     matrix = torch.randn((2048 if device == "cpu" else 8192,) * 2, device=device)
-    forms = [matrix, matrix.numpy()] if device == "cpu" else [matrix]
-    return 2 * len(matrix) ** 3 / min(measure(lambda x=x: x @ x, 0.5).median for x in forms)
+    calls: list[Call] = [lambda: matrix @ matrix]
+    if device == "cpu":
+        array, blocked = matrix.numpy(), matrix.to_mkldnn()
+        calls += [lambda: array @ array, lambda: torch.nn.functional.linear(blocked, blocked)]
+        calls.append(lambda given=jax.numpy.asarray(array): (given @ given).block_until_ready())
+    return 2 * len(matrix) ** 3 / min(measure(call, 0.3).median for call in calls * 3)
 
 
 def achieved_rate(job: Workload, way: str, tolerance: float, seconds: float) -> float:

@@ -98,9 +98,9 @@ def drawn(problem: Problem, systems: int) -> np.ndarray:
     return factors * problem.parameters
 
 
-def ours(problem: Problem, k: np.ndarray, rtol: float, per_sample: bool) -> Callable[[], Tensor]:
+def ours(problem: Problem, k: np.ndarray, rtol: float) -> Callable[[], Tensor]:
     y0 = torch.tensor(problem.y0, dtype=torch.float64).repeat(len(k), 1)
-    options: dict[str, Any] = {"rtol": rtol, "atol": rtol * problem.floor, "per_sample": per_sample or None}
+    options: dict[str, Any] = {"rtol": rtol, "atol": rtol * problem.floor}
     solve = partial(
         odeflow.solve, problem.field, y0, torch.from_numpy(problem.times), method="rodas5", **options
     )
@@ -141,7 +141,7 @@ def matched(
 def best_form(problem: Problem) -> dict[str, Any]:
     """Of pydiffsol's, the fastest on a few systems at the error of its default method."""
     k = drawn(problem, 16)
-    truth = ours(problem, k, 1e-11, True)().numpy()
+    truth = ours(problem, k, 1e-11)().numpy()
     limit = error_of(theirs(problem, k, RTOL)(), truth, problem.floor)
     seconds = {}
     choices = {
@@ -159,13 +159,20 @@ def best_form(problem: Problem) -> dict[str, Any]:
 def compare(name: str, systems: int, form: dict[str, Any]) -> None:
     problem = PROBLEMS[name]
     k = drawn(problem, systems)
-    truth = ours(problem, k, 1e-11, True)().numpy()
+    truth = ours(problem, k, 1e-11)().numpy()
     peer = theirs(problem, k, RTOL, **form)
     limit = error_of(peer(), truth, problem.floor)
-    solvers = [partial(ours, problem, k, per_sample=per_sample) for per_sample in (True, False)]
-    base, *seconds = in_turns([peer, *(matched(x, truth, problem.floor, limit) for x in solvers)], 3)
-    cells = [figures([1e3 * base]), f"{limit:.0e}", *(figures([base / own]) for own in seconds)]
-    print(f"| {name} | {systems:,} | {' | '.join(cells)} | {5 if systems > 1 else 1} |", flush=True)
+    base, seconds = in_turns([peer, matched(partial(ours, problem, k), truth, problem.floor, limit)])
+    target = 5 if systems > 1 else 1
+    verdict = f"{target} {'met' if base / seconds >= target else 'missed'}"
+    cells = [
+        f"{limit:.0e}",
+        figures([1e3 * base]),
+        figures([1e3 * seconds]),
+        figures([base / seconds]),
+        verdict,
+    ]
+    print(f"| {name} | {systems:,} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -177,7 +184,7 @@ def main() -> None:
     forms = {name: best_form(PROBLEMS[name]) for name in arguments.problems}
     for name, form in forms.items():
         print(f"pydiffsol on {name}: {', '.join(map(str, form.values()))}")
-    print("\n| Problem | Systems | pydiffsol, ms | Its error | `per_sample=True` | One clock | Target |")
+    print("\n| Problem | Systems | Error | pydiffsol, ms | odeflow, ms | Times as fast | Target |")
     print("| --- " * 7 + "|")
     for name, form in forms.items():
         for systems in map(int, arguments.systems.split(",")):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import odeflow
-from odeflow.backends.native import adjoint, run
+from odeflow.backends.native import adjoint, form, run
 from odeflow.backends.native.compiler.frontend import lowered
 from odeflow.backends.native.compiler.source import Holder, Passes, cuda_holder, kernel_source
 from odeflow.backends.native.runtime import cuda
@@ -57,7 +57,7 @@ def emulate(holder, monkeypatch):
     for module in (run, adjoint):
         monkeypatch.setattr(module, "kernel_for", emulated)
     monkeypatch.setattr(
-        run, "lowered", lambda *given: lowered(*given[:2], given[2]._replace(one_clock=False))
+        form, "lowered", lambda *given: lowered(*given[:2], given[2]._replace(one_clock=False))
     )
     monkeypatch.setattr(cuda, "MOST_WARPS", 2)  # So that a warp takes several rows.
 

@@ -53,7 +53,13 @@ def test_a_singular_mass_with_a_start_and_a_jump_that_are_inconsistent():
     mass = double([[1, 0.1, 0], [0, 1, 0], [0, 0, 0]], grad=True)
     deltas = double([[[-0.1, 0, 0]] * 5], grad=True)
     t = double([0, 0.3, 2], grad=True)
-    options = {"method": "rodas5", "mass": mass, "jumps": odeflow.Jumps([1.0], deltas), "rtol": 1e-3}
+    options = {
+        "method": "rodas5",
+        "per_sample": False,
+        "mass": mass,
+        "jumps": odeflow.Jumps([1.0], deltas),
+        "rtol": 1e-3,
+    }
     native, _ = agree(
         robertson,
         double([[0.9, 0, 0]] * 5, grad=True),
@@ -131,3 +137,27 @@ def test_the_heat_equation_is_one_banded_system():
 def test_a_larger_system_is_left_to_eager():
     with pytest.raises(odeflow.BackendError, match="too large a Jacobian"):
         odeflow.solve(lambda t, y: y.roll(1) - y, torch.ones(300), [0, 1], method="rodas5", backend="native")
+
+
+def test_independent_rows_take_their_own_steps_unless_one_clock_is_asked_for():
+    mu = torch.linspace(50, 100, 24, dtype=torch.float64).requires_grad_()
+
+    def solve(**options):
+        def field(t, y):
+            return torch.stack(
+                [y[:, 1], mu * (1 - y[:, 0] ** 2) * y[:, 1] - y[:, 0] + 0.01 * t.sin().squeeze()], 1
+            )
+
+        return odeflow.solve(field, double([[2, 0]] * 24), [0, 100], method="rodas5", **options)
+
+    default, own, shared = solve(), solve(per_sample=True), solve(per_sample=False)
+    assert default.stats.accepted.shape == (1,) and 5 * default.stats.accepted < shared.stats.accepted
+    close(default.ys, own.ys, 1e-9)
+    close(*(torch.autograd.grad(solution.ys[-1].sum(), mu)[0] for solution in (default, own)), 1e-5)
+
+
+def test_a_stiff_row_that_fails_ends_the_default_solve_of_all():
+    y0 = double([[0.1], [1.0], [0.2]])
+    solution = odeflow.solve(lambda t, y: y**2, y0, [0, 0.5, 2], method="rodas5", on_failure="status")
+    assert solution.status.tolist() == [odeflow.Status.STEP_UNDERFLOW] and solution.ys[2].isnan().all()
+    close(solution.ys[1], y0 / (1 - 0.5 * y0), 1e-5)

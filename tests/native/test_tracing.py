@@ -117,10 +117,8 @@ def test_a_refusal_names_the_line_and_is_remembered(reason, field, monkeypatch):
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        ("events", {"events": odeflow.Event(lambda t, y: y.sum())}),
-        ("dense", {"dense": True}),
-        ("explicit Tableau", {"method": "adams"}),
-        ("tolerances", {"rtol": double([1e-4, 1e-5, 1e-6])}),
+        ("no tensor", {"events": odeflow.Event(lambda t, y: 1.0)}),
+        ("does not compile", {"method": "adams"}),
         ("float32 or all float64", {"y0": Y0.cdouble()}),
     ],
 )

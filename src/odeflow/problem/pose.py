@@ -31,6 +31,7 @@ def pose(
     t = as_times("t", t)
     stops = None if stops is None else as_times("stops", stops)
     jump_times = None if jumps is None else as_times("Jumps.times", jumps.times)
+    may_part = per_sample is None
     per_sample = checked_clocks(per_sample, leaves, {"t": t, "stops": stops, "Jumps.times": jump_times})
     times = output_times(t)
     schedule = Schedule(
@@ -43,6 +44,7 @@ def pose(
         jump_deltas=() if jumps is None or jump_times is None else jump_deltas(jumps, len(jump_times), y0),
         events=events,
         dense=dense,
+        may_part=may_part,
     )
     return Problem(Terms(field, tuple(args)), y0, schedule)
 

@@ -73,6 +73,7 @@ class Schedule(NamedTuple):
         jump_deltas: Per leaf of `y0`, a tensor `[K, *leaf.shape]`.
         time_scale: For a solve whose end is out of reach, the least length that stands in for its span.
         stops_are_grid: Whether they are only the points of a grid, on which the field may be called.
+        may_part: Whether one clock was not asked for, so that a backend may give independent rows their own.
     """
 
     t: Tensor
@@ -86,6 +87,7 @@ class Schedule(NamedTuple):
     dense: bool = False
     time_scale: float | None = None
     stops_are_grid: bool = False
+    may_part: bool = False
 
     @property
     def has_stops(self) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from odeflow.backends.native.compiler.lowered import EventForm
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
@@ -61,10 +60,6 @@ def joined(problem: Problem) -> Problem:
         return problem
     problem = problem._replace(y0=_state(problem, problem.y0))
     return problem.with_terms(field=FieldWithEvents(problem.terms.field, events)).with_schedule(events=())
-
-
-def event_forms(problem: Problem) -> tuple[EventForm, ...]:
-    return tuple([EventForm(event.direction, event.action is not None) for event in problem.schedule.events])
 
 
 @contextmanager

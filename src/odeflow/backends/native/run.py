@@ -10,10 +10,8 @@ from torch import Tensor
 
 from odeflow.backends.breaks import with_breaks
 from odeflow.backends.native.compiler.cost import is_worth_a_kernel
-from odeflow.backends.native.compiler.frontend import lowered
-from odeflow.backends.native.compiler.lowered import Form
 from odeflow.backends.native.compiler.source import Interruption, Passes
-from odeflow.backends.native.events import event_forms
+from odeflow.backends.native.form import lowered_for
 from odeflow.backends.native.mass import by_row
 from odeflow.backends.native.notes import blank_notes, missed_point
 from odeflow.backends.native.path import KernelPath, path_arrays
@@ -87,20 +85,9 @@ class Run:
                 return None
             most_steps *= 16
 
-    def _form(self) -> Form:
-        problem = self.problem
-        per_sample = bool(problem.schedule.per_sample)
-        events = event_forms(problem)
-        # An event's condition sees the whole state, which on one clock is therefore a single row.
-        one_clock = self.leaves[0].is_cpu and not per_sample and not events
-        has_mass = problem.terms.mass is not None
-        return Form(
-            per_sample, one_clock, self.options.method.is_stiff, has_mass, problem.schedule.dense, events
-        )
-
     def _prepare(self, trace: Trace, keep: Keep, is_optional: bool) -> None:
         like = self.leaves[0]
-        self.field = field = lowered(trace.pure, like.dtype, self._form())
+        self.field = field = lowered_for(trace.pure, self.problem, self.options, like)
         if field.form.has_mass and field.switches:
             raise Refusal("has switches beside a singular mass", "Leave it to the eager backend")
         if is_optional and not is_worth_a_kernel(trace.pure.graph, field):
@@ -156,7 +143,7 @@ class Run:
         first = self.leaves[0]
         if len(report.status) > 1 and not self.problem.schedule.per_sample:
             report = report.as_one_clock()
-            ys = [leaf.where(_all_reached(ys).view(-1, *[1] * (leaf.ndim - 1)), torch.nan) for leaf in ys]
+            ys = _as_far_as_all(ys) if report.status[0] else ys
         stats = Stats(self._nfe, torch.from_numpy(report.accepted), torch.from_numpy(report.rejected))
         has_rows = report.status[0] and first.ndim and len(first) > 1
         culprit = int(report.culprit[0]) if has_rows and not self.field.form.events else None
@@ -205,5 +192,7 @@ def _stops(schedule: Schedule) -> Stops | None:
     return Stops.forward(schedule.times, schedule.stops, schedule.jump_times) if schedule.has_stops else None
 
 
-def _all_reached(ys: list[Tensor]) -> Tensor:
-    return ~ys[0].flatten(1).isnan().any(1)
+def _as_far_as_all(ys: list[Tensor]) -> list[Tensor]:
+    """With NaN in every row from where one has failed."""
+    is_reached = ~ys[0].flatten(1).isnan().any(1)
+    return [leaf.where(is_reached.view(-1, *[1] * (leaf.ndim - 1)), torch.nan) for leaf in ys]

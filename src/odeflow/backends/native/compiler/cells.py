@@ -1,4 +1,4 @@
-"""Where a field's values lie: in the cells that its reverse reads, or among temporaries that are used again."""
+"""Where a field's values lie: in the cells that its reverse reads, or among temporaries that are reused."""
 
 from collections.abc import Collection
 
@@ -58,8 +58,10 @@ def temporaries(
     """The places of the `passing` buffers, each of which is given up after its last use; and their extent."""
     last_use = {x.buffer: at for at, group in enumerate(groups) for step in group for x in step.operands}
     arena = Arena()
-    places = {}
+    places: dict[Buffer, int] = {}
     for at, group in enumerate(groups):
         places |= {step.result: arena.place(step.result) for step in group if step.result in passing}
-        arena.places = {x: place for x, place in arena.places.items() if x in outputs or last_use.get(x, 0) > at}
+        arena.places = {
+            x: place for x, place in arena.places.items() if x in outputs or last_use.get(x, 0) > at
+        }
     return places, arena.size

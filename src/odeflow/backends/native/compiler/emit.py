@@ -156,7 +156,9 @@ class Emitter(Statements):
         lines = own._field("field") + (own._pull() if reversible else [])
         # Events need their conditions' derivatives by y and t as they are solved.
         lines += own._sketch() if name == "conditions" else []
-        return block(f"namespace {name}", [f"constexpr int CELLS = {own.room}, CLEARED = {own.cleared};", *lines])
+        return block(
+            f"namespace {name}", [f"constexpr int CELLS = {own.room}, CLEARED = {own.cleared};", *lines]
+        )
 
     def switch_cells(self) -> np.ndarray:
         """`[3, entries]`: the cell of each switch's level, that of its side, and whether it reads y."""

@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.native.compiler.invariants import Invariants
-from odeflow.backends.native.compiler.program import Buffer, Kind, Map, NumberAt, Operand, Program, Statement
+from odeflow.backends.native.compiler.program import (
+    Buffer,
+    Kind,
+    Lookup,
+    Map,
+    NumberAt,
+    Operand,
+    Program,
+    Scalar,
+    Statement,
+)
 from odeflow.backends.native.compiler.switches import Switch
 
 
@@ -93,6 +103,13 @@ class Lowered:
     @cached_property
     def has_branches(self) -> bool:
         return self.branches[0].condition is not None
+
+    @cached_property
+    def shares_time(self) -> bool:
+        """Whether the program may count on one t for all its rows."""
+        steps = self.program.steps
+        is_uniform = any(isinstance(x, Scalar) or (isinstance(x, Lookup) and x.is_uniform) for x in steps)
+        return self.has_branches or is_uniform
 
     @cached_property
     def takes_notes(self) -> bool:

@@ -118,7 +118,6 @@ class Statements:
         return lines
 
     def _group(self, group: list[Statement], backward: bool) -> list[str]:
-        step = group[0]
         if backward and not any(member.result.active for member in group):
             return []
         if not (backward and self.cotangents):
@@ -196,7 +195,9 @@ class Statements:
         lines = [f"V window[{size}];"]
         gather = f"{inner}window[{entry}] = {self._load(x.buffer, f'{source} + {offset}')};"
         if not backward:
-            return block(header, [*lines, gather, f"in.{name}.apply<1>(window, {self._a(step.result)} + {out});"])
+            return block(
+                header, [*lines, gather, f"in.{name}.apply<1>(window, {self._a(step.result)} + {out});"]
+            )
         given = f"{self._g(step.result)} + {out}"
         if step.operands[0].live:
             lines += [gather, *self._outer(step, name, "1", given, "window")]
@@ -219,7 +220,9 @@ class Statements:
         cells = self._a(table.buffer)
         is_cell = table.buffer.kind is Kind.CELL
         if not backward:
-            found = f"take({cells} + {first}, {step.pitch}" if is_cell else f"look_up<{lanes}>({tensor}, {where}"
+            found = (
+                f"take({cells} + {first}, {step.pitch}" if is_cell else f"look_up<{lanes}>({tensor}, {where}"
+            )
             return [f"{header}{result} = {found}, {value});"]
         given = f"{self._g(step.result)}[{out}]"
         if is_cell:
@@ -262,7 +265,9 @@ class Statements:
         if not backward:
             start = "splat(S(-INF))" if step.name == "max" else "-V()"
             update = f"m::max(r, {terms[0]})" if step.name == "max" else f"r + {' * '.join(terms)}"
-            return block(outer, [f"V r = {start};", f"{inner}r = {update};", f"{self._load(step.result, out)} = r;"])
+            return block(
+                outer, [f"V r = {start};", f"{inner}r = {update};", f"{self._load(step.result, out)} = r;"]
+            )
         lines = [f"V d = {self._g(step.result)}[{out}];"]
         shares = ["d"] if len(terms) == 1 else [f"d * {terms[1]}", f"d * {terms[0]}"]
         if step.name == "max":
@@ -289,7 +294,9 @@ class Statements:
     def _interleaved(self, maps: list[Map]) -> str:
         """One entry's elementary function is a long chain, which leaves the processor idle by itself."""
         is_long = any(ELEMENTWISE[step.name].costly for step in maps)
-        return "UNROLL_BY_4 " if is_long and self.is_on_host and not self.lowered.program.is_one_system else ""
+        return (
+            "UNROLL_BY_4 " if is_long and self.is_on_host and not self.lowered.program.is_one_system else ""
+        )
 
     def _maps(self, maps: list[Map], backward: bool) -> list[str]:
         own = {step.result: f"r{position}" for position, step in enumerate(maps)}

@@ -7,6 +7,7 @@ typedef long long Long;
 #define FN __device__ __forceinline__
 #define APART __device__ __noinline__
 #define SELDOM APART
+#define SHARED_ON_CPU FN
 #define TABLE __device__ constexpr
 #define UNROLL _Pragma("unroll")
 #define UNROLL_BY_4 _Pragma("unroll 4")
@@ -22,6 +23,8 @@ typedef long long Long;
 #endif
 // For what takes little of a solve's time, and so should take little of the compiler's.
 #define SELDOM __attribute__((noinline, cold))
+// For what would take too much of a CUDA thread's stack as a call.
+#define SHARED_ON_CPU APART
 #define TABLE constexpr
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_BY_4 _Pragma("GCC unroll 4")

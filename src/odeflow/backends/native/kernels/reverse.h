@@ -71,7 +71,7 @@ APART void pull_jumps(const Job& job, const Pullback& back, Work& w, Adjoints& g
 
 // Pulls the adjoints back through the attempt that led from `before` to w.clocks. Leaves in `reached` the
 // cotangent of all the states that it made, and returns what pull_stages does.
-APART M retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, V* reached) {
+SHARED_ON_CPU M retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, V* reached) {
   const Attempt& a = w.attempt;
   const bool timed = EVENTS || back.times;
   if (any(a.stopped)) pull_jumps(job, back, w, g, before);
