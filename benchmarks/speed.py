@@ -137,15 +137,15 @@ def matched_tolerance(job: Workload, way: str, truth: list[np.ndarray], limits: 
 
 
 def matrix_product_rate(device: str) -> float:
-    """Floating-point operations per second of a large float32 product. On a CPU, the libraries differ much."""
+    """Floating-point operations per second of a large float32 product. On a CPU, the best library counts."""
     import jax
 
     matrix = torch.randn((2048 if device == "cpu" else 8192,) * 2, device=device)
     calls: list[Call] = [lambda: matrix @ matrix]
     if device == "cpu":
-        array, blocked = matrix.numpy(), matrix.to_mkldnn()
+        array, blocked, given = matrix.numpy(), matrix.to_mkldnn(), jax.numpy.asarray(matrix.numpy())
         calls += [lambda: array @ array, lambda: torch.nn.functional.linear(blocked, blocked)]
-        calls.append(lambda given=jax.numpy.asarray(array): (given @ given).block_until_ready())
+        calls.append(lambda: (given @ given).block_until_ready())
     return 2 * len(matrix) ** 3 / min(measure(call, 0.3).median for call in calls * 3)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 import odeflow
 import odeflow.torchdiffeq as dropin
 from odeflow.backends.native.compiler.lower import lower
+from odeflow.backends.native.compiler.lowered import Form
 from odeflow.backends.native.compiler.rewrites import simplifier
 from odeflow.field.tracing.recorder import Recorder
 from odeflow.problem.tree import leaves_of
@@ -179,7 +180,7 @@ def test_the_native_compiler_keeps_constants_on_their_device():
     with recorder:
         rates = field(y, k)
     recorder.end([rates])
-    lowered = lower(recorder.graph, k.dtype, 4, one_clock=False)
+    lowered = lower(recorder.graph, k.dtype, 4, Form(per_sample=False, one_clock=False))
     (matrix,) = lowered.hoisted.run([k], False).tensors
     close(matrix, [[1, 2, 3], [1, 1, 1], [1, 1, 1]])
 

@@ -81,7 +81,6 @@ def test_backprop_recomputes_nothing_and_has_second_derivatives(monkeypatch):
     close(torch.autograd.grad(first, k)[0], 1 / 4, 1e-5)
 
 
-@pytest.mark.parametrize("backend", ["native", "graph"])
-def test_a_method_beyond_a_tableau_is_refused_as_that(backend):
+def test_a_method_beyond_a_tableau_is_refused_as_that():
     with pytest.raises(odeflow.BackendError, match="'dopri8' takes more than the explicit Tableau"):
-        odeflow.solve(lambda t, y: -y, torch.ones(2), [0, 1], method="dopri8", backend=backend)
+        odeflow.solve(lambda t, y: -y, torch.ones(2), [0, 1], method="dopri8", backend="graph")

@@ -39,7 +39,8 @@ def _from_nodes(
     recorded = backend.compiled(problem, options)
     if recorded is None or not isinstance(recorded.path, PiecewisePath):
         return None
-    posed, places = with_more_outputs(problem.with_schedule(dense=False), recorded.path.nodes())
+    plain = problem.with_schedule(dense=False, may_part=False)
+    posed, places = with_more_outputs(plain, recorded.path.nodes())
     outcome, residuals = backend.forward(posed, options, keep)
     finer = _rehearsed(residuals) if residuals and rehearses else None
     if finer:

@@ -40,8 +40,9 @@ class NativeBackend(Backend):
         leaves = leaves_of(problem.y0)
         first = leaves[0]
         schedule = problem.schedule
-        if schedule.events and (schedule.time_scale or options.grid or options.norm is not ErrorNorm):
-            return "torchdiffeq's events need the eager backend"
+        is_foreign = schedule.time_scale or options.grid or options.norm is not ErrorNorm
+        if is_foreign and (schedule.events or schedule.dense):
+            return "torchdiffeq's events and dense output need the eager backend"
         is_uniform = all(leaf.dtype == first.dtype and leaf.numel() for leaf in leaves)
         if first.dtype not in EPSILON or not is_uniform:
             return "the state must be all float32 or all float64, with no empty member"
