@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from odeflow.gradients.checkpoint import Checkpoint
 from odeflow.paper.limits.crossing import TASKS, compare
 from odeflow.paper.limits.drift import drift
 from odeflow.paper.memory import peak_megabytes
@@ -18,7 +19,8 @@ from odeflow.workflows.training.loop import seeded
 EULER_STEPS = (1, 4, 16, 100, 1000)
 DEPTHS = (10, 30, 100, 300, 1000)
 STEPS = 1000
-GRADIENTS = ("backprop", "checkpoint", "adjoint")
+# Kept activations would hide the checkpoints at these depths.
+GRADIENTS = {"backprop": "backprop", "checkpoint": Checkpoint(memory=0), "adjoint": "adjoint"}
 
 
 def _rotation(t: Tensor, h: Tensor) -> Tensor:
@@ -56,7 +58,7 @@ def memory(seed: int, device: torch.device) -> tuple[dict[str, Any], bytes]:
         y0 = torch.randn(512, 32).to(device)
 
     def peak(gradient: str, depth: int) -> float:
-        options: dict[str, Any] = {"method": "euler", "step_size": 0.25 / depth, "gradient": gradient}
+        options: dict[str, Any] = {"method": "euler", "step_size": 0.25 / depth, "gradient": GRADIENTS[gradient]}
         return peak_megabytes(
             lambda: solve(lambda t, y: net(y), y0, [0, 0.25], **options).ys[-1].square().mean().backward(),
             device,
