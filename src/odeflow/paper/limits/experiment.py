@@ -58,7 +58,11 @@ def memory(seed: int, device: torch.device) -> tuple[dict[str, Any], bytes]:
         y0 = torch.randn(512, 32).to(device)
 
     def peak(gradient: str, depth: int) -> float:
-        options: dict[str, Any] = {"method": "euler", "step_size": 0.25 / depth, "gradient": GRADIENTS[gradient]}
+        options: dict[str, Any] = {
+            "method": "euler",
+            "step_size": 0.25 / depth,
+            "gradient": GRADIENTS[gradient],
+        }
         return peak_megabytes(
             lambda: solve(lambda t, y: net(y), y0, [0, 0.25], **options).ys[-1].square().mean().backward(),
             device,
