@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --only-binary pydiffsol --constraint constraints.txt
+# Python compiles the few modules that are imported. Compiling all of them slows the install.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --only-binary pydiffsol --constraint constraints.txt
 
 .PHONY: demo test lint docs benchmark
 
