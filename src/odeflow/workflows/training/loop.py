@@ -129,6 +129,12 @@ def cosine(steps: int, warmup: int = 20) -> Callable[[int], float]:
     return lambda step: min(1, (step + 1) / warmup) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
+def one_cycle(steps: int, warmup: int = 100) -> Callable[[int], float]:
+    """Returns the schedule that rises for `warmup` steps, or a tenth of a short run, and falls in a line."""
+    warmup = min(warmup, steps // 10)
+    return lambda step: min((step + 1) / (warmup + 1), (steps - step) / (steps - warmup))
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds PyTorch inside the block, and gives the caller's CPU random state back after it."""
@@ -242,10 +248,12 @@ def _step(
 ) -> tuple[float, bool]:
     """Takes one step, or skips it and returns NaN if the gradient is not finite."""
     model = state.model.train()
-    torch.manual_seed(_mix(plan.seed, 2, batch.step, rank_and_size()[0]))
+    parameters = dict(model.named_parameters())
+    # Seeding every kind of device takes a tenth as long as a small model's step.
+    reseed = torch.default_generator.manual_seed if next(model.parameters()).is_cpu else torch.manual_seed
+    reseed(_mix(plan.seed, 2, batch.step, rank_and_size()[0]))
     value, stop = accumulate_gradients(model, loss, batch, plan.batch_size, interrupted.is_set())
     state.progress.step += 1
-    parameters = dict(model.named_parameters())
     norm = nn.utils.clip_grad_norm_(parameters.values(), plan.clip if plan.clip < math.inf else 1e30)
     if not math.isfinite(value + norm.item()):
         return math.nan, stop
