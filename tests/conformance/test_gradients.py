@@ -275,6 +275,19 @@ def test_more_outputs_cost_no_more_evaluations(backend):
     assert evaluations(101) == evaluations(2)
 
 
+def test_the_adjoint_tries_the_first_step_that_it_is_given(backend):
+    def backward_steps(first_step):
+        k = double(1.0, grad=True)
+        options = {"rtol": 1e-2, "atol": 1e-2, "controller": odeflow.Controller(first_step=first_step)}
+        options |= {"args": (rate(k),), "gradient": "adjoint", "backend": backend}
+        solution = odeflow.solve(linear, rows(1.0, 1.0), [0, 1], **options)
+        solution.ys[-1, 0, 0].backward()
+        close(k.grad, -E, 1e-2)
+        return solution.stats.backward_accepted.max()
+
+    assert backward_steps(1.0) == 1 < backward_steps(None)
+
+
 @pytest.fixture
 def own_reverse(backend, gradient):
     if (backend, gradient) == ("eager", "backprop"):

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -83,7 +83,6 @@ class Adjoint(Gradient):
             rtol=forward.rtol if self.rtol is None else float(self.rtol),
             atol=forward.atol if self.atol is None else float(self.atol),
             step_size=step_size,
-            controller=replace(forward.controller, first_step=None),
         )
 
 
