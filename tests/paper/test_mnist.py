@@ -1,4 +1,5 @@
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 
 from odeflow.paper.mnist import training
 from odeflow.paper.mnist.models import NAMES, build
-from odeflow.paper.mnist.training import Schedule, cropped
+from odeflow.paper.mnist.schedules import Schedule, cropped, warped
 from tests.paper import idx, quick_mnist
 
 
@@ -33,7 +34,8 @@ def test_the_networks_have_the_published_sizes():
 def test_the_full_schedule_is_the_papers():
     schedule = Schedule.of("odenet", 60_000, None, full=True)
     plan = schedule.plan(0, "")
-    assert (plan.steps, plan.batch_size, schedule.padding) == (75_000, 128, 4)
+    assert (plan.steps, plan.batch_size, schedule.label_smoothing) == (75_000, 128, 0)
+    assert type(schedule.optimizer("odenet", build("odenet"))) is torch.optim.SGD
     rates = [plan.learning_rate * plan.schedule(epoch * 60_000 / 128) for epoch in (0, 59, 60, 100, 140)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 1e-3, 1e-4])
 
@@ -45,11 +47,25 @@ def test_a_crop_shifts_each_image_on_its_own():
     assert not moved[:, :4].any() and not moved[:, :, -4:].any()
 
 
+def test_a_warp_moves_each_image_on_its_own():
+    images = torch.zeros(3, 1, 28, 28)
+    images[..., 13:15, 21:23] = 0.5  # Eight pixels right of the centre.
+    uniform = torch.full((3, 6), 0.5)
+    uniform[1, 3] = 1
+    uniform[2, 0] = 1
+    ink = warped(images, uniform)[:, 0]
+    places = torch.arange(28) - 13.5
+    centres = torch.stack([ink.sum(axis) @ places / ink.sum((1, 2)) for axis in (1, 2)], 1)
+    expected = [[8, 0], [8 - 1.6, 0], [8 * math.cos(0.16), -8 * math.sin(0.16)]]
+    torch.testing.assert_close(centres, torch.tensor(expected), rtol=0, atol=0.1)
+
+
 def test_the_command_writes_its_table_and_pictures(finished):
     results = json.loads((finished[1] / "results.json").read_text())
     assert list(results["test_error_percent"]) == ["mlp", "resnet", "rknet", "odenet"]
     assert set(results["test_error_percent"].values()) <= {0, 25, 50, 75, 100}
     assert results["peak_memory_mb"]["rknet"] > 0 and results["backward_nfe"]["odenet"] > 0
+    assert results["nfe"]["odenet"] >= 14  # At the paper's tolerance, not at that of the training.
     assert [row["method"] for row in results["tolerances"]] == ["dopri5", "adams"]
     assert all(row["few"]["plain_error"] < 0.5 for row in results["tolerances"])
     assert results["nfe_during_training"]["epoch"] == pytest.approx([0.1, 0.2, 0.3])

@@ -10,8 +10,9 @@ from odeflow.paper.memory import peak_megabytes
 from odeflow.paper.mnist import pictures
 from odeflow.paper.mnist.data import Digits, load
 from odeflow.paper.mnist.models import METHODS, NAMES, Classifier
+from odeflow.paper.mnist.schedules import BATCH, Schedule
 from odeflow.paper.mnist.tolerance import IMAGES, sweep
-from odeflow.paper.mnist.training import BATCH, Schedule, fit
+from odeflow.paper.mnist.training import fit
 from odeflow.problem.errors import ModelError
 from odeflow.workflows.atomic import write_bytes
 from odeflow.workflows.training.checkpoints import Progress

@@ -2,6 +2,7 @@
 
 from torch import Tensor, cat, nn
 
+from odeflow.control.controller import Controller
 from odeflow.gradients.adjoint import Adjoint
 from odeflow.nn.block import ODEBlock
 from odeflow.paper.mnist.data import SIDE
@@ -38,7 +39,7 @@ class _Residual(nn.Sequential):
     def __init__(self) -> None:
         super().__init__()
         for _ in range(2):
-            self.extend([_norm(), nn.ReLU(inplace=True), nn.Conv2d(WIDTH, WIDTH, 3, padding=1, bias=False)])
+            self.extend([_norm(), nn.ReLU(), nn.Conv2d(WIDTH, WIDTH, 3, padding=1, bias=False)])
 
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
@@ -51,7 +52,7 @@ class Classifier(nn.Module):
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(1, WIDTH, 3))
         for _ in range(2):
-            self.stem.extend([_norm(), nn.ReLU(inplace=True), nn.Conv2d(WIDTH, WIDTH, 4, 2, 1)])
+            self.stem.extend([_norm(), nn.ReLU(), nn.Conv2d(WIDTH, WIDTH, 4, 2, 1)])
         self.body = body
         self.head = nn.Sequential(
             _norm(), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTH, 10)
@@ -73,11 +74,25 @@ def block(
     return ODEBlock(field, method=method, rtol=tolerance, atol=tolerance, gradient=gradient, backend="eager")
 
 
+def paper_block(field: nn.Module, name: str) -> ODEBlock:
+    """The solver at the paper's tolerance. The RK-Net and the ODE-Net differ only in their gradient."""
+    return block(field, "dopri5", TOLERANCE, ADJOINT if name == "odenet" else "backprop")
+
+
+def loose_block(field: nn.Module, name: str) -> ODEBlock:
+    """The solver of the short schedule, which mostly takes one step each way.
+
+    Its gradient is rough, but the time buys more epochs, and the network holds under the paper's tolerance.
+    """
+    gradient = Adjoint(rtol=0.5, atol=0.5, seminorm=True) if name == "odenet" else "backprop"
+    controller = Controller(first_step=1.0, check_gradient=False)
+    return ODEBlock(field, method="bosh3", rtol=0.1, atol=0.1, gradient=gradient, controller=controller)
+
+
 def build(name: str) -> nn.Module:
-    """One of `NAMES`. The RK-Net and the ODE-Net differ only in their gradient."""
+    """One of `NAMES`."""
     if name == "mlp":
         return nn.Sequential(nn.Flatten(), nn.Linear(SIDE**2, 300), nn.ReLU(), nn.Linear(300, 10))
     if name == "resnet":
         return Classifier(nn.Sequential(*(_Residual() for _ in range(6))))
-    gradient = ADJOINT if name == "odenet" else "backprop"
-    return Classifier(block(ConvolutionalField(), "dopri5", TOLERANCE, gradient))
+    return Classifier(paper_block(ConvolutionalField(), name))

@@ -15,7 +15,7 @@ from odeflow.gradients.adjoint import Adjoint
 from odeflow.nn.block import ODEBlock
 from odeflow.paper.mnist.data import Digits
 from odeflow.paper.mnist.models import METHODS, Classifier, block
-from odeflow.paper.mnist.training import BATCH
+from odeflow.paper.mnist.schedules import BATCH
 from odeflow.paper.plain_adjoint import plain_adjoint
 from odeflow.problem.devices import float64_device, in_float64
 from odeflow.problem.errors import DriftWarning
