@@ -150,10 +150,13 @@ def test_the_demo_learns_the_spirals(folder, capsys):
     assert (folder / "odeflow-demo.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_paper_spirals_writes_table_2(folder):
+def test_paper_spirals_writes_table_2(folder, monkeypatch):
+    monkeypatch.setattr("odeflow.paper.spirals.experiment.COUNT", 64)
     assert odeflow("paper spirals --out results --steps 1") == 0
     results = json.loads((folder / "results/results.json").read_text())
     for method in ("latent_ode", "rnn", "rnn_time_gaps"):
         assert list(results[method]) == ["30", "50", "100"]
         assert all(0 < rmse < 100 for rmse in results[method].values())
+        runs = results["by_seed"][method]["30"]
+        assert len(set(runs)) == 3 and results[method]["30"] == pytest.approx(np.mean(runs))
     assert len(list(folder.glob("results/*.png"))) == 3

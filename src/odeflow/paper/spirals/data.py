@@ -40,12 +40,11 @@ class Spirals:
     points: Tensor
 
     @classmethod
-    def draw(cls, count: int, kept: int, starts: tuple[int, int], windows: int = 1) -> "Spirals":
-        """Keeps `kept` random points of each window. `starts` gives the first and last possible start."""
+    def draw(cls, count: int, kept: int, starts: tuple[int, int]) -> "Spirals":
+        """Keeps `kept` random points of one window. `starts` gives the first and last possible start."""
         start = torch.randint(starts[0], starts[1] + 1, (count,))
         clockwise = torch.arange(count) % 2 == 0
-        chosen = torch.rand(windows, WINDOW, count).argsort(1)[:, :kept].sort(1).values
-        offsets = (chosen + WINDOW * torch.arange(windows)[:, None, None]).flatten(0, 1)
+        offsets = torch.rand(WINDOW, count).argsort(0)[:kept].sort(0).values
         points = position(start + offsets, clockwise)
         return cls(start, clockwise, offsets, points + NOISE * torch.randn_like(points))
 

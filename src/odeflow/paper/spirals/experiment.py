@@ -1,34 +1,42 @@
 """Table 2 and Figures 8 to 10: forecasting noisy spirals that were seen at irregular times."""
 
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from odeflow.nn.latent.batch import SeriesBatch
 from odeflow.paper.spirals import pictures
-from odeflow.paper.spirals.data import GRID, NOISE, SCALE, WINDOW, Spirals
-from odeflow.paper.spirals.models import NextPointRNN, fit_paths, latent_ode, plan
+from odeflow.paper.spirals.data import GRID, NOISE, WINDOW, Spirals
+from odeflow.paper.spirals.latent import PaperODE
+from odeflow.paper.spirals.poisson import learn_rates
+from odeflow.paper.spirals.rnn import NextPointRNN
 from odeflow.workflows.atomic import write_bytes
-from odeflow.workflows.training.loop import Minibatch, seeded, train
+from odeflow.workflows.training.loop import seeded
 
 PUBLISHED = {
     "latent_ode": {"30": 0.1642, "50": 0.1502, "100": 0.1346},
     "rnn": {"30": 0.3937, "50": 0.3202, "100": 0.1813},
 }
-STEPS = 4000
-RNN_STEPS = 1000
-DEMO_STEPS = 700
+MODELS = ("latent_ode", "rnn", "rnn_time_gaps")
+KEPT = (30, 50, 100)
+SEEDS = 3
+STEPS = 3000
 POISSON_STEPS = 400
 COUNT = 1000
-STARTS = (WINDOW, GRID - 2 * WINDOW)  # a later start would run the forecast off the grid
-FUTURE = torch.arange(WINDOW, 2 * WINDOW)
+TRAINING_STARTS = (WINDOW, GRID - WINDOW - 1)
+TEST_STARTS = (WINDOW, GRID - 2 * WINDOW)  # a later start would run the forecast off the grid
+BOTH_WINDOWS = torch.arange(2 * WINDOW)
+FUTURE = BOTH_WINDOWS[WINDOW:]
 PROTOCOL = (
-    "Each model trains on 1,000 noisy spirals of two 100-point windows, keeping 30, 50 or 100 points of each "
-    "window; the paper trains on one window. It then reads the first window of 1,000 new spirals. RMSE is "
-    "for one coordinate over the second window, against the noise-free curve. The noise is 0.3."
+    "Each model trains on 1,000 noisy spirals of one 100-point window, which starts at a grid index from 100 "
+    "to 399, keeping 30, 50 or 100 points. It then reads one window of 1,000 new spirals, which start from "
+    "100 to 300. RMSE is for one coordinate over the next window, against the noise-free curve. The noise is "
+    "0.3. Figures are the mean and range of three seeds."
 )
+Runs = dict[str, dict[str, list[float]]]
+"""The RMSE by model, points kept and seed."""
 
 
 def rmse(forecast: Tensor, spirals: Spirals) -> float:
@@ -37,16 +45,18 @@ def rmse(forecast: Tensor, spirals: Spirals) -> float:
 
 
 def _draw(kept: int) -> tuple[Spirals, Spirals]:
-    return Spirals.draw(COUNT, kept, STARTS, windows=2), Spirals.draw(COUNT, kept, STARTS)
+    return Spirals.draw(COUNT, kept, TRAINING_STARTS), Spirals.draw(COUNT, kept, TEST_STARTS)
 
 
 def demo(out: Path, steps: int | None = None, seed: int = 0) -> None:
-    """Fits the hardest column of Table 2 briefly, and shows the result."""
+    """Fits the latent ODE of Table 2's hardest column, and shows the result."""
     print(f"Fitting a latent ODE to {COUNT:,} noisy spirals. The first run compiles its solver.", flush=True)
+    device = torch.device("cpu")
     with seeded(seed):
-        training, test = _draw(30)
-        model = latent_ode()
-    path = fit_paths(model, training, test, plan(steps or DEMO_STEPS, seed, "fitting"), torch.device("cpu"))
+        training, test = _draw(KEPT[0])
+        model = PaperODE()
+    model.fit(training, steps or STEPS, seed, "fitting", device)
+    path = model.forecast(test.series(device), BOTH_WINDOWS)
     write_bytes(out, pictures.forecasts(test, {"latent ODE": path}))
     print(
         f"Forecast RMSE on new spirals: {rmse(path[WINDOW:], test):.3f} "
@@ -56,66 +66,57 @@ def demo(out: Path, steps: int | None = None, seed: int = 0) -> None:
     print(f"Solved on the {model.backend} backend{reason}. Saved the picture as {out}")
 
 
-def run(out: Path, *, steps: int | None, seed: int, device: torch.device) -> dict[str, Any]:
-    """Trains the three models on 30, 50 and 100 points a window, then the Poisson example."""
-    table: dict[str, dict[str, float]] = {"latent_ode": {}, "rnn": {}, "rnn_time_gaps": {}}
-    for kept in (30, 50, 100):
-        with seeded(seed):
-            training, test = _draw(kept)
-            model = latent_ode()
-            baselines = {"rnn": NextPointRNN(time_gaps=False), "rnn_time_gaps": NextPointRNN(time_gaps=True)}
-        latent_plan = plan(steps or STEPS, seed, f"latent_ode, {kept} points")
-        paths = {"latent_ode": fit_paths(model, training, test, latent_plan, device)}
-        for name, rnn in baselines.items():
-            rnn.fit(training, plan(steps or RNN_STEPS, seed, f"{name}, {kept} points"), device)
-            paths[name] = rnn.forecast(test.series(device), FUTURE)
-        for name, path in paths.items():
-            table[name][str(kept)] = rmse(path[-WINDOW:], test)
-        if kept == 30:
-            shown = {"latent ODE": paths["latent_ode"], "RNN with time gaps": paths["rnn_time_gaps"]}
-            write_bytes(out / "spirals.png", pictures.forecasts(test, shown))
-            write_bytes(out / "latent-space.png", pictures.latent_space(model, test, device))
-    rate_error = _poisson_example(out / "poisson.png", steps or POISSON_STEPS, seed, device)
-    print(f"{'RMSE; points kept':<24}" + "".join(f"{kept:>8}" for kept in table["rnn"]))
-    for name, row in (table | {f"{name} (paper)": row for name, row in PUBLISHED.items()}).items():
-        print(f"{name:<24}" + "".join(f"{error:8.4f}" for error in row.values()))
-    print(PROTOCOL)
-    budget = {"latent_ode": steps or STEPS, "rnn": steps or RNN_STEPS}
-    notes = {"protocol": PROTOCOL, "steps": budget, "seed": seed, "backend": model.backend}
-    return {**table, "published": PUBLISHED, "poisson_rate_relative_rmse": rate_error, **notes}
-
-
-def _wave(times: Tensor, phase: Tensor) -> tuple[Tensor, Tensor]:
-    """A wave, and the rate at which it is observed: often when it is high, seldom when it is low."""
-    value = torch.sin(2 * torch.pi * (times + phase))
-    return value, 20 + 18 * value
-
-
-def _observe_waves(phase: Tensor) -> tuple[Tensor, Tensor]:
-    """Thins a steady Poisson process on [0, 1]. Returns times, padded to end at 1, and noisy values."""
-    ceiling = 38
-    times = torch.empty(3 * ceiling, len(phase)).exponential_(ceiling).cumsum(0)
-    kept = (times < 1) & (ceiling * torch.rand_like(times) < _wave(times, phase)[1])
-    times = torch.where(kept, times, 1).sort(0).values[: int(kept.sum(0).max()) + 1]
-    values = _wave(times, phase)[0] + NOISE / SCALE * torch.randn_like(times)
-    return times, torch.where(times < 1, values, torch.nan)[..., None]
-
-
-def _poisson_example(path: Path, steps: int, seed: int, device: torch.device) -> float:
-    """Learns when waves are observed. Returns the RMSE of the rate on new waves, relative to its mean."""
+def _trial(
+    kept: int, steps: int, seed: int, device: torch.device, out: Path | None
+) -> tuple[list[float], str]:
+    """The RMSE of each of `MODELS`, and the latent ODE's backend. With `out`, it draws them."""
     with seeded(seed):
-        phase = torch.rand(COUNT + 100)
-        model = latent_ode(1, poisson=True).to(device)
-        times, values = (tensor.to(device) for tensor in _observe_waves(phase))
+        training, test = _draw(kept)
+        latent = PaperODE()
+        rnns = [NextPointRNN(time_gaps=False), NextPointRNN(time_gaps=True)]
+    models: list[PaperODE | NextPointRNN] = [latent, *rnns]
+    for name, model in zip(MODELS, models, strict=True):
+        model.fit(training, steps, seed, f"{name}, {kept} points, seed {seed}", device)
+    series = test.series(device)
+    paths = [latent.forecast(series, BOTH_WINDOWS), *(rnn.forecast(series, FUTURE) for rnn in rnns)]
+    if out:
+        shown = {"latent ODE": paths[0], "RNN with time gaps": paths[2]}
+        write_bytes(out / "spirals.png", pictures.forecasts(test, shown))
+        write_bytes(out / "latent-space.png", pictures.latent_space(latent, test, device))
+    return [rmse(path[-WINDOW:], test) for path in paths], latent.backend
 
-    def loss(batch: Minibatch) -> Tensor:
-        return model(SeriesBatch(times[:, batch.rows], values[:, batch.rows])) / len(times)
 
-    train(model, loss, COUNT, plan(steps, seed, "Poisson rate"))
-    test = SeriesBatch(times[:, COUNT:], values[:, COUNT:])
-    grid = torch.linspace(0, 1, 101)
-    with torch.no_grad():
-        learned = model.rate(test, grid.to(device))[..., 0].cpu()
-    _, true = _wave(grid[:, None], phase[COUNT:])
-    write_bytes(path, pictures.rates(test, grid, learned, true))
-    return ((learned - true).square().mean().sqrt() / true.mean()).item()
+def _print_table(runs: Runs) -> None:
+    print(f"{'RMSE; points kept':<20}" + "".join(f"{kept:<27}" for kept in KEPT).rstrip())
+    for name, row in runs.items():
+        print(
+            f"{name:<20}" + "  ".join(f"{mean(x):.4f} ({min(x):.4f} to {max(x):.4f})" for x in row.values())
+        )
+    for name, published in PUBLISHED.items():
+        print(f"{f'{name} (paper)':<20}" + "".join(f"{error:<27}" for error in published.values()).rstrip())
+    print(PROTOCOL)
+
+
+def run(out: Path, *, steps: int | None, seed: int, device: torch.device) -> dict[str, Any]:
+    """Trains the three models on 30, 50 and 100 points with three seeds, then the Poisson example."""
+    seeds = list(range(seed, seed + SEEDS))
+    runs: Runs = {name: {str(kept): [] for kept in KEPT} for name in MODELS}
+    for own in seeds:
+        for kept in KEPT:
+            is_shown = own == seed and kept == KEPT[0]
+            errors, backend = _trial(kept, steps or STEPS, own, device, out if is_shown else None)
+            for name, error in zip(MODELS, errors, strict=True):
+                runs[name][str(kept)].append(error)
+    rate_error = learn_rates(out / "poisson.png", steps or POISSON_STEPS, seed, device)
+    _print_table(runs)
+    return {
+        **{name: {kept: mean(errors) for kept, errors in row.items()} for name, row in runs.items()},
+        "by_seed": runs,
+        "published": PUBLISHED,
+        "poisson_rate_relative_rmse": rate_error,
+        "protocol": PROTOCOL,
+        "steps": dict.fromkeys(PUBLISHED, steps or STEPS),
+        "seed": seed,
+        "seeds": seeds,
+        "backend": backend,
+    }
