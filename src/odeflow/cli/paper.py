@@ -34,8 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="(default: 0)")
     parser.add_argument("--device", default="cpu", help="a PyTorch device, such as cuda (default: cpu)")
     again = parser.add_mutually_exclusive_group()
-    again.add_argument("--resume", action="store_true", help="mnist: go on with the networks at --out")
-    again.add_argument("--overwrite", action="store_true", help="mnist: replace them")
+    again.add_argument("--resume", action="store_true", help="mnist, flows: go on with the run at --out")
+    again.add_argument("--overwrite", action="store_true", help="mnist: replace its networks")
     parser.set_defaults(run=run)
 
 

@@ -1,63 +1,35 @@
 """Figures 4 and 5: continuous planar flows against discrete ones, by density matching and by likelihood."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from odeflow.nn.flows.cnf import CNF
-from odeflow.nn.flows.fields import PlanarField
-from odeflow.paper.flows.pictures import NAMES, REACH, SIDE, gallery, histogram, loss_against_width
-from odeflow.paper.flows.planar import PlanarFlow
-from odeflow.paper.flows.targets import CURVES, ENERGIES, draw, log_normalizer, square_grid, true_log_prob
+from odeflow.paper.flows.pictures import REACH, SIDE, gallery, histogram, loss_against_width
+from odeflow.paper.flows.targets import (
+    CURVES,
+    ENERGIES,
+    draw,
+    log_normalizer,
+    normal_lattice,
+    square_grid,
+    true_log_prob,
+)
+from odeflow.paper.flows.training import BATCH, DEFAULT, FULL, NAMES, Budget, Trainer
 from odeflow.workflows.atomic import write_bytes
-from odeflow.workflows.training.loop import Minibatch, Plan, cosine, seeded, train
+from odeflow.workflows.training.loop import Minibatch, seeded
 
 WIDTHS = (2, 8, 32)
 WIDEST = 64
 TIMES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-BATCH = 128
-SAMPLES = 40_000
+SAMPLES = 100_000
 TEST_POINTS = 10_000
 _GRID = square_grid(REACH, SIDE).flatten(0, 1)
 Images = dict[str, dict[str, np.ndarray]]
-Loss = Callable[[nn.Module, Minibatch, float], Tensor]
-"""Its last argument is the share of the training that is done."""
-
-
-class Budget(NamedTuple):
-    """Steps for each model: of Adam for a CNF, and of RMSprop for a discrete flow."""
-
-    cnf: int
-    planar: int
-
-    def __str__(self) -> str:
-        return f"{self.cnf:,} Adam steps for a CNF, {self.planar:,} RMSprop steps for a planar flow"
-
-
-DEFAULT = Budget(1500, 3000)
-FULL = Budget(10_000, 500_000)
-
-
-class _Trainer(NamedTuple):
-    budget: Budget
-    seed: int
-    device: torch.device
-
-    def fit(self, name: str, kind: str, size: int, loss: Loss) -> nn.Module:
-        """Trains a new flow on the target `name`."""
-        with seeded(self.seed):
-            model = (CNF(PlanarField(2, size), 2) if kind == "cnf" else PlanarFlow(size)).to(self.device)
-        steps = getattr(self.budget, kind)
-        optimizer = None if kind == "cnf" else torch.optim.RMSprop(model.parameters())
-        label = f"{name}, {NAMES[kind]} {size}"
-        plan = Plan(steps, BATCH, self.seed, 1e-2, cosine(steps), clip=5.0, label=label)
-        train(model, lambda batch: loss(model, batch, batch.step / steps), BATCH, plan, optimizer=optimizer)
-        return model
 
 
 def _push(model: nn.Module, points: Tensor, t: tuple[float, float]) -> tuple[Tensor, Tensor]:
@@ -87,22 +59,22 @@ def _image(log_prob: Tensor) -> np.ndarray:
     return log_prob.exp().reshape(SIDE, SIDE).cpu().numpy()
 
 
-def _match(trainer: _Trainer, name: str, kind: str, size: int) -> tuple[float, np.ndarray]:
+def _match(trainer: Trainer, name: str, kind: str, size: int) -> tuple[float, np.ndarray]:
     """Minimises KL(q‖p), and returns it with a histogram of q."""
     target = ENERGIES[name]
 
     def loss(model: nn.Module, batch: Minibatch, done: float) -> Tensor:
-        x, log_q = _sample(model, batch.randn(2).to(trainer.device))
+        x, log_q = _sample(model, normal_lattice(BATCH, batch.rand(2)[0]).to(trainer.device))
         # The target starts out flattened, or the flow would settle on the first mode that it finds.
         return log_q - min(1.0, 0.1 + 3 * done) * target(x)
 
     model = trainer.fit(name, kind, size, loss)
     with torch.no_grad(), seeded(trainer.seed):
-        x, log_q = _sample(model, torch.randn(SAMPLES, 2).to(trainer.device))
-    return float((log_q - target(x)).mean()) + log_normalizer(target), histogram(x)
+        x, log_q = _sample(model, normal_lattice(SAMPLES, torch.rand(2)).to(trainer.device))
+    return float((log_q - target(x)).cpu().double().mean()) + log_normalizer(target), histogram(x)
 
 
-def density_matching(trainer: _Trainer) -> tuple[dict[str, Any], Images]:
+def density_matching(trainer: Trainer) -> tuple[dict[str, Any], Images]:
     results: dict[str, Any] = {name: {kind: {} for kind in NAMES} for name in ENERGIES}
     images: Images = {}
     for name, target in ENERGIES.items():
@@ -114,14 +86,14 @@ def density_matching(trainer: _Trainer) -> tuple[dict[str, Any], Images]:
     return results, images
 
 
-def _fit_data(trainer: _Trainer, name: str, kind: str) -> nn.Module:
+def _fit_data(trainer: Trainer, name: str, kind: str) -> nn.Module:
     def loss(model: nn.Module, batch: Minibatch, _: float) -> Tensor:
         return -_log_prob(model, draw(name, batch.rand(), batch.randn(2)).to(trainer.device))
 
     return trainer.fit(name, kind, WIDEST, loss)
 
 
-def maximum_likelihood(trainer: _Trainer) -> tuple[dict[str, Any], Images, Images]:
+def maximum_likelihood(trainer: Trainer) -> tuple[dict[str, Any], Images, Images]:
     """The test NLL of each model, their densities, and each CNF's density and samples through time."""
     results: dict[str, Any] = {}
     images: Images = {}
@@ -150,23 +122,27 @@ def _print_tables(matching: dict[str, Any], likelihood: dict[str, Any], budget: 
     print(f"{'KL(q‖p), nats':<26}" + "".join(f"{size:>8}" for size in WIDTHS))
     for name, models in matching.items():
         for kind, losses in models.items():
-            print(f"{f'{name}, {NAMES[kind]}':<26}" + "".join(f"{value:8.3f}" for value in losses.values()))
+            print(f"{f'{name}, {NAMES[kind]}':<26}" + "".join(f"{value:8.4f}" for value in losses.values()))
     print(f"{f'Test NLL at {WIDEST}, nats':<26}{'CNF':>8}{'planar':>8}{'truth':>8}")
     for name, scores in likelihood.items():
         print(f"{name:<26}" + "".join(f"{scores[kind]:8.3f}" for kind in ("cnf", "planar", "truth")))
 
 
-def run(out: Path, *, steps: int | None, seed: int, device: torch.device, full: bool) -> dict[str, Any]:
+def run(
+    out: Path, *, steps: int | None, seed: int, device: torch.device, full: bool, resume: bool
+) -> dict[str, Any]:
     """Runs both experiments. `steps` is for every model; `full` is the paper's budget."""
     budget = Budget(steps, steps) if steps else FULL if full else DEFAULT
-    matching, matched = density_matching(_Trainer(budget, seed, device))
-    likelihood, fitted, history = maximum_likelihood(_Trainer(budget, seed, device))
+    trainer = Trainer(budget, full, seed, device, out, resume)
+    matching, matched = density_matching(trainer)
+    likelihood, fitted, history = maximum_likelihood(trainer)
     write_bytes(out / "density-matching.png", gallery(matched, f"Density matching. {budget}"))
     write_bytes(out / "loss-against-width.png", loss_against_width(matching, WIDTHS, str(budget)))
     write_bytes(out / "maximum-likelihood.png", gallery(fitted, str(budget).replace(", ", ",\n")))
     title = f"CNFs of width {WIDEST}, {budget.cnf:,} steps"
     write_bytes(out / "through-time.png", gallery(history, title, common_scale=False))
     _print_tables(matching, likelihood, budget)
+    trainer.finish()
     return {
         "steps": budget._asdict(),
         "paper_steps": FULL._asdict(),
@@ -174,4 +150,5 @@ def run(out: Path, *, steps: int | None, seed: int, device: torch.device, full: 
         "seed": seed,
         "density_matching_kl": matching,
         "maximum_likelihood_nll": likelihood,
+        "training_seconds": trainer.seconds,
     }

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from odeflow.paper.flows.training import NAMES
 from odeflow.workflows.plots import BLUE, ORANGE, panels, png
 
 REACH = 4.0
 SIDE = 100
-NAMES = {"cnf": "CNF", "planar": "Planar flow"}
 
 
 def histogram(points: Tensor) -> np.ndarray:
@@ -39,10 +39,10 @@ def loss_against_width(results: Mapping[str, Any], widths: Sequence[int], title:
         for panel, (name, models) in zip(axes[0], results.items(), strict=True):
             for (kind, losses), colour in zip(models.items(), (BLUE, ORANGE), strict=True):
                 panel.plot(widths, [losses[str(w)] for w in widths], "o-", color=colour, label=NAMES[kind])
-            panel.set_xscale("log")
+            panel.set(xscale="log", yscale="log")
             panel.set_xticks(widths, list(map(str, widths)))
             panel.minorticks_off()
-            panel.set(title=name, xlabel="width M or depth K", ylim=(0, None))
+            panel.set(title=name, xlabel="width M or depth K")
         axes[0, 0].set_ylabel("KL(q‖p), nats")
         axes[0, 0].legend()
         figure.suptitle(title, fontsize=9)

@@ -46,6 +46,18 @@ def square_grid(reach: float, side: int) -> Tensor:
     return torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1)
 
 
+def normal_lattice(count: int, shift: Tensor) -> Tensor:
+    """`[count, 2]` points, each standard normal if `shift` is uniform, that cover the plane evenly.
+
+    They are a Fibonacci lattice under the Box-Muller map. A mean over them has far less noise than one over
+    independent points, which would hide the difference between two good fits.
+    """
+    index = torch.arange(count, dtype=torch.float64)
+    outside = 1 - (index / count + shift[0]) % 1
+    angle = 2 * math.pi * (index * (math.sqrt(5) - 1) / 2 + shift[1])
+    return torch.view_as_real(torch.polar((-2 * outside.log()).sqrt(), angle)).float()
+
+
 def log_normalizer(log_density: LogDensity, reach: float = 8.0, side: int = 400) -> float:
     """log Z by the midpoint rule."""
     log_sum = log_density(square_grid(reach, side).double()).logsumexp((0, 1))
