@@ -10,6 +10,7 @@ which flatters it.
 import argparse
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,13 @@ import zuko
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
-from odeflow.workflows.density import fit
+from odeflow.workflows.density import Density, fit
 from odeflow.workflows.density.columns import read_columns, split_rows
-from odeflow.workflows.density.mixture import fit_mixture, standard_normal
+from odeflow.workflows.density.mixture import standard_normal
+from odeflow.workflows.density.model import build_flow
 from odeflow.workflows.density.rounding import Grid, dequantize
+from odeflow.workflows.density.split import Split
+from odeflow.workflows.density.stages import feed_mixtures
 from odeflow.workflows.tables import read_table
 from odeflow.workflows.training.loop import Plan, cosine, seeded, train
 
@@ -66,6 +70,20 @@ def spline_flow(rows: np.ndarray, grids: list[Grid], test: np.ndarray, seed: int
         return -flow().log_prob(torch.tensor(test).float()).mean().item()
 
 
+def ablations(model: Density, rows: np.ndarray, seed: int) -> dict[str, Density]:
+    """The model without its mixtures, without its flow, and without both. Each has the same normaliser."""
+    size = len(model.columns)
+    flow_alone = replace(model, base=standard_normal(size), entries=torch.zeros(1))
+    neither = replace(flow_alone, flow=build_flow(size, model.hidden))  # A new field is zero.
+    mixtures_alone = replace(neither)
+    feed_mixtures(mixtures_alone, Split.of(rows, model.grids, seed), seed)
+    return {
+        "odeflow's normaliser and as many mixtures, no flow": mixtures_alone,
+        "odeflow's normaliser and flow: --base normal": flow_alone,
+        "odeflow's normaliser alone": neither,
+    }
+
+
 def compare(path: Path, ignored: set[str], seed: int, peers: bool) -> None:
     table, rng = read_table(path), np.random.default_rng(seed)
     names = [name for name in table.columns if name not in ignored]
@@ -73,24 +91,19 @@ def compare(path: Path, ignored: set[str], seed: int, peers: bool) -> None:
     test, rows = np.split(values, [len(values) // 5])
     print(f"{path.name}: {len(rows):,} rows to fit and {len(test):,} to test, {len(names)} columns")
 
-    def show(name: str, nll: float) -> None:
-        print(f"  {name:<52}{nll:8.3f}", flush=True)
+    def show(name: str, nll: float, note: str = "") -> None:
+        print(f"  {name:<52}{nll:8.3f}{note}", flush=True)
 
-    start = time.process_time()
+    start = time.perf_counter()
     model = fit(pd.DataFrame(rows, columns=names), seed=seed, progress=False)
-    spent = time.process_time() - start
+    print(f"  odeflow's fit took {time.perf_counter() - start:.0f} s")
     test, noisy = dequantize(test, model.grids, rng), dequantize(rows, model.grids, rng)
-    z, log_det = model.to_base(test)
-    show(f"odeflow ({spent:.0f} s of CPU)", -(model.base.log_prob(z).numpy() + log_det).mean())
-    normal = standard_normal(len(names))
-    show("odeflow, --base normal", -(normal.log_prob(z).numpy() + log_det).mean())
-    u, log_det = model.normalizer.forward(test)
-    u, fitted = torch.tensor(u).float(), torch.tensor(model.normalizer.forward(noisy)[0]).float()
-    show("odeflow's normaliser alone", -(normal.log_prob(u).numpy() + log_det).mean())
-    held = torch.from_numpy(split_rows(rows, 0.1, 2000, rng))
-    with seeded(seed):
-        mixture = fit_mixture(fitted[~held], fitted[held])
-    show("odeflow's normaliser and mixture, with no flow", -(mixture.log_prob(u).numpy() + log_det).mean())
+    whole = model.log_prob(test)
+    show("odeflow", -whole.mean())
+    for name, ablated in ablations(model, rows, seed).items():
+        own = ablated.log_prob(test)
+        losses = whole - own
+        show(name, -own.mean(), f"  worse by {losses.mean():.3f} ± {losses.std() / len(losses) ** 0.5:.3f}")
     if not peers:
         return
     mean, scale = noisy.mean(0), noisy.std(0)

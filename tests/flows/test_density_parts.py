@@ -6,8 +6,9 @@ from torch.distributions import Categorical, MixtureSameFamily, MultivariateNorm
 
 from odeflow import OdeflowWarning
 from odeflow.problem.errors import TableError
+from odeflow.workflows.density.bounds import sample_limits
 from odeflow.workflows.density.columns import split_rows, training_values
-from odeflow.workflows.density.mixture import fit_mixture
+from odeflow.workflows.density.mixture import best_shares, fit_mixture
 from odeflow.workflows.density.normalizer import Normalizer
 from odeflow.workflows.density.rounding import Grid, find_grid
 from odeflow.workflows.tables import read_table
@@ -75,6 +76,39 @@ def test_a_mixture_is_used_only_for_clusters_and_is_the_density_of_its_samples()
     assert -mixture.log_prob(z[300:]).mean() == pytest.approx(entropy, abs=0.3)
     drawn, wanted = (reference.log_prob(x).mean() for x in (mixture.sample(3000), reference.sample((3000,))))
     assert drawn == pytest.approx(float(wanted), abs=0.15)
+
+
+def test_a_blend_finds_the_shares_that_made_its_rows():
+    torch.manual_seed(0)
+    rows = torch.randn(4000) + 3 * (torch.rand(4000) < 0.3)
+    log_probs = torch.stack([-((rows - centre) ** 2) / 2 for centre in (0, 3, 50)])
+    assert best_shares(log_probs) == pytest.approx([0.7, 0.3, 0], abs=0.02)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("make", "bound"),
+    [
+        (lambda rng: rng.normal(60, 10, 1000).clip(max=85), 85),
+        (lambda rng: rng.uniform(20, 37.5, 1000), 37.5),
+        (lambda rng: rng.integers(1, 8, 1000) * 1.0, 7),
+        (lambda rng: 47 - rng.exponential(3, 1000), 47),
+        (lambda rng: rng.normal(60, 10, 1000).round().clip(max=69.6), 69.6),
+    ],
+    ids=["a ceiling that few reach", "a flat density", "ratings", "a rising density", "off the grid"],
+)
+def test_limits_stop_where_the_data_pile_up(make, bound, sign):
+    values = sign * make(np.random.default_rng(0))
+    grid = find_grid(values)
+    limit = grid.snap(np.ravel(sample_limits(values[:, None], [grid])))[max(sign, 0)]
+    assert bound - 0.7 < sign * limit <= bound
+
+
+@pytest.mark.parametrize(("centre", "is_open"), [(170, True), (62, False)])
+def test_a_thin_tail_is_open_unless_it_would_pass_100(centre, is_open):
+    values = np.random.default_rng(0).normal(centre, 12, (1000, 1))
+    (low,), (high,) = sample_limits(values, [Grid(0.0)])
+    assert low < values.min() and (high > values.max() if is_open else high == values.max() < 100)
 
 
 def test_copies_of_a_row_stay_on_one_side():

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--base",
         choices=["mixture", "normal"],
         default="mixture",
-        help="what the flow starts from (default: a mixture of normals, if that scores better than one)",
+        help="what the flow starts from (default: a mixture of normals, which enter along its way)",
     )
     options.add_training_options(fit)
     for action in (score, sample):
@@ -57,9 +57,12 @@ def _fit(arguments: argparse.Namespace) -> None:
         print(f"Rounded columns were dequantised over these steps: {', '.join(steps)}.")
     nll = run["nll"]
     print(f"Negative log-likelihood of {run['held_out_rows']:,} validation rows, in nats (lower is better):")
-    print(f"{nll['normalizer']:10.3f}  after normalising the columns\n{nll['flow']:10.3f}  with the flow")
-    if len(model.base.centres) > 1:
-        print(f"{nll['model']:10.3f}  with a mixture of {len(model.base.centres):,} normals at its start")
+    stages = {"normalizer": "after normalising the columns", "flow": "with the flow"}
+    if "mixture" in nll:
+        stages["mixture"] = "with a mixture of normals in place of the flow"
+        stages["model"] = f"with both: the flow, fed by {len(model.base.centres):,} normals"
+    for stage, meaning in stages.items():
+        print(f"{nll[stage]:10.3f}  {meaning}")
     print(f"Saved the model in {arguments.out}, with a picture: {arguments.out / 'samples.png'}")
 
 

@@ -5,27 +5,21 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from odeflow.nn.flows.losses import flow_matching_loss
 from odeflow.problem.errors import InputError
 from odeflow.workflows import folders
-from odeflow.workflows.density.columns import open_table, shuffled_groups, split_rows, training_values
-from odeflow.workflows.density.mixture import fit_mixture, standard_normal
+from odeflow.workflows.density.bounds import sample_limits
+from odeflow.workflows.density.columns import open_table, training_values
+from odeflow.workflows.density.mixture import standard_normal
 from odeflow.workflows.density.model import Density, build_flow
 from odeflow.workflows.density.normalizer import Normalizer
 from odeflow.workflows.density.pictures import data_against_samples
-from odeflow.workflows.density.rounding import dequantize, find_grid
+from odeflow.workflows.density.rounding import find_grid
+from odeflow.workflows.density.split import Split
+from odeflow.workflows.density.stages import feed_mixtures, train_flow
 from odeflow.workflows.tables import TableFormat, TableSource
-from odeflow.workflows.training.checkpoints import copy_weights
-from odeflow.workflows.training.loop import Minibatch, Plan, ResumeFile, cosine, seeded, train
+from odeflow.workflows.training.loop import Plan, ResumeFile, one_cycle, seeded
 from odeflow.workflows.training.processes import choose_device, is_main, process_group
-
-_HELD_OUT = 0.1
-_MOST_HELD_OUT = 2000
-_FOLDS = 5
-_POOL_ROWS = 200_000
-_MIXTURE_ROWS = 24_000
 
 
 def fit(
@@ -43,12 +37,12 @@ def fit(
     progress: bool = True,
     table_format: TableFormat | None = None,
 ) -> Density:
-    """Fits a continuous normalizing flow to a table by flow matching, and measures it on held-out rows.
+    """Fits a continuous normalizing flow to a table by its likelihood, and measures it on held-out rows.
 
     Args:
         table: A DataFrame, or the path of a CSV, Parquet or xlsx file.
         columns: The columns to describe; by default all that hold varying numbers.
-        base: The distribution at t = 0: "normal"; or "mixture", one of normals if that scores better.
+        base: What the flow starts from: "normal"; or "mixture", normals that enter along its way.
         steps: Train for this many steps and keep the best. By default it stops once it no longer improves.
         batch_size: Rows in a step, over all processes.
         seed: The same seed repeats the run.
@@ -80,33 +74,20 @@ def fit(
 
 
 def _plan(rows: int, steps: int | None, batch_size: int | None, seed: int, progress: bool) -> Plan:
-    most = int(np.clip(rows // 3, 2500, 12_000)) if steps is None else steps
-    check_every = max(100 if rows < 1000 else 250, most // 16)
+    most = int(np.clip(rows // 10, 1200, 2500)) if steps is None else steps
+    check_every = int(np.clip(rows // 60, 25, 125))
     return Plan(
         steps=most,
         batch_size=256 if batch_size is None else batch_size,
         seed=seed,
         learning_rate=8e-3,
-        schedule=cosine(most, min(50, 1 + most // 10)),
+        schedule=one_cycle(most, 20),
         clip=1.0,
-        average=100,
+        average=30,
         check_every=check_every,
-        patience=5 * check_every if steps is None else None,
+        patience=6 * check_every if steps is None else None,
         label="fitting" if progress else None,
     )
-
-
-def _limits(values: np.ndarray) -> list[list[float]]:
-    """Each column's range, widened by a tenth on each side, but not across zero.
-
-    The tails that keep an outlier's score sensible would now and then give an absurd sample.
-    """
-    low = values.min(0)
-    high = values.max(0)
-    margin = (high - low) / 10
-    low = np.where((low >= 0) & (low <= margin), low, low - margin)
-    high = np.where((high <= 0) & (high >= -margin), high, high + margin)
-    return [low.tolist(), high.tolist()]
 
 
 def _fit(
@@ -118,46 +99,28 @@ def _fit(
     device: torch.device,
     checkpoint: ResumeFile | None,
 ) -> Density:
-    rng = np.random.default_rng(plan.seed)
     grids = [find_grid(column) for column in values.T]
-    held = split_rows(values, _HELD_OUT, _MOST_HELD_OUT, rng)
-    rows = rng.permutation(values[~held])
-    held_out = rng.permutation(values[held])[: 2 * _MOST_HELD_OUT]
-    # Each row several times over, each time at another place in its cell.
-    pool = dequantize(np.tile(rows, (int(np.clip(_POOL_ROWS // len(rows), 1, 16)), 1)), grids, rng)
-    once = pool[: len(rows)]
-    held_out = dequantize(held_out, grids, rng)
-    hidden = [128 if len(names) <= 32 else 256] * 2
+    split = Split.of(values, grids, plan.seed)
+    hidden = [64 if len(names) <= 16 else 128] * 2
     with seeded(plan.seed):
         flow = build_flow(len(names), hidden).to(device)
-    normalizer = Normalizer.fit(once, shuffled_groups(rows, rng) % _FOLDS)
-    model = Density(names, grids, _limits(values), normalizer, flow, hidden, standard_normal(len(names)))
-    normalized = torch.from_numpy(model.normalizer.forward(pool)[0]).float()
-
-    def validate() -> float:
-        return -float(model.log_prob(held_out).mean())
-
-    def loss(batch: Minibatch) -> Tensor:
-        u, noise, t = (x.to(device) for x in (normalized[batch.rows], batch.randn(len(names)), batch.rand()))
-        return flow_matching_loss(flow, u, noise=noise, t=t)
-
-    scores = {"normalizer": validate()}  # The field is still zero.
-    untrained = copy_weights(flow)
-    progress = train(flow, loss, len(pool), plan, validate=validate, checkpoint=checkpoint)
-    if progress.best_score is None or progress.best_score > scores["normalizer"]:
-        flow.load_state_dict(untrained)
-        progress.best_step = 0
-    scores["flow"] = validate()
+    normalizer = Normalizer.fit(split.once, split.folds)
+    limits = sample_limits(values, grids)
+    model = Density(
+        names, grids, limits, normalizer, flow, hidden, standard_normal(len(names)), torch.zeros(1)
+    )
+    scores = {"normalizer": split.score(model)}  # The field is still zero.
+    progress = train_flow(model, split, plan, checkpoint)
+    scores["flow"] = split.score(model)
     if base == "mixture":
-        with seeded(plan.seed):
-            model.base = fit_mixture(model.to_base(once[:_MIXTURE_ROWS])[0], model.to_base(held_out)[0])
+        scores["mixture"] = feed_mixtures(model, split, plan.seed)
     model.training = {
         "rows": len(values),
-        "held_out_rows": int(held.sum()),
+        "held_out_rows": len(values) - len(split.rows),
         "seed": plan.seed,
         "steps": progress.step,
         "best_step": progress.best_step,
-        "nll": scores | {"model": validate()},
+        "nll": scores | {"model": split.score(model)},
     }
-    model.picture = data_against_samples(model, rows, units, plan.seed)
+    model.picture = data_against_samples(model, split.rows, units, plan.seed)
     return model

@@ -1,10 +1,11 @@
-"""The distribution that a table's flow starts from at t = 0: the standard normal, or a mixture of normals.
+"""Mixtures of normals, from which a table's flow starts.
 
 A flow cannot tear, so making tight clusters out of one normal takes a violent field and long training.
-Whatever clusters the trained flow leaves at t = 0 are cheap to describe there instead.
+A mixture describes clusters cheaply, and leaves the flow their curves.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,10 @@ class Mixture(NamedTuple):
 
     def log_prob(self, z: Tensor) -> Tensor:
         return torch.cat([_joint(rows, self).logsumexp(1) for rows in z.split(256)])
+
+    def part(self, chosen: Tensor) -> "Mixture":
+        """Some components. They keep their weights, so the densities of all parts add up to the whole."""
+        return Mixture(*(tensor[chosen] for tensor in self))
 
     def sample(self, n: int) -> Tensor:
         chosen = torch.multinomial(self.log_weights.exp(), n, replacement=True)
@@ -81,13 +86,28 @@ def _maximize(z: Tensor, shares: Tensor) -> Mixture:
     return Mixture((counts / counts.sum()).log().float(), centres.float(), factors.float())
 
 
-def _pooled(fits: list[Mixture], normal_share: float) -> Mixture:
-    """The mean of several densities, with a share of the standard normal to cover what they all missed."""
-    members = [standard_normal(fits[0].centres.shape[1]), *fits]
-    shares = [normal_share] + [(1 - normal_share) / len(fits)] * len(fits)
+def blend(members: Sequence[Mixture], shares: Sequence[float]) -> Mixture:
     _, centres, factors = map(torch.cat, zip(*members, strict=True))
     log_weights = [m.log_weights + math.log(share) for m, share in zip(members, shares, strict=True)]
     return Mixture(torch.cat(log_weights), centres, factors)
+
+
+def best_shares(log_probs: Tensor) -> list[float]:
+    """The blend under which rows with these `[members, rows]` log-densities are likeliest.
+
+    Each member also has one imagined row, so that a few real ones cannot rule it out.
+    """
+    shares = torch.ones(len(log_probs), 1, dtype=torch.float64)
+    for _ in range(_ITERATIONS):
+        counts = (log_probs + shares.log()).softmax(0).sum(1, keepdim=True) + 1
+        shares = counts / counts.sum()
+    return shares[:, 0].tolist()
+
+
+def _pooled(fits: list[Mixture], normal_share: float) -> Mixture:
+    """The mean of several densities, with a share of the standard normal to cover what they all missed."""
+    members = [standard_normal(fits[0].centres.shape[1]), *fits]
+    return blend(members, [normal_share] + [(1 - normal_share) / len(fits)] * len(fits))
 
 
 def fit_mixture(train: Tensor, held_out: Tensor) -> Mixture:

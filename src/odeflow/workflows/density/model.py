@@ -1,8 +1,9 @@
 """A fitted density, and its model folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from odeflow.nn.flows.cnf import CNF
 from odeflow.nn.flows.fields import MLPField
 from odeflow.problem.errors import InputError, TableError
+from odeflow.solve import solve
 from odeflow.workflows import folders
 from odeflow.workflows.density.columns import complete_rows, open_table, read_columns
 from odeflow.workflows.density.mixture import Mixture
@@ -35,12 +37,15 @@ def build_flow(features: int, hidden: list[int]) -> CNF:
 
 @dataclass
 class Density:
-    """A density in a table's own units: a normaliser, then a flow, then the distribution at t = 0.
+    """A density in a table's own units: a normaliser, then a flow, and a mixture that feeds the flow.
+
+    Each of the mixture's components enters at its own time, and the flow carries it on to t = 1.
 
     Attributes:
         columns: The names of the columns that it describes.
         grids: What each was found to be rounded to.
         limits: The lowest and the highest values that a sample may have.
+        entries: When each component enters.
         training: Counts, and the held-out negative log-likelihood after each stage.
     """
 
@@ -51,6 +56,7 @@ class Density:
     flow: CNF
     hidden: list[int]
     base: Mixture
+    entries: Tensor
     training: dict[str, Any] = field(default_factory=dict)
     picture: bytes | None = field(default=None, repr=False)
 
@@ -62,14 +68,23 @@ class Density:
 
     def to_base(self, values: np.ndarray) -> tuple[Tensor, np.ndarray]:
         """Where rows are at t = 0, and log |det| of the whole map there."""
+        points, log_det = self.carried_back(values, [0.0])
+        return points[0], log_det[0].numpy()
+
+    def carried_back(self, values: np.ndarray, times: Sequence[float]) -> tuple[Tensor, Tensor]:
+        """As `to_base`, at each of the falling `times`, which make the first dimension."""
 
         def carry(u: Tensor) -> Tensor:
-            path = self.flow.transport(u, (1.0, 0.0))
-            return torch.cat([path.points[-1], path.log_det[-1, :, None]], 1)
+            path = self.flow.transport(u, (1.0, *times))
+            return torch.cat([path.points, path.log_det[..., None]], 2)[1:].transpose(0, 1)
 
         u, log_det = self.normalizer.forward(values)
-        carried = self._in_chunks(carry, torch.from_numpy(u).float())
-        return carried[:, :-1], log_det + carried[:, -1].numpy()
+        carried = self._in_chunks(carry, torch.from_numpy(u).float()).transpose(0, 1)
+        return carried[..., :-1], carried[..., -1] + torch.from_numpy(log_det)
+
+    def _parts(self) -> dict[float, Mixture]:
+        """The components by the time at which they enter, the latest first."""
+        return {t: self.base.part(self.entries == t) for t in self.entries.unique().flip(0).tolist()}
 
     def log_prob(self, values: np.ndarray) -> np.ndarray:
         """The log-density of each row of `[rows, columns]`, by the exact trace. A row with NaN gets NaN."""
@@ -79,8 +94,10 @@ class Density:
         result = np.full(len(values), np.nan)
         complete = ~np.isnan(values).any(1)
         if complete.any():
-            z, log_det = self.to_base(values[complete])
-            result[complete] = self.base.log_prob(z).numpy() + log_det
+            parts = self._parts()
+            points, log_det = self.carried_back(values[complete], list(parts))
+            log_probs = torch.stack(list(map(Mixture.log_prob, parts.values(), points)))
+            result[complete] = (log_probs + log_det).logsumexp(0).numpy()
         return result
 
     def score(self, table: TableSource, table_format: TableFormat | None = None) -> pd.DataFrame:
@@ -99,17 +116,33 @@ class Density:
                 f"cannot draw {n:,} rows. Ask for 1 to {MOST_SAMPLES:,}; another --seed gives more."
             )
         with seeded(seed):
-            z = torch.cat([self.base.sample(min(_CHUNK, n - start)) for start in range(0, n, _CHUNK)])
-        values = self.normalizer.inverse(self._in_chunks(self.flow.to_data, z).double().numpy())
+            values = self.normalizer.inverse(self._draw(n).double().numpy())
         low, high = self.limits
         columns = values.T if raw else map(Grid.snap, self.grids, values.clip(low, high).T)
         return pd.DataFrame(dict(zip(self.columns, columns, strict=True)))
+
+    def _draw(self, n: int) -> Tensor:
+        """Samples at t = 1."""
+        parts = self._parts()
+        shares = torch.stack([part.log_weights.exp().sum() for part in parts.values()])
+        chosen = torch.multinomial(shares, n, replacement=True)
+        drawn = torch.empty(n, len(self.columns))
+        for k, (time, part) in enumerate(parts.items()):
+            rows = (chosen == k).nonzero()[:, 0]
+            if len(rows):
+                z = torch.cat([part.sample(len(chunk)) for chunk in rows.split(_CHUNK)])
+                drawn[rows] = self._in_chunks(partial(self._carried_on, time), z)
+        return drawn
+
+    def _carried_on(self, time: float, z: Tensor) -> Tensor:
+        return solve(self.flow.field, z, (time, 1.0), **self.flow.options).ys[-1]
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes a model folder."""
         config = {name: getattr(self, name) for name in ("columns", "grids", "limits", "hidden", "training")}
         weights = self.normalizer.tensors() | self.flow.state_dict()
         weights |= {f"base.{name}": tensor for name, tensor in self.base._asdict().items()}
+        weights["base.entries"] = self.entries
         files = {"samples.png": self.picture} if self.picture else None
         folders.save_model(path, KIND, config, weights, files=files, overwrite=overwrite)
 
@@ -121,6 +154,7 @@ class Density:
             with seeded(0):  # This leaves the caller's random numbers alone.
                 flow = build_flow(len(config["columns"]), config["hidden"])
             flow.load_state_dict({name: w for name, w in weights.items() if name.startswith("field.")})
+            all_at_the_start = torch.zeros_like(weights["base.log_weights"])  # As in format 1.
             return cls(
                 config["columns"],
                 [Grid(*grid) for grid in config["grids"]],
@@ -129,6 +163,7 @@ class Density:
                 flow.to(device).eval(),
                 config["hidden"],
                 Mixture(*(weights[f"base.{name}"] for name in Mixture._fields)),
+                weights.get("base.entries", all_at_the_start),
                 config["training"],
             )
 

@@ -11,6 +11,7 @@ import numpy as np
 
 _ON_GRID = 0.8
 _FEWEST_CELLS = 10
+_NEAR = 1e-3  # Of a step.
 
 
 class Grid(NamedTuple):
@@ -18,6 +19,14 @@ class Grid(NamedTuple):
 
     step: float
     origin: float | None = None
+
+    def within(self, low: float, high: float) -> tuple[float, float]:
+        """The outermost values of the grid from `low` to `high`, which `snap` never leaves."""
+        if self.origin is None:
+            return low, high
+        first = math.ceil((low - self.origin) / self.step - _NEAR)
+        last = math.floor((high - self.origin) / self.step + _NEAR)
+        return self.origin + first * self.step, self.origin + last * self.step
 
     def snap(self, values: np.ndarray) -> np.ndarray:
         """Rounds to the grid, and to few enough digits that 0.3 is not written as 0.30000000000000004."""
@@ -45,7 +54,7 @@ def find_grid(values: np.ndarray) -> Grid:
     steps.add(float(f"{gap:.10g}"))
     for step in sorted(steps, reverse=True):
         cells = offsets / step
-        fits = (np.abs(cells - np.rint(cells)) < 1e-3) & (np.abs(cells) > 0.5)
+        fits = (np.abs(cells - np.rint(cells)) < _NEAR) & (np.abs(cells) > 0.5)
         most = fits.sum() >= _FEWEST_CELLS and votes[fits].sum() >= _ON_GRID * votes.sum()
         if fits.all() or most:
             return Grid(step, float(distinct[mode]))
