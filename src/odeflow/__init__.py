@@ -5,6 +5,7 @@ from types import ModuleType
 
 from odeflow import nn
 from odeflow.control.controller import Controller
+from odeflow.field.signals.signal import Signal
 from odeflow.gradients.adjoint import Adjoint
 from odeflow.gradients.checkpoint import Checkpoint
 from odeflow.implicit import solve_implicit
@@ -42,6 +43,7 @@ __all__ = [
     "OdeflowError",
     "OdeflowWarning",
     "PrecisionWarning",
+    "Signal",
     "Solution",
     "SolveError",
     "Status",

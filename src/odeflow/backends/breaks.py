@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.backends.knots import with_room_for
 from odeflow.control.bumps import bump_stops
 from odeflow.field.switches import differ
 from odeflow.field.tracing.graph import TIME
@@ -17,6 +18,9 @@ from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recent import Recent
 from odeflow.field.tracing.switches import jiggled
 from odeflow.field.tracing.timecourse import Timecourse
+from odeflow.integrate.options import Options
+from odeflow.problem.columns import SortedColumns
+from odeflow.problem.errors import InputError
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule
 from odeflow.problem.tree import leaves_of
@@ -41,21 +45,37 @@ _JUMP = 1e-3
 _ROUNDINGS = 4
 """A break that is within so many roundings of a stop is that stop."""
 
+_SHIFT = "Shift its own times instead, as in Signal(times + delay, values), and read it at t."
+_TOO_MANY_KNOTS = f"A Signal that is read at another time than t passes over {_MOST_BREAKS:,} knots. {_SHIFT}"
+_LEARNED_JUMP = (
+    "A Signal that is read at another time than t jumps at learned times, which have no gradient on fixed "
+    f"steps. {_SHIFT} Or leave out step_size."
+)
 
-def with_breaks(problem: Problem, field: PureField, inputs: Sequence[Tensor]) -> Problem | None:
-    """The problem with those times among its stops; itself if it has none; None if they cannot be found."""
-    schedule = problem.schedule
-    if not field.uses_time:
-        return problem
+
+def with_breaks(
+    problem: Problem, options: Options, field: PureField, inputs: Sequence[Tensor]
+) -> tuple[Problem, Options] | None:
+    """The problem with those times among its stops; itself if it has none; None if they cannot be found.
+
+    Fixed steps land only on the knots of signals.
+    """
+    if not field.computes_with_time:
+        return problem, options
     if Timecourse not in field.compiled:
         field.compiled[Timecourse] = Timecourse(field.graph), Recent(16)
     course, known = field.compiled[Timecourse]
-    if not (course.sides or course.bumps):
-        return problem
-    if schedule.time_scale is not None:
+    if not (course.pieces or (options.is_adaptive and (course.sides or course.bumps))):
+        return problem, options
+    if problem.schedule.time_scale is not None:
         return None
-    breaks = _Scan(course, inputs, problem, known).breaks()
-    return None if breaks is None else _with_stops(problem, breaks)
+    found = _Scan(course, inputs, problem, known).breaks(options.is_adaptive)
+    if found is None:
+        return None
+    breaks, knots = found
+    if knots:
+        problem, options = with_room_for(problem, options, knots)
+    return _with_stops(problem, breaks), options
 
 
 def _with_stops(problem: Problem, breaks: np.ndarray) -> Problem:
@@ -70,8 +90,10 @@ def _apart_from(breaks: np.ndarray, others: list[np.ndarray], schedule: Schedule
     slack = _ROUNDINGS * torch.finfo(schedule.time_dtype).eps
     is_new = ~np.isnan(breaks)
     for times in others:
-        for time in times:
-            is_new = is_new & ~(np.abs(breaks - time) <= slack * np.abs(time))
+        columns = SortedColumns(np.sort(np.nan_to_num(times, nan=np.inf), 0))
+        near = np.nan_to_num(breaks) + np.zeros(times.shape[1])
+        reach = slack * np.abs(near)
+        is_new = is_new & (columns.count_below(near - reach) == columns.count_up_to(near + reach))
     return _packed(is_new, breaks)[0]
 
 
@@ -82,7 +104,7 @@ def _packed(kept: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
 
 
 class _Scan:
-    """Each of its three parts is `known` from an earlier solve that had the same span and tensors."""
+    """Each of its parts is `known` from an earlier solve that had the same span and tensors."""
 
     def __init__(
         self, course: Timecourse, inputs: Sequence[Tensor], problem: Problem, known: Recent[Any]
@@ -99,25 +121,46 @@ class _Scan:
         # Near zero, the numbers lie closer than any step could.
         self.least = np.finfo(self.kind).eps ** 2 * (self.last - self.first)
 
-    def breaks(self) -> np.ndarray | None:
-        jumps = bumps = self.first[:0]
-        key: Any = self.first.tobytes(), self.last.tobytes()
+    def breaks(self, is_adaptive: bool) -> tuple[np.ndarray, int] | None:
+        """With how many of them are knots."""
+        span = self.first.tobytes(), self.last.tobytes()
         try:
-            if self.course.sides:
-                key = self._key(key, "sides")
-                low, high = self.known.obtain(key, self._brackets)
-                if len(low):
-                    jumps = self.known.obtain(self._key(key, "effects"), lambda: self._confirmed(low, high))
-                if len(low) == _MOST_BREAKS and not len(jumps):
-                    return None
-            if self.course.bumps:
-                bumps = self.known.obtain(
-                    self._key(jumps.tobytes(), key, "bumps"), lambda: self._bumps(jumps)
-                )
+            knots = self._knots(span, is_adaptive) if self.course.pieces else self.first[:0]
+            others = self._jumps_and_bumps(span) if is_adaptive else self.first[:0]
         except (RuntimeError, IndexError):  # As where a branch is evaluated at times that it does not serve.
             return None
-        found = np.concatenate([jumps, bumps])
-        return _apart_from(found, [self.first, self.last], self.schedule) if len(found) else found
+        if others is None:
+            return None
+        found = np.concatenate([knots, others])
+        return _apart_from(found, [self.first, self.last], self.schedule) if len(found) else found, len(knots)
+
+    def _knots(self, span: Any, is_adaptive: bool) -> np.ndarray:
+        low, high = self.known.obtain(self._key(span, "pieces"), lambda: self._brackets("pieces"))
+        if len(low) == _MOST_BREAKS:
+            raise InputError(_TOO_MANY_KNOTS)
+        is_learned = any(self.inputs[place].requires_grad for place in self.course.places("pieces"))
+        if (
+            is_learned
+            and torch.is_grad_enabled()
+            and not is_adaptive
+            and len(low)
+            and len(self._confirmed(low, high))
+        ):
+            raise InputError(_LEARNED_JUMP)
+        return _packed(low - self.first > self.least, high)[0]
+
+    def _jumps_and_bumps(self, key: Any) -> np.ndarray | None:
+        jumps = bumps = self.first[:0]
+        if self.course.sides:
+            key = self._key(key, "sides")
+            low, high = self.known.obtain(key, lambda: self._brackets("sides"))
+            if len(low):
+                jumps = self.known.obtain(self._key(key, "effects"), lambda: self._confirmed(low, high))
+            if len(low) == _MOST_BREAKS and not len(jumps):
+                return None
+        if self.course.bumps:
+            bumps = self.known.obtain(self._key(jumps.tobytes(), key, "bumps"), lambda: self._bumps(jumps))
+        return np.concatenate([jumps, bumps])
 
     def _key(self, *parts: Any) -> Any:
         """The last part is the name of a list of the timecourse."""
@@ -144,39 +187,44 @@ class _Scan:
     def _parts(self, name: str) -> int:
         return int(np.clip(_ENTRIES // self.course.entries(name), _FEWEST_POINTS, _POINTS))
 
-    def _brackets(self) -> tuple[np.ndarray, np.ndarray]:
+    def _brackets(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A side that changes often may do so twice within a part, which only finer parts can show."""
-        parts = self._parts("sides")
-        low, high = self._narrowed(*self._changes(self.first, self.last, parts))
-        while _FEW_BREAKS < len(low) < _MOST_BREAKS and parts * self.course.entries("sides") < _MOST_ENTRIES:
+        parts = self._parts(name)
+        low, high = self._narrowed(name, *self._changes(name, self.first, self.last, parts))
+        while _FEW_BREAKS < len(low) < _MOST_BREAKS and parts * self.course.entries(name) < _MOST_ENTRIES:
             parts = 4 * parts + 1
-            finer = self._changes(self.first, self.last, parts)
+            finer = self._changes(name, self.first, self.last, parts)
             if (np.isfinite(finer[0]).sum(0) <= np.isfinite(low).sum(0)).all():
                 break
-            low, high = self._narrowed(*finer)
+            low, high = self._narrowed(name, *finer)
         return low, high
 
-    def _changes(self, low: np.ndarray, high: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray]:
+    def _changes(
+        self, name: str, low: np.ndarray, high: np.ndarray, parts: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Of so many parts of each stretch, those in which a side changes."""
         cuts = self._cuts(low, high, parts)
-        sides = self._values("sides", cuts.reshape(-1, self.clocks), self.inputs).reshape(*cuts.shape, -1)
+        sides = self._values(name, cuts.reshape(-1, self.clocks), self.inputs).reshape(*cuts.shape, -1)
         changes = differ(sides[:, 1:], sides[:, :-1]).any(3)
         low, high = _packed(*(x.reshape(-1, self.clocks) for x in (changes, cuts[:, :-1], cuts[:, 1:])))
         return low[:_MOST_BREAKS], high[:_MOST_BREAKS]
 
-    def _narrowed(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _narrowed(self, name: str, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Cuts each stretch until its ends are neighbouring numbers."""
         for _ in range(_MOST_ROUNDS):
             is_open = np.nextafter(low.astype(self.kind), self.kind(np.inf)) < high
             if not (is_open & (high - low > self.least)).any():
                 break
-            low, high = self._changes(low, high, max(self._parts("sides") // len(low), 4))
+            low, high = self._changes(name, low, high, max(self._parts(name) // len(low), 4))
         return low, high
 
     def _confirmed(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """Those at which the rest of the field is given a jump, as it is not by an interpolated table."""
         inputs = list(self.inputs)
-        for place in {*self.course.places("effects")} - {*self.course.places("sides")}:
+        for place in {*self.course.places("effects")} - {
+            *self.course.places("sides"),
+            *self.course.places("pieces"),
+        }:
             if inputs[place].requires_grad:  # Parameters that are equal now have separate gradients.
                 inputs[place] = jiggled(inputs[place], place)
         times = np.concatenate([low, high, self._cuts(self.first, self.last, 16)[0]])

@@ -18,9 +18,11 @@ from odeflow.backends.breaks import with_breaks
 from odeflow.backends.compiled import compiled_refusal
 from odeflow.backends.eager.forward import EAGER
 from odeflow.backends.eager.recorded import RecordedResiduals
+from odeflow.backends.eager.scouting import scouted
 from odeflow.backends.native.runtime.build import compiler_name
 from odeflow.backends.protocol import Backend, Keep, Residuals
 from odeflow.control.norm import ErrorNorm
+from odeflow.field.binding import Binding
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
@@ -51,7 +53,7 @@ class CompiledRungeKutta(ExplicitRungeKutta):
     def __init__(self, tableau: Tableau, field: PureField) -> None:
         super().__init__(tableau)
         self.field = field
-        ((_, self.rates),) = field.functions
+        self.read, self.rates = field.apart_from_signals
         self._toolchain = _compiler(), compiler_name()
         if self._toolchain in field.compiled:
             raise BackendError(field.compiled[self._toolchain])
@@ -64,14 +66,19 @@ class CompiledRungeKutta(ExplicitRungeKutta):
         h: Tensor,
         start: Point,
         inputs: Sequence[Any],
+        readings: Sequence[Sequence[Tensor]],
     ) -> list[Tensor]:
-        """The end, the later stages' slopes and, given a norm, the error ratio."""
+        """The end, the later stages' slopes and, given a norm, the error ratio.
+
+        Args:
+            readings: Per stage, the values of the field's signals.
+        """
         assert start.slope is not None
         slopes = [start.slope]
         summands = [start.slope]
         for stage, row in enumerate(self.centred_rows):
             y = start.y + h * _combined(row, summands)
-            rates = self.rates([times[stage].clone(), *layout.unpack(y.clone())], inputs)
+            rates = self.rates([times[stage].clone(), *layout.unpack(y.clone())], [*inputs, *readings[stage]])
             slopes.append(layout.pack(rates))
             summands.append(slopes[-1] - start.slope)
         if not self.tableau.fsal:
@@ -86,13 +93,15 @@ class CompiledRungeKutta(ExplicitRungeKutta):
         if self.tableau.stages == 1 or step.derivatives > 1:
             return super().attempt(step, start)
         inputs = system.binding.arguments()
-        times = torch.stack(list(step.times(self.tableau.c[1:])))
+        each = step.times(self.tableau.c[1:])
+        readings = [system.call(self._read, t, start.y) if self.field.readings else [] for t in each]
+        times = torch.stack(list(each))
         norm = step.norm if step.controller and not step.derivatives else None
         slope = start.slope.contiguous()
         start = Point(start.y.contiguous(), slope)
-        compiled = self._compiled([times, step.h, start.y, start.slope, *inputs], norm)
+        compiled = self._compiled([times, step.h, start.y, start.slope, *inputs, *readings[0]], norm)
         try:
-            y, *rest = compiled(self, system.layout, norm, times, step.h, start, inputs)
+            y, *rest = compiled(self, system.layout, norm, times, step.h, start, inputs, readings)
         except CompilerFailure as error:
             self.field.compiled[self._toolchain] = f"torch.compile failed on a step ({error})"
             raise BackendError(self.field.compiled[self._toolchain]) from error
@@ -100,6 +109,9 @@ class CompiledRungeKutta(ExplicitRungeKutta):
         slopes = [slope, *rest[: self.tableau.stages - 1]]
         trial = self.trial(step, start, slopes, Point(y, slopes[-1] if self.tableau.fsal else None))
         return trial if norm is None else trial._replace(error=lambda: ErrorEstimate(rest[-1]))
+
+    def _read(self, t: Tensor, _: Any, *inputs: Any) -> list[Tensor]:
+        return self.read([t], inputs)
 
     def _compiled(self, inputs: Sequence[Any], norm: ErrorNorm | None) -> Callable[..., Any]:
         form = [(x.shape, x.stride(), x.requires_grad) if isinstance(x, Tensor) else x for x in inputs]
@@ -110,9 +122,12 @@ class CompiledRungeKutta(ExplicitRungeKutta):
 
 
 def _recorded(problem: Problem, options: Options) -> tuple[Outcome, Residuals]:
+    def solve(problem: Problem, options: Options, binding: Binding) -> Residuals:
+        return RecordedResiduals.solve(problem, binding, options, 1, is_strict=True)
+
     # Constants are copied, since they may be overwritten before the way back.
     args = [x.clone() if isinstance(x, Tensor) and not x.requires_grad else x for x in problem.terms.args]
-    residuals = RecordedResiduals.solve(problem.with_terms(args=args), None, options, 1, is_strict=True)
+    residuals = scouted(problem.with_terms(args=args), options, solve)
     return residuals.outcome, residuals
 
 
@@ -145,14 +160,14 @@ class GraphBackend(Backend):
         return compiled_refusal(problem, options, leaves[0])
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
-        assert options.method.tableau is not None
+        tableau = options.method.tableau
+        assert tableau is not None
         with Trace(problem) as trace:
             _check_plain(trace)
         field = trace.pure
-        if options.is_adaptive:
-            problem = with_breaks(problem, field, trace.inputs) or problem
+        problem, options = with_breaks(problem, options, field, trace.inputs) or (problem, options)
         problem = field.posed(problem, trace.inputs)
-        options = options._replace(method=CompiledRungeKutta(options.method.tableau, field))
+        options = options._replace(method=CompiledRungeKutta(tableau, field))
         if keep.everything and not problem.schedule.events:
             return _recorded(problem, options)
         # Events are not traced, so their tensors are found by watching.

@@ -13,6 +13,7 @@ from odeflow.field.modes import under
 from odeflow.field.quarantine import Quarantine
 from odeflow.field.recognition import TypicalCall, field_changed
 from odeflow.field.roots import GuardedRoots
+from odeflow.field.signals.log import SignalLog
 from odeflow.field.stash import has_kept, with_marked_state
 from odeflow.field.state import FieldState, Snapshot
 from odeflow.field.survey import Survey
@@ -40,6 +41,7 @@ class Binding:
         remembers: Whether its value depends on what earlier calls left behind; known once `replaying`.
         is_as_watched: Whether it still reads the very same tensors, unchanged; known once `replaying`.
         after_survey: Is called once, when the first call has shown what it can.
+        after_signal: Is called when a call has read a signal that the solve does not land on.
         earlier_calls: How many a solve has made before it started over with this binding.
     """
 
@@ -50,7 +52,9 @@ class Binding:
         self.state = FieldState(device)
         self.survey = Survey()
         self.after_survey: Callable[[], None] | None = None
+        self.after_signal: Callable[[], None] | None = None
         self.earlier_calls = 0
+        self.signals = SignalLog()
         self.switches = SwitchLog()
         self.quarantine: Quarantine | None = None
         self.draws = self.remembers = self.needs_autograd = self._is_replaying = False
@@ -67,10 +71,14 @@ class Binding:
     def call(self, function: Callable[..., Tree], t: Tensor, y: Tree) -> Tree:
         """`function(t, y, *args)`. `y` must be a copy, which the function is free to write into."""
         if self.autocast is None:
-            return self._visited(function, t, y, self.args, self._sheltering())
-        # Cached casts of the weights would carry one pass's graph, or lack of one, into the next.
-        with torch.autocast(self.device.type, self.autocast, cache_enabled=False):
-            return self._visited(function, t, y, self.args, self._sheltering())
+            result = self._visited(function, t, y, self.args, self._sheltering())
+        else:
+            # Cached casts of the weights would carry one pass's graph, or lack of one, into the next.
+            with torch.autocast(self.device.type, self.autocast, cache_enabled=False):
+                result = self._visited(function, t, y, self.args, self._sheltering())
+        if self.signals.unknown and self.after_signal:
+            self.after_signal()
+        return result
 
     def arguments(self) -> Sequence[Any]:
         """`args` as a call gets them, for a caller whose function reads no other tensors."""
@@ -94,14 +102,14 @@ class Binding:
         self, function: Callable[..., Tree], t: Tensor, y: Tree, args: Sequence[Any], visitor: Visitor | None
     ) -> Tree:
         if visitor is None and not self._is_replaying:
-            return function(t, y, *args)
+            return self.signals.call(function, t, y, args)
         with uncompiled():
             if visitor is None:
-                return function(t, y, *args)
+                return self.signals.call(function, t, y, args)
             visitor.expect(t, y)
             args = visitor.through(args) if args else args
             with visitor:
-                result = function(t, y, *args)
+                result = self.signals.call(function, t, y, args)
         return visitor.through(result)
 
     def call_field(self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree]) -> Tree:
@@ -180,7 +188,7 @@ class Binding:
         if self._inspections == 1 or copies:
             looked_at = under(self.survey.of, inspected)
         try:
-            return self._evaluate(looked_at, t.clone(), copy_y), inspection
+            return self._evaluate(looked_at, self.signals.same_time(t.clone(), t), copy_y), inspection
         except NeedsAutograd:
             self.needs_autograd = True
             return self._inspected(field, t, copy_y, copies)
@@ -205,7 +213,7 @@ class Binding:
             result = result if recorded else _detached(result)
             inspection.settle()
             self._look_for_a_stash(inspection, own_nodes)
-            kept = t.detach(), _detached(copy_y())
+            kept = self.signals.same_time(t.detach(), t), _detached(copy_y())
             self._typical = TypicalCall(field, *kept, state, inspection, _detached(result))
         elif self._visitor:  # A recorded solve may be repeated too.
             inspection.settle()

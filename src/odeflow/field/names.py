@@ -7,7 +7,11 @@ SIGNS = {"sign", "sgn", "heaviside"}
 ROUNDINGS = {"floor", "ceil", "round", "trunc"}
 QUOTIENTS = {"floordiv", "floor_divide"}
 REMAINDERS = {"remainder", "mod", "fmod", "frac"}
-SEARCHES = {"searchsorted", "bucketize"}
+READ_SIGNAL = "read_signal"
+FIND_PIECE = "find_piece"
+"""These two are odeflow's own; see signals/reading.py."""
+
+SEARCHES = {"searchsorted", "bucketize", FIND_PIECE}
 SWITCHES = COMPARISONS | SIGNS | ROUNDINGS | QUOTIENTS | REMAINDERS | SEARCHES
 """Their results jump."""
 

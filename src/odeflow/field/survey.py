@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from odeflow.field.names import SWITCHES, is_kink, name_of
+from odeflow.field.names import READ_SIGNAL, SWITCHES, is_kink, name_of
 from odeflow.field.roots import is_root
 from odeflow.field.watch import WeakTensors
 from odeflow.problem.tree import leaves_of
@@ -16,6 +16,7 @@ from odeflow.torch_private.transforms import is_transformed
 _READS = {"bool", "item", "float", "int", "index"}
 _PLAIN = {"get", "to", "type_as", "view", "reshape", "expand", "repeat", "unsqueeze", "clone", "cat", "stack"}
 _PLAIN |= {"mul", "rmul", "add", "radd", "sub", "rsub", "neg", "truediv", "double", "dim", "size", "setitem"}
+_PLAIN |= {READ_SIGNAL}
 """These give t no shape that a step could miss."""
 
 

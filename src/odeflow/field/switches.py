@@ -114,7 +114,7 @@ def _level(func: Any, name: str, args: Any, kwargs: Any) -> tuple[Tensor, Callab
     if name in QUOTIENTS or name in REMAINDERS:
         with outside_checkpoints():
             return args[0] / _divisor(args), torch.trunc if name in ("fmod", "frac") else torch.floor
-    place = int(name == "searchsorted")
+    place = int(name != "bucketize")
     if not isinstance(args[place], Tensor):
         return None
     return args[place].clone(), lambda level: func(*args[:place], level.clone(), *args[place + 1 :], **kwargs)

@@ -28,6 +28,7 @@ class System:
         self.problem = problem
         self.layout = layout = Layout(problem.y0)
         self.binding = binding or Binding(problem.terms.args, layout.device)
+        self.binding.signals.known = problem.schedule.signals
         self.clocks = layout.rows if per_sample else 1
         self.time_shape = (layout.rows, *[1] * (len(layout.shapes[0]) - 1)) if per_sample else ()
         self.nfe = self.binding.earlier_calls
@@ -79,14 +80,22 @@ class System:
         """Host times in the type, and on the device, in which the field gets them."""
         return moved(torch.from_numpy(values), self._time_device, self.problem.schedule.time_dtype)
 
-    def times(self, values: np.ndarray, variation: Tensor | None = None) -> Sequence[Tensor]:
-        """The `t` of a call for each row of times `[n, clocks]`, carrying the gradient of `variation`."""
+    def times(
+        self, values: np.ndarray, variation: Tensor | None = None, exact: np.ndarray | None = None
+    ) -> Sequence[Tensor]:
+        """The `t` of a call for each row of times `[n, clocks]`, carrying the gradient of `variation`.
+
+        Args:
+            exact: The times at which signals are to be read, if those differ.
+        """
         if self.binding.quarantine:
             values = self.binding.quarantine.times(values)
         times = self.time_tensor(values)
         if variation is not None:
             times = times + moved(variation, times.device, times.dtype)
-        return times.reshape(len(values), *self.time_shape).unbind()
+        each = times.reshape(len(values), *self.time_shape).unbind()
+        signals = self.problem.schedule.signals
+        return list(map(signals.note_exact, each, values if exact is None else exact)) if signals else each
 
     def column(self, values: np.ndarray) -> Tensor:
         """A host value per clock, as `[clocks, 1]`."""

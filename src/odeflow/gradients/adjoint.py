@@ -26,6 +26,9 @@ from odeflow.torch_private.transforms import is_transformed
 FIXED_STEP_DRIFT = 0.01
 """The share of its size by which the state may drift where the steps have no tolerance."""
 
+_MOST_SIGNAL_ENTRIES = 4096
+"""Each step of a backward solve carries the whole gradient of a signal, so its time grows as the square."""
+
 
 @dataclass(frozen=True)
 class Adjoint(Gradient):
@@ -105,7 +108,10 @@ def solve_guarded(
         return Checkpoint().solve(problem, options, backend)
     checked, places = with_more_outputs(problem, _check_times(schedule, checks))
     outcome, residuals = backend.forward(checked, options, keep)
-    reverse = _Reverse(residuals, configure, places[len(schedule.times) :]) if residuals else None
+    passed = places[len(schedule.times) :]
+    if residuals and schedule.per_sample and residuals.problem.schedule.stops is not schedule.stops:
+        passed = passed[:0]  # With the backend's own stops, the clocks no longer meet a check at once.
+    reverse = _Reverse(residuals, configure, passed) if residuals else None
     ys = attach(outcome, residuals, reverse).ys
     return outcome._replace(ys=[taken(leaf, places[: len(schedule.times)]) for leaf in ys], path=None)
 
@@ -128,8 +134,10 @@ class _Reverse:
     has_drifted: bool = False
 
     def __call__(self, cotangents: Cotangents) -> Inputs:
+        signals = self.residuals.problem.schedule.signals
+        is_long = signals is not None and signals.learned_entries > _MOST_SIGNAL_ENTRIES
         # After a failure there is no end to start from.
-        if self.has_drifted or self.residuals.outcome.status.any():
+        if self.has_drifted or is_long or self.residuals.outcome.status.any():
             return refined_reverse(self.residuals, cotangents).gradients
         try:
             return self._solve_backward(cotangents)

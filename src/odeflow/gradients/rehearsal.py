@@ -72,7 +72,9 @@ def _rehearse(problem: Problem, options: Options, backend: Backend) -> _Found:
     assert residuals is not None
     given, found = (x.schedule.stops for x in (problem, residuals.problem))
     added = 0 if found is None else len(found) - (0 if given is None else len(given))
-    breaks = np.zeros((0, 1)) if found is None else found[:added].numpy(force=True)
+    signals = residuals.problem.schedule.signals
+    knots = signals.count if signals else 0  # The real solve finds those itself, with their gradients.
+    breaks = np.zeros((0, 1)) if found is None else found[knots:added].numpy(force=True)
     tracked = [x for x in problem.inputs(residuals.parameters).flat() if x is not None and x.requires_grad]
     if not tracked:
         return _Found(None, breaks, tracked)

@@ -7,7 +7,8 @@ from torch import Tensor
 from odeflow.field.ambient import without_autocast
 from odeflow.integrate.outputs import LocalInterpolation
 from odeflow.integrate.state import Move, State
-from odeflow.integrate.timeline import SortedColumns, Timeline
+from odeflow.integrate.timeline import Timeline
+from odeflow.problem.columns import SortedColumns
 from odeflow.problem.devices import moved
 from odeflow.problem.errors import InputError
 from odeflow.problem.schedule import Schedule, directions

@@ -9,32 +9,9 @@ import torch
 from torch import Tensor
 
 from odeflow.field.system import System
+from odeflow.problem.columns import SortedColumns
 from odeflow.problem.devices import moved
 from odeflow.problem.schedule import Stops, directions
-
-
-class SortedColumns:
-    """Binary search in every column of a matrix at once."""
-
-    def __init__(self, values: np.ndarray) -> None:
-        self._length, columns = values.shape
-        self._is_shared = columns == 1
-        self._keys = values[:, 0] if self._is_shared else _keys(np.arange(columns), values).T.ravel()
-
-    def count_below(self, limits: np.ndarray) -> np.ndarray:
-        """For limits `[..., columns]`, how many entries of each column are smaller."""
-        if self._is_shared:
-            return self._keys.searchsorted(limits)
-        columns = np.arange(limits.shape[-1])
-        return self._keys.searchsorted(_keys(columns, limits)) - columns * self._length
-
-
-def _keys(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """NumPy orders complex numbers by real part first, which sorts by column and then by value."""
-    keys = np.empty(values.shape, complex)
-    keys.real = columns
-    keys.imag = values
-    return keys
 
 
 class Interval(NamedTuple):
@@ -113,7 +90,14 @@ class Timeline:
         self, positions: np.ndarray, segment: np.ndarray, variation: Tensor | None = None
     ) -> Sequence[Tensor]:
         """The field's `t` for each row of positions `[n, clocks]`, carrying the gradient of `variation`."""
-        return self.system.times(self.inside(positions, segment), variation)
+        exact = self._exact(positions, segment) if self.schedule.signals else None
+        return self.system.times(self.inside(positions, segment), variation, exact)
+
+    def _exact(self, positions: np.ndarray, segment: np.ndarray) -> np.ndarray:
+        """The times at which signals are read. They keep off both ends of a segment, but only in float64."""
+        low = np.nextafter(self.starts[segment, self.clocks], np.inf)
+        high = np.nextafter(self.stops[segment, self.clocks], -np.inf)
+        return np.minimum(np.maximum(positions, low), high) * self.direction
 
     @property
     def needs_gradient(self) -> bool:

@@ -185,7 +185,7 @@ def linearize(
 
     def recorded(y: Tensor, now: Tensor = t) -> Tensor:
         with exits:
-            return field(y) if field else system(now, y)
+            return field(y) if field else system(system.binding.signals.same_time(now, t), y)
 
     # An empty sum puts t after y in the graph. Each backward pass would otherwise search all earlier steps.
     inputs = [y, t + y[:0].sum().to(t.dtype) if connected else t] if timed else [y]

@@ -1,6 +1,7 @@
 """Layers built on `solve`."""
 
 from odeflow.nn.block import ODEBlock
+from odeflow.nn.cde import NeuralCDE
 from odeflow.nn.flows.cnf import CNF
 from odeflow.nn.flows.fields import MLPField, PlanarField
 from odeflow.nn.flows.losses import flow_matching_loss, likelihood_loss, reverse_kl_loss
@@ -11,6 +12,7 @@ __all__ = [
     "CNF",
     "LatentODE",
     "MLPField",
+    "NeuralCDE",
     "ODEBlock",
     "PlanarField",
     "SeriesBatch",

@@ -78,11 +78,11 @@ class Problem(NamedTuple):
     def with_schedule(self, **changes: Any) -> "Problem":
         return Problem(self.terms, self.y0, self.schedule._replace(**changes))
 
-    def with_more_stops(self, times: np.ndarray) -> "Problem":
+    def with_more_stops(self, times: np.ndarray | Tensor) -> "Problem":
         """With the stops `[K, 1 or clocks]` ahead of its own."""
         if not len(times):
             return self
-        stops = torch.from_numpy(times)
+        stops = times if isinstance(times, Tensor) else torch.from_numpy(times)
         if self.schedule.stops is not None:
             parts = stops.to(self.schedule.stops.device), self.schedule.stops
             with torch.enable_grad():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from odeflow.problem.devices import moved
 from odeflow.problem.errors import InputError
+from odeflow.problem.knots import Signals
 from odeflow.problem.tree import Tree
 from odeflow.torch_private.transforms import to_host
 
@@ -74,6 +75,7 @@ class Schedule(NamedTuple):
         time_scale: For a solve whose end is out of reach, the least length that stands in for its span.
         stops_are_grid: Whether they are only the points of a grid, on which the field may be called.
         may_part: Whether one clock was not asked for, so that a backend may give independent rows their own.
+        signals: Those whose knots are among the stops.
     """
 
     t: Tensor
@@ -88,6 +90,7 @@ class Schedule(NamedTuple):
     time_scale: float | None = None
     stops_are_grid: bool = False
     may_part: bool = False
+    signals: Signals | None = None
 
     @property
     def has_stops(self) -> bool:

@@ -16,7 +16,7 @@ CUSTOM_FUNCTION = torch.autograd.Function.apply.__func__.__code__  # type: ignor
 undispatched = torch._C._DisableTorchDispatch
 """A context that hides the calls inside from every dispatch mode."""
 
-_is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class DispatchMode(TorchDispatchMode):
@@ -43,7 +43,7 @@ def is_wrapped(args: Sequence[Any]) -> bool:
         return True
     first = args[0] if args else None
     first = first[0] if type(first) in (tuple, list) and first else first
-    return isinstance(first, Tensor) and _is_wrapper(first)
+    return isinstance(first, Tensor) and is_wrapper(first)
 
 
 def with_memory(operator: Any) -> Any:

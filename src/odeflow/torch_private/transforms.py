@@ -102,6 +102,11 @@ def to_host(tensor: Tensor) -> np.ndarray:
     return np.asarray(values.max(tuple(np.flatnonzero(levels)))) if any(levels) else values
 
 
+def address(tensor: Tensor) -> int:
+    """That of its first entry, inside every wrapper."""
+    return _peeled(tensor)[1].data_ptr()
+
+
 def is_view(tensor: Tensor) -> bool:
     """Whether autograd takes it for a view of another."""
     return tensor._is_view()

@@ -207,6 +207,7 @@ class Sweep:
         times = positions * self.timeline.direction
         stops = strictly_within(self.backward.stops, times)
         schedule = Schedule(torch.from_numpy(times[:, 0]), times, self.schedule.time_dtype, stops=stops)
+        schedule = schedule._replace(signals=self.schedule.signals)
         return Problem(Terms(lambda t, row: self._rates(t, row, 1.0)), self.row, schedule)
 
     def _per_sample(self, lead: np.ndarray, start: np.ndarray, end: np.ndarray) -> Problem:
@@ -229,7 +230,7 @@ class Sweep:
         """dt times `[f, -aᵀ ∂f/∂z, *(-aᵀ ∂f/∂θ)]`, and -aᵀ ∂f/∂t if that is summed too."""
         z, a = self._split(row)
         z = (z if self.path is None else self._read(t)).detach().requires_grad_()
-        t = t.detach().requires_grad_(self.sums_time)
+        t = self.system.binding.signals.same_time(t.detach().requires_grad_(self.sums_time), t)
         with torch.enable_grad():
             slope = self.system(t, z)
         (of_z, of_t), of_parameters = self.partials.vjp([(slope, a * -dt)], [z, t])

@@ -24,12 +24,11 @@ class EagerBackend(Backend):
     name = "eager"
 
     def forward(self, problem: Problem, options: Options, keep: Keep) -> tuple[Outcome, Residuals | None]:
-        solve = partial(_solve, options=options, keep=keep)
-        return scouted(problem, solve) if options.is_adaptive else solve(problem, None)
+        return scouted(problem, options, partial(_solve, keep=keep))
 
 
 def _solve(
-    problem: Problem, binding: Binding | None, options: Options, keep: Keep
+    problem: Problem, options: Options, binding: Binding, keep: Keep
 ) -> tuple[Outcome, Residuals | None]:
     if keep.everything and options.checks_gradient and not (problem.schedule.dense or is_transformed()):
         recorded = RecordedResiduals.solve(problem, binding, options, EXACT_ORDERS, is_strict=False)

@@ -19,6 +19,7 @@ from odeflow.backends.log import log_choice
 from odeflow.backends.protocol import Backend, Keep, Residuals
 from odeflow.control.steps import fixed_end
 from odeflow.field.roots import GuardedRoots
+from odeflow.field.signals.log import SignalLog
 from odeflow.integrate.options import Options
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.layout import Layout
@@ -57,7 +58,7 @@ class ShortFirst(Backend):
 
 
 class _NotPlain(Exception):
-    """The solve fails, or the field counts on autograd being on. The other backends see to both."""
+    """The solve fails, or the field reads a signal or counts on autograd. The other backends see to that."""
 
 
 def _short_steps(problem: Problem, options: Options, keep: Keep) -> list[float] | None:
@@ -153,12 +154,16 @@ def _advanced(y: Tensor, h: float, weights: list[float], slopes: list[Tensor]) -
 
 
 def _slope(problem: Problem, t: Tensor, y: Tensor) -> Tensor:
+    signals = SignalLog()
+    signals.unknown = []
     try:
-        slope = problem.terms.field(t, y, *problem.terms.args)
+        slope = signals.call(problem.terms.field, t, y, problem.terms.args)
     except RuntimeError as error:
         if "require grad" not in str(error):
             raise
         raise _NotPlain from None
+    if signals.unknown or signals.is_shifted:
+        raise _NotPlain
     if isinstance(slope, Tensor) and (slope.shape, slope.dtype) == (y.shape, y.dtype):
         return slope
     layout = Layout(y)

@@ -21,6 +21,7 @@ from odeflow.field.system import System
 from odeflow.integrate.guards import warn_of_stiffness
 from odeflow.integrate.options import Options
 from odeflow.problem.errors import BackendError
+from odeflow.problem.knots import STEPS_PER_KNOT
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Stops
 
@@ -75,7 +76,9 @@ def solve_backward(
 def _job(residuals: Residuals, run: Run, backward: BackwardSolve, rtol: float, atol: float) -> Job:
     schedule = residuals.problem.schedule
     like = run.leaves[0]
-    options, stops = _stops(residuals.problem, backward, run.field.one_clock)
+    options, stops = _stops(
+        residuals.problem._replace(schedule=run.by_row(schedule)), backward, run.field.one_clock
+    )
     arrays = {name: run.job.arrays[name] for name in ("deltas", "numbers")}
     arrays["tensors"] = [*run.job.arrays["tensors"][: run.field.hoisted.size], *blank_notes(run.field, like)]
     arrays["y0"] = [leaf[-1] for leaf in run.job.arrays["ys"]]
@@ -110,7 +113,8 @@ def _stops(problem: Problem, backward: BackwardSolve, one_clock: bool) -> tuple[
         given = [] if schedule.stops is None else [schedule.stops.detach()[:, 0]]
         schedule = schedule._replace(stops=torch.cat([*given, *more])[:, None])
     stops = Stops.backward(schedule, outputs)
-    return options._replace(max_steps=options.max_steps + len(stops.source)), stops
+    allowance = len(stops.source) + (STEPS_PER_KNOT * schedule.signals.count if schedule.signals else 0)
+    return options._replace(max_steps=options.max_steps + allowance), stops
 
 
 @torch.no_grad()

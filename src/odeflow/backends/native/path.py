@@ -11,8 +11,8 @@ from torch import Tensor
 from odeflow.backends.native.compiler.lowered import Lowered
 from odeflow.backends.protocol import PiecewisePath
 from odeflow.integrate.dense import checked_positions
-from odeflow.integrate.timeline import SortedColumns
 from odeflow.methods.base import Method
+from odeflow.problem.columns import SortedColumns
 from odeflow.problem.schedule import Schedule, directions
 
 

@@ -123,6 +123,8 @@ class KernelResiduals(Replayable):
             return gradients
         of_stops, of_jump_times, of_end = stops.by_group(arrays["stops"]) if stops else [arrays["stops"]] * 3
         arrays["times"][-1:] += of_end
+        if self.run.has_own_stops and schedule.signals:
+            of_stops = schedule.signals.from_rows(of_stops)
         return gradients._replace(
             t=time_gradient(schedule.t, arrays["times"]),
             stops=time_gradient(schedule.stops, of_stops),
@@ -133,6 +135,8 @@ class KernelResiduals(Replayable):
         """Python does what the kernel lacks."""
         if self.run.field.switches and self.options.is_adaptive:  # It lacks the gradient's jump there.
             raise Irreversible
+        if self.problem.schedule.signals and self.problem.schedule.needs_gradient:
+            raise Irreversible  # Python would take thousands of times as long to land on the knots.
         if self.problem.schedule.stops_are_grid:  # The backward solve has a grid of its own.
             problem = self.problem.with_schedule(stops=None, stops_are_grid=False)
             return replace(self, problem=problem).solve_backward(cotangents, backward)

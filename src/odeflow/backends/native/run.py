@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.breaks import with_breaks
+from odeflow.backends.knots import with_knots
 from odeflow.backends.native.compiler.cost import is_worth_a_kernel
+from odeflow.backends.native.compiler.signals import lines
 from odeflow.backends.native.compiler.source import Interruption, Passes
 from odeflow.backends.native.form import lowered_for
 from odeflow.backends.native.mass import by_row
@@ -19,6 +21,7 @@ from odeflow.backends.native.runtime.job import EPSILON, Job, Report, copied, de
 from odeflow.backends.native.runtime.kernel import building_adjoint, kernel_for
 from odeflow.backends.native.storage import most_attempts, reserve
 from odeflow.backends.protocol import Keep
+from odeflow.field.signals.pieces import Spline
 from odeflow.field.tracing.calls import Point
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
@@ -33,6 +36,7 @@ from odeflow.torch_private.transforms import to_host
 
 _USUAL_STEPS = 1 << 13
 _USUAL_DENSE_STEPS = 1 << 8
+_USUAL_STEPS_PER_KNOT = 4
 """The reverse pass on one clock needs each step's end, and a dense output its polynomial. A solve with too
 little room for them runs again."""
 
@@ -47,16 +51,17 @@ class Run:
     def __init__(
         self, trace: Trace, problem: Problem, options: Options, keep: Keep, is_optional: bool
     ) -> None:
-        self.problem = problem
         self.options = options
         self.leaves = leaves_of(problem.y0) if problem.schedule.events else trace.caller.leaves
         self._duties = getattr(options.observer, "duties", None)
         self._keep = keep
         self._reads_ends = trace.counters.needs_a_call or self._checks_last_step()
         while True:
-            if options.is_adaptive:
-                self.problem = with_breaks(problem, trace.pure, trace.inputs) or problem
+            posed = with_breaks(problem, options, trace.pure, trace.inputs) or (problem, options)
+            splines = trace.pure.splines(trace.inputs) if trace.pure.readings else []
+            self.problem, self.options = with_knots(*posed, splines)
             self._prepare(trace, keep, is_optional)
+            self._lines = self._knots(trace, splines) if splines else {}
             missed = self._solve()
             if not missed:
                 break
@@ -72,6 +77,8 @@ class Run:
     def _solve(self) -> Point | None:
         """Sets the outcome; or says where the field takes a branch that the kernel lacks."""
         most_steps = _USUAL_DENSE_STEPS if self.problem.schedule.dense else _USUAL_STEPS
+        signals = self.problem.schedule.signals
+        most_steps += _USUAL_STEPS_PER_KNOT * signals.count if signals else 0
         while True:
             self.report = self._launch(most_steps)
             missed = missed_point(self.field, self.job.arrays["tensors"], self.leaves)
@@ -102,6 +109,28 @@ class Run:
         self._numbers = field.numbers(self.inputs)
         self.prepared = field.hoisted.run(self.inputs, self.is_reversible)
 
+    def _knots(self, trace: Trace, splines: list[Spline]) -> dict[int, Tensor]:
+        """The kernel's tensors that hold the knots of signals, by their places."""
+        signals = self.problem.schedule.signals
+        assert signals is not None
+        found = {
+            call.args[1].value: signals.find(x.times)
+            for call, x in zip(trace.pure.readings, splines, strict=True)
+        }
+        return {place: lines(found[times], self.leaves[0]) for place, times in self.field.knots.items()}
+
+    @property
+    def has_own_stops(self) -> bool:
+        """Whether each row lands only on its own knots, although the problem has one clock."""
+        signals = self.problem.schedule.signals
+        return bool(signals and len(signals.own) and not self.field.one_clock and self.field.rows > 1)
+
+    def by_row(self, schedule: Schedule) -> Schedule:
+        """As the kernel's rows follow it."""
+        if not (self.has_own_stops and schedule.signals and schedule.stops is not None):
+            return schedule
+        return schedule._replace(stops=schedule.signals.by_row(schedule.stops))
+
     def _launch(self, most_steps: int) -> Report:
         schedule = self.problem.schedule
         like = self.leaves[0]
@@ -112,6 +141,8 @@ class Run:
             "tensors": [*(dense(x, like) for x in self.prepared.tensors), *blank_notes(self.field, like)],
             "numbers": self._numbers,
         }
+        for place, knots in self._lines.items():
+            arrays["tensors"][place] = knots
         if self.field.one_clock and self._reads_ends:
             arrays["ends"] = [like.new_empty((3, *leaf.shape)) for leaf in self.leaves]
         numbers = {"time_rounding": 2 * EPSILON[schedule.t.dtype]}
@@ -123,7 +154,9 @@ class Run:
             memory, sizes = reserve(self.kernel, self.field.rows, schedule, self.options, self._keep, like)
             arrays |= memory
             numbers |= sizes
-        self.job = Job(self.field, self.options, schedule.times, _stops(schedule), arrays, numbers)
+        self.job = Job(
+            self.field, self.options, schedule.times, _stops(self.by_row(schedule)), arrays, numbers
+        )
         self._nfe = self.kernel.forward(self.job.packed, self.job.report)
         return self.job.read_report()
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from odeflow.field.ambient import autograd_on, random_state, set_random_state
+from odeflow.field.signals.log import SignalLog
 from odeflow.field.stash import with_marked_state
 from odeflow.field.tracing.changes import MISSING, Change, Draw, Effect
 from odeflow.field.tracing.effects import Effects
@@ -157,7 +158,7 @@ class Caller:
                 probe.begin(t, leaves)
                 ACTIVE.tracer = probe
                 with UnoptimizedScripts(), Tripwire(probe), probe, frames:
-                    result = field(t, rebuild(self.problem.y0, leaves), *args)
+                    result = SignalLog().call(field, t, rebuild(self.problem.y0, leaves), args)
         except Exception as error:
             _raise_as_refusal(probe.refusal or error)
         finally:
@@ -253,7 +254,7 @@ class Caller:
         field = with_marked_state(field, marks) if marks else field
         with self._ambient():
             t, leaves = self._arguments(point)
-            field(t, rebuild(self.problem.y0, leaves), *args)
+            SignalLog().call(field, t, rebuild(self.problem.y0, leaves), args)
 
 
 def _raise_as_refusal(error: Any) -> NoReturn:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
+from odeflow.field.signals.reading import find_piece, read_signal
 from odeflow.field.tracing.idioms import FROM_DATA
 
 
@@ -18,6 +19,7 @@ class Kind(Enum):
     FROM_DATA = auto()
     NORM = auto()  # It may update running statistics.
     GRADIENT = auto()
+    SIGNAL = auto()
     REFUSED = auto()
 
 
@@ -44,6 +46,8 @@ _AUGMENTED = re.compile("__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor
 def kind_of(func: Any) -> tuple[Kind, str]:
     """The function's kind, and its name."""
     name = getattr(func, "__name__", "")
+    if func is read_signal or func is find_piece:
+        return Kind.SIGNAL, name
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "")
         if attribute == "grad":  # It is no call of torch.autograd.grad.

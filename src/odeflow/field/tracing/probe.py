@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from odeflow.field.names import FIND_PIECE
 from odeflow.field.tracing import idioms
 from odeflow.field.tracing.frames import PAUSES_HOOK, script_of
 from odeflow.field.tracing.graph import find
@@ -22,12 +23,13 @@ from odeflow.torch_private.dispatch import (
     DispatchMode,
     depends_on_values,
     is_wrapped,
+    is_wrapper,
     power_iteration,
     undispatched,
     with_memory,
     writes,
 )
-from odeflow.torch_private.transforms import unobserved
+from odeflow.torch_private.transforms import unobserved, untransformed
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _METADATA = Kind.METADATA
@@ -100,6 +102,8 @@ class Probe(Signature, TorchFunctionMode):
         try:
             if hook:
                 settrace(None)
+            if kind is Kind.SIGNAL:
+                return self._signal(func, name, args)
             if is_wrapped(args):  # The tripwire sees the tensors inside, so it takes the notes.
                 return self._escape(func, name, args, kwargs) if kind is Kind.READ else func(*args, **kwargs)
             self.is_inside = True
@@ -112,6 +116,23 @@ class Probe(Signature, TorchFunctionMode):
             self.is_inside = False
             if hook:
                 settrace(hook)
+
+    def _signal(self, func: Any, name: str, args: Any) -> Tensor:
+        """It is one call of the graph, also inside a transform, as long as that has no hold on it."""
+        tensors = list(find(args, Tensor))
+        if any(map(is_wrapper, tensors)):
+            raise Refusal("reads a signal under a transform", "Read it first, and pass its value in")
+        if any(id(x) in self.varying for x in (tensors[:1] if name == FIND_PIECE else tensors[1:])):
+            raise Refusal("makes a signal of t or y", "Make it before the solve")
+        self.is_inside = True
+        with untransformed():
+            self._note(func, args, _NO_KEYWORDS)
+            with undispatched():
+                result = func(*args)
+            if self._recording:
+                self._recording.recorder.add_signal(name, func, args, result)
+            self._bind(result)
+        return result
 
     def _plain_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """What `_call` comes to for most. A watched solve spends its time here."""

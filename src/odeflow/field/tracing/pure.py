@@ -1,14 +1,16 @@
 """A traced field: a pure function of t, the state and every tensor that it reads."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, fx
 
-from odeflow.field.names import is_kink
+from odeflow.field.names import READ_SIGNAL, is_kink
 from odeflow.field.roots import guarded_base
+from odeflow.field.signals.pieces import Spline
 from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Use, replace
 from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Problem
@@ -44,6 +46,47 @@ class PureField:
     @cached_property
     def uses_time(self) -> bool:
         return TIME in self.graph.behind(self.graph.results)
+
+    @cached_property
+    def computes_with_time(self) -> bool:
+        """Whether it uses t for anything but to read signals."""
+        return TIME in self._given_readings(0).behind(self.graph.results)
+
+    @cached_property
+    def readings(self) -> list[Call]:
+        """Its calls of signals at t."""
+        calls = (self.graph.values[index].call for index in self.graph.behind(self.graph.results))
+        return [call for call in calls if call and call.name == READ_SIGNAL]
+
+    def _given_readings(self, first: int) -> AtenGraph:
+        """The graph in which those are inputs, from that place on."""
+        values = list(self.graph.values)
+        for place, call in enumerate(self.readings, first):
+            value = values[call.results[0]] = copy(values[call.results[0]])
+            value.call = None
+            value.place = place
+        return AtenGraph(values, self.graph.paths)
+
+    @cached_property
+    def apart_from_signals(self) -> tuple[Function, Function]:
+        """Of a field with one path: its `readings`, and its outputs from inputs that end with those."""
+        readings = [Use(call.results[0]) for call in self.readings]
+        rest = self._given_readings(-len(readings))
+        return _function(self.graph, readings), _function(rest, self.graph.paths[0].outputs)
+
+    def splines(self, inputs: Sequence[Tensor]) -> list[Spline]:
+        """Those of its `readings`."""
+        needed = self.graph.behind(use for call in self.readings for use in call.uses()[1:])
+        known = self.graph.computed(needed, (), inputs, {})
+
+        def fetch(use: Use) -> Tensor:
+            return (
+                known[use.value]
+                if use.live or not known[use.value].requires_grad
+                else known[use.value].detach()
+            )
+
+        return [Spline(*replace(call.args[1:], Use, fetch)) for call in self.readings]
 
     @cached_property
     def has_kinks(self) -> bool:

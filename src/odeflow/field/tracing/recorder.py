@@ -101,6 +101,11 @@ class Recorder(DispatchMode):
     def guard(self, condition: Tensor, outcome: bool) -> None:
         self.guards.append(Guard(Use(self.use(condition).value, False), outcome))
 
+    def add_signal(self, name: str, function: Any, args: Sequence[Any], result: Tensor) -> None:
+        """A call of signals/reading.py, as a whole."""
+        (value,) = self._add(name, function, replace(args, Tensor, self.use), {}, [result])
+        self._bind(result, value)
+
     def _bind(self, tensor: Tensor, value: int, is_input: bool = False) -> None:
         fresh = _Storage(Use(value), _geometry(tensor), is_input)
         self.seen[tensor] = value, self.storages.setdefault(storage_of(tensor), fresh).content

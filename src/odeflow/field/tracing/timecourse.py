@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from odeflow.field.names import SEARCHES
+from odeflow.field.names import FIND_PIECE, READ_SIGNAL, SEARCHES
 from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Use, Value
 from odeflow.field.tracing.switches import is_switch, side_of
 
@@ -15,7 +15,7 @@ _PEAKED = {"exp", "reciprocal", "div", "pow", "tanh", "sigmoid", "erf", "atan", 
 _PEAKED |= {"relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "hardtanh", "exp2"}
 """What a narrow bump is made with."""
 
-_NO_BUMPS = SEARCHES | {"mm", "addmm", "bmm", "mv", "index", "index_select", "gather"}
+_NO_BUMPS = SEARCHES | {"mm", "addmm", "bmm", "mv", "index", "index_select", "gather", READ_SIGNAL}
 """What follows these is a layer or a table, which is too large to look through at every solve."""
 
 _MOST_BUMPS = 512
@@ -25,10 +25,11 @@ Reader = Callable[[dict[int, Tensor]], Tensor]
 
 
 class Timecourse:
-    """Three lists of functions of t.
+    """Four lists of functions of t.
 
     Attributes:
         sides: They are constant between the times at which the field may jump.
+        pieces: Those of the signals that are read at other times than t.
         effects: The values that the rest of the field reads.
         bumps: Those that could be narrow peaks.
     """
@@ -36,16 +37,17 @@ class Timecourse:
     def __init__(self, graph: AtenGraph) -> None:
         self.graph = graph
         calls, effects = _time_part(graph)
-        switches = [
-            index for index, call in calls.items() if is_switch(call, graph.values[index], graph.values)
-        ]
+        pieces = [index for index, call in calls.items() if call.name == FIND_PIECE]
+        found = (index for index, call in calls.items() if is_switch(call, graph.values[index], graph.values))
+        switches = [index for index in found if index not in pieces]
         # Two switches may lie close together on either side of the point where a level turns.
         turns = [call.args[0].value for call in calls.values() if switches and _is_even(call)]
         bumps = self._bumps(calls)
         self.sides = [*(_side(x, calls[x]) for x in switches), *(_reading(x, torch.sign) for x in turns)]
+        self.pieces = list(map(_reading, pieces))
         self.effects = list(map(_reading, effects))
         self.bumps = list(map(_reading, bumps))
-        results = {"sides": [*switches, *turns], "effects": effects, "bumps": bumps}
+        results = {"sides": [*switches, *turns], "pieces": pieces, "effects": effects, "bumps": bumps}
         self._needs = {name: graph.behind(map(Use, indices)) for name, indices in results.items()}
 
     def places(self, name: str) -> list[int]:

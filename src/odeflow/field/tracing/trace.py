@@ -202,7 +202,7 @@ class Trace:
         self.pure = pure
         self.inputs = _inputs(paths[-1][1], [numbers[at] for at in pure.promoted])
         time_dtype = self._problem.schedule.time_dtype
-        if time_dtype != self.caller.leaves[0].dtype and pure.uses_time:
+        if time_dtype != self.caller.leaves[0].dtype and pure.computes_with_time:
             cause = f"reads times that need {time_dtype}, unlike the state"
             raise Refusal(cause, "Use a float64 state", lasts=False)
 

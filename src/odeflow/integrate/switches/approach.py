@@ -13,6 +13,8 @@ from torch import Tensor
 
 from odeflow.control import switching
 from odeflow.control.switching import Crossings
+from odeflow.field.names import FIND_PIECE
+from odeflow.field.survey import Source
 from odeflow.field.switches import Switch
 from odeflow.integrate.switches.reading import Reading, by_clock, first_of, flipped, flips, read
 from odeflow.integrate.timeline import Interval, Timeline
@@ -140,7 +142,7 @@ class Approach:
             thetas = by_clock(self.system, _fractions(before, after)).where(changed, 2)
             theta = thetas.amin(1, keepdim=True)
             score = points.get(before.key, 0)
-            if score >= 0:
+            if score >= 0 and not _is_knot(before):
                 picked = first_of(changed & (thetas == theta))
                 is_kink, is_jump = self._effect(start, end, (before, after), picked, theta)
                 crosses = clocks & is_short & ~is_kink
@@ -167,6 +169,11 @@ class Approach:
         # Beyond its switch, a branch may be NaN. That counts as a jump.
         is_kink = norms[0] < _VANISHING * (norms[1] + norms[2])
         return is_kink, ~is_kink & (norms[0] != 0)
+
+
+def _is_knot(switch: Switch) -> bool:
+    """Whether it parts the pieces of a signal in time. Kinks too can make a pulse that a step would miss."""
+    return switch.key[1] == FIND_PIECE and switch.source < Source.STATE
 
 
 def _fractions(before: Switch, after: Switch) -> Tensor:

@@ -4,6 +4,7 @@ Neighbouring elementwise steps share a loop, and store only what another loop re
 compute again.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,9 @@ from odeflow.backends.native.compiler.operations import ELEMENTWISE
 from odeflow.backends.native.compiler.program import (
     Buffer,
     Kind,
+    Locate,
     Map,
+    Piece,
     Statement,
 )
 from odeflow.backends.native.compiler.statements import Statements, block
@@ -196,6 +199,7 @@ class Emitter(Statements):
             "double wide[NUMBERS];",
             "Long rows[L];",
             "V* temporaries;",
+            "mutable T now;",
         ]
         members += [f"V row{buffer.start}[{buffer.size}];" for buffer in self.rows]
         prepare = ["for (int i = 0; i < TENSORS; i++) in.tensors[i] = tensors[i];"]
@@ -208,6 +212,9 @@ class Emitter(Statements):
             prepare.append(f"in.{name}.prepare(tensors[{buffer.source}] + {first});")
         load = [_for_row(buffer, "LANE(in.row{start}[i], l) = tensors{entry};") for buffer in self.rows]
         load.append("in.rows[l] = row;")
+        for member, forget in _signal_members(self.lowered):
+            members.append(member)
+            load.append(forget)
         return [
             *block("struct Inputs", members, ";"),
             *block("FN void prepare(Inputs& in, const S* const* tensors, const double* numbers)", prepare),
@@ -233,6 +240,18 @@ class Emitter(Statements):
             *block("FN void flush(const Sums& sums, S* const* gradients)", flush),
             *block(f"FN void store_row(const Sums& sums, S* const* gradients, {_ROW})", store),
         ]
+
+
+def _signal_members(lowered: Lowered) -> Iterator[tuple[str, str]]:
+    """What the lanes remember of signals: each declaration, and how a lane forgets it for a new row."""
+    for step in lowered.program.steps:
+        start = step.result.start
+        if isinstance(step, Locate):
+            forget = f"for (Cursor& cursor : in.cursors{start}) cursor.forget(l);"
+            yield f"mutable Cursor cursors{start}[{step.result.size // 2}];", forget
+        elif isinstance(step, Piece):
+            declaration = f"mutable Coefficients<{step.result.size}> coefficients{start};"
+            yield declaration, f"in.coefficients{start}.forget(l);"
 
 
 def _is_cheap(step: Statement) -> bool:

@@ -57,7 +57,7 @@ class Invariants:
         return NumberAt(known.place) if known.is_number and known.place is not None else None
 
     def derived(self, value: int, function: Callable[..., Tensor], *settings: Hashable) -> int:
-        """`function(value, *settings)` as a value that only the kernel reads."""
+        """`function(value, *settings)` as a value that only the kernel reads. A setting may be a `Use`."""
         key = value, function, settings
         if key not in self._derived:
             source = self._values[value]
@@ -65,8 +65,10 @@ class Invariants:
             call = Call(
                 "derived", "derived", function, [Use(value), *settings], {}, None, [len(self._values)]
             )
-            is_active = source.is_active and function is not Tensor.detach
-            self._values.append(Value((), source.dtype, call, pure=source.pure, is_active=is_active))
+            is_active = any(x.live and self.is_active(x.value) for x in call.uses())
+            is_active &= function is not Tensor.detach
+            is_pure = all(self._values[x.value].pure for x in call.uses())
+            self._values.append(Value((), source.dtype, call, pure=is_pure, is_active=is_active))
         return self._derived[key]
 
     def place(self, value: int) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from odeflow.backends.native.compiler.program import Kind, Operand, Put, Search, Take, too_large
 from odeflow.backends.native.compiler.rows import Rows, RowsMix
+from odeflow.field.names import FIND_PIECE
 from odeflow.field.tracing.graph import Call, Use
 from odeflow.field.tracing.refusal import Refusal
 
@@ -98,9 +99,11 @@ def _take_cells(
 
 
 def search(rows: Rows, call: Call, stride: int | None) -> np.ndarray:
-    """`searchsorted` and `bucketize`."""
-    first, second, _, right, *rest = call.arguments()
-    table, values = (first, second) if call.name == "searchsorted" else (second, first)
+    """`searchsorted`, `bucketize` and a signal's `find_piece`."""
+    first, second, _, right, *rest = (
+        (*call.args, False, True) if call.name == FIND_PIECE else call.arguments()
+    )
+    table, values = (second, first) if call.name == "bucketize" else (first, second)
     side, sorter = rest or (None, None)
     known = rows.values[table.value]
     if known.varies or sorter is not None or not isinstance(values, Use):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from odeflow.backends.native.compiler import lookups, scalars
+from odeflow.backends.native.compiler import lookups, scalars, signals
 from odeflow.backends.native.compiler.jacobian import linearized
 from odeflow.backends.native.compiler.lowered import Branch, Form, Lowered
 from odeflow.backends.native.compiler.operations import (
@@ -28,6 +28,7 @@ from odeflow.backends.native.compiler.program import (
 )
 from odeflow.backends.native.compiler.rows import Rows, RowsMix
 from odeflow.backends.native.compiler.switches import watched
+from odeflow.field.names import FIND_PIECE, READ_SIGNAL, SEARCHES
 from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Path, Use, find, replace
 from odeflow.field.tracing.refusal import Refusal
 
@@ -36,7 +37,10 @@ def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, form: Form) -> Lowered
     """Raises `RowsMix` unless the state has that many rows, of which none depends on another."""
     shapes = state_shapes(aten, form)
     widths = [math.prod(shape) // rows for shape in shapes]
-    lowering = _Lowering(aten, rows, dtype, is_timed=bool(aten.switches or form.events))
+    lowering = _Lowering(
+        aten, rows, dtype, is_timed=bool(aten.switches or form.events) or _has_learned_knots(aten)
+    )
+    lowering.one_clock = form.one_clock
     program = lowering.program
     t, y = lowering.variables(widths)
     conditions = [lowering.condition(path) for path in aten.paths]
@@ -69,7 +73,13 @@ def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, form: Form) -> Lowered
         norm_widths=widths if rows > 1 else [math.prod(shape[1:]) for shape in shapes],
         switches=switches,
         routines=routines,
+        knots=lowering.knots,
     )
+
+
+def _has_learned_knots(aten: AtenGraph) -> bool:
+    calls = (value.call for value in aten.values if value.call and value.call.name == READ_SIGNAL)
+    return any(aten.values[call.args[1].value].is_active for call in calls)
 
 
 def state_shapes(aten: AtenGraph, form: Form) -> list[tuple[int, ...]]:
@@ -80,6 +90,8 @@ def state_shapes(aten: AtenGraph, form: Form) -> list[tuple[int, ...]]:
 
 
 class _Lowering(Rows):
+    one_clock: bool
+
     def variables(self, widths: list[int]) -> tuple[Buffer, Buffer]:
         """The cells of t and of y."""
         t = self.program.allocate(Kind.CELL, 1, True)
@@ -130,6 +142,8 @@ class _Lowering(Rows):
             return self.input(index, stride)
         if call is None:
             raise RowsMix
+        if call.name == READ_SIGNAL:
+            return signals.reading(self, call, stride, self.one_clock)
         if scalars.needs_float64(self, index):
             return scalars.scalar(self, index, stride)
         is_other_float = value.dtype.is_floating_point and value.dtype not in (self.dtype, torch.float32)
@@ -137,7 +151,7 @@ class _Lowering(Rows):
             raise Refusal(
                 f"computes in {value.dtype}, but the state is {self.dtype}", "Use one real type for all"
             )
-        if call.name not in ("read", "write") and not is_primitive(call.function):
+        if call.name not in ("read", "write", FIND_PIECE) and not is_primitive(call.function):
             remedy = "Write it with the operations that docs/native.md lists"
             raise Refusal(f"uses {call.origin}, which has no native form", remedy)
         ids = self._operation(call, index, stride)
@@ -152,7 +166,7 @@ class _Lowering(Rows):
             return self._move(call, index, stride)
         if call.name in ELEMENTWISE:
             return self._elementwise(call, index, stride)
-        if call.name in ("searchsorted", "bucketize"):
+        if call.name in SEARCHES:
             return lookups.search(self, call, stride)
         if call.name == "scatter_add":
             return lookups.scatter_add(self, call, stride)

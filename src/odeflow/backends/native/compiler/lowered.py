@@ -74,6 +74,7 @@ class Lowered:
         widths: Entries per row in each leaf of the state.
         norm_widths: Per leaf, how many entries the error norm averages over.
         routines: By name, the other functions of t and y that the kernel calls.
+        knots: For each of the kernel's tensors that holds a signal's knots, the value of their times.
         kernels: What has been compiled from it, or the reason why it could not be.
         schemas: The formats of its jobs' structures, by name.
         is_worthwhile: By the number of threads, whether it should be faster than eager.
@@ -92,6 +93,7 @@ class Lowered:
     norm_widths: list[int]
     switches: list[Switch]
     routines: dict[str, list[Branch]]
+    knots: dict[int, int]
     kernels: dict[Any, Any] = field(default_factory=dict)
     schemas: dict[str, Any] = field(default_factory=dict)
     is_worthwhile: dict[int, bool] = field(default_factory=dict)

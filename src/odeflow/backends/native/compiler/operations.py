@@ -126,6 +126,8 @@ ELEMENTWISE: dict[str, Formula] = {
     "continued": _cheap(
         _MOVED + " ? {0} + ({1} - {2}) * {3} : {0}", "{g}", "", "", f"only({_MOVED}, {{g}} * ({{1}} - {{2}}))"
     ),
+    # Nor this: the time since a knot, which moves as t does. See signals.py.
+    "since": _cheap("{1}", "{g}"),
     # Nor this: an index into a length, which may count from the end. See lookups.py.
     "position": _costly("position({0}, {1}, {2}, in.tensors[TENSORS - 1])"),
 }

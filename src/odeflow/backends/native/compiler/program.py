@@ -159,6 +159,14 @@ class Search(Lookup):
     right: bool
 
 
+class Locate(Search):
+    """The pieces in which the clock is, on the lines `index` of a signal's knots; then the time in each."""
+
+
+class Piece(Take):
+    """Its entries share one position, which seldom changes. So they are kept from call to call."""
+
+
 @dataclass(eq=False)
 class Put(Statement):
     """From zeros, result[operands[1][i] · pitch + places[i]] += operands[0][i]."""

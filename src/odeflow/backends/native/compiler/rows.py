@@ -40,6 +40,7 @@ class Rows(ABC):
 
     Attributes:
         switches: Those that have been lowered so far; see switches.py.
+        knots: For each of the kernel's tensors that holds a signal's knots, the value of their times.
         spread: For each row of the kernel, which of these it reads; None if they are the kernel's own.
     """
 
@@ -54,6 +55,7 @@ class Rows(ABC):
         self.integers = Integers(self.program, dtype)
         self.known: dict[tuple[int, int | None], np.ndarray] = {}
         self.switches: dict[Any, Any] = {}
+        self.knots: dict[int, int] = {}
         self.spread: np.ndarray | None = None
         self._coarser: dict[tuple[int, int], Rows] = {}
 

@@ -127,7 +127,7 @@ def kernel_source(field: Lowered, scheme: Scheme, passes: Passes, holder: Holder
         *events_config(field.form.events, field.dtype),
     ]
     entry = "cpu.h" if holder is Holder.LANE else "cuda.h"
-    return Source("\n".join(config), f'#pragma once\n#include "{dense}"\n#include "lookups.h"\n{text}', entry)
+    return Source("\n".join(config), f'#pragma once\n#include "{dense}"\n#include "signals.h"\n{text}', entry)
 
 
 def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) -> list[str]:
@@ -174,6 +174,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
             SWITCHES=switch_cells.shape[1],
             BRANCHES=len(field.branches),
             USES_TIME=int(field.time in emitter.read_elsewhere),
+            READS_SIGNALS=int(bool(field.knots)),
             NARROW=int(ErrorNorm.entry_allowance**2),  # In no wider row can an entry hide.
             SMALLEST_ATOL=smallest_atol(field.dtype),
         ),

@@ -16,9 +16,11 @@ from odeflow.backends.native.compiler.program import (
     Dense,
     Gather,
     Kind,
+    Locate,
     Lookup,
     Map,
     Operand,
+    Piece,
     Put,
     Reduce,
     Scalar,
@@ -138,6 +140,10 @@ class Statements:
             return self._reduce(step, backward)
         if isinstance(step, Scan):
             return self._scan(step, backward)
+        if isinstance(step, Locate):
+            return self._locate(step)
+        if isinstance(step, Piece) and not backward:
+            return self._piece(step)
         if isinstance(step, Lookup | Put):
             return self._lookup(step, backward) if isinstance(step, Lookup) else self._put(step, backward)
         if isinstance(step, Scalar):
@@ -230,6 +236,28 @@ class Statements:
         if self.sketching:
             return [f"{header}mixture += scrambled({1000 * table.buffer.source} + {first}) * {given};"]
         return [f"{header}pull_up(sums.gradients[{table.buffer.source}], {where}, {value}, {given}, on);"]
+
+    def _locate(self, step: Locate) -> list[str]:
+        knots, _ = step.operands
+        places = self._place(step.result).reshape(2, -1)
+        arrays = [np.arange(places.shape[1]), *places, knots.index, step.steps]
+        header, (line, piece, elapsed, first, move), _ = self._entries(arrays)
+        where = f"in.tensors[{knots.buffer.source}], Places{{{first}, {move}, Long({step.pitch}), in.rows}}"
+        results = ", ".join(self._load(step.result, at) for at in (piece, elapsed))
+        return [f"{header}in.cursors{step.result.start}[{line}].locate({where}, in.now, {results});"]
+
+    def _piece(self, step: Piece) -> list[str]:
+        table, key = step.operands
+        kept = f"in.coefficients{step.result.start}"
+        piece = self._load(key.buffer, str(self._index(key)[0]))
+        header, (at, first, move), _ = self._entries([np.arange(table.index.size), table.index, step.steps])
+        where = f"in.tensors[{table.buffer.source}], Places{{{first}, {move}, Long({step.pitch}), in.rows}}"
+        result = self._load(step.result, f"{self.offsets[step.result]} + i")
+        return [
+            f"FOR_LANES(l, {piece} != {kept}.piece) {header}{kept}.load({at}, {where}, {piece}, l);",
+            f"{kept}.piece = {piece};",
+            f"for (int i = 0; i < {step.result.size}; i++) {result} = {kept}.values[i];",
+        ]
 
     def _put(self, step: Put, backward: bool) -> list[str]:
         values, key = step.operands

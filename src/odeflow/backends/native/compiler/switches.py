@@ -54,7 +54,7 @@ def _operands(rows: Rows, call: Call) -> list[object]:
     """Those of which the level is made."""
     if call.name not in SEARCHES:
         return list(call.args[: 1 + (call.name in COMPARISONS or call.name in REMAINDERS)])
-    table, values = call.args[:2] if call.name == "searchsorted" else call.args[1::-1]
+    table, values = call.args[1::-1] if call.name == "bucketize" else call.args[:2]
     if rows.values[table.value].is_active or rows.values[table.value].varies:
         raise Refusal("jumps at the entries of a learned table", "Compare with them, as in (t > table).sum()")
     return [values]

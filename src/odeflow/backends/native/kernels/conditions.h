@@ -12,6 +12,7 @@ APART void sample(Work& w, V theta, V* values) {
   V* const cells = w.room->event_cells;
   FOR_ENTRIES(d) cells[d] = theta == 0 ? w.attempt.y[d] : state_at(w, d, theta);
   cells[TIME] = time_at(w, theta);
+  read_signals_at(w, position_at(w, theta));
   conditions::field(w.inputs, cells, values);
 }
 

@@ -178,6 +178,7 @@ FN V* event_point(Work& w) {
   V* const cells = w.room->event_cells;
   FOR_ENTRIES(d) cells[d] = w.attempt.end[d];
   cells[TIME] = w.attempt.time;
+  read_signals_at(w, w.clocks.position);
   return cells;
 }
 

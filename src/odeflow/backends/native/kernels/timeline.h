@@ -98,8 +98,19 @@ APART void start_clocks(const Job& job, Work& w, Long first_row) {
   fail(c, broken != 0, BAD_START);
 }
 
+// Signals are read at this position, in float64: the field's own t would blur a long one.
+FN void read_signals_at(const Work& w, T position) {
+  const T now = widen(w.direction) * position;
+  if (READS_SIGNALS) w.inputs.now = ONE_CLOCK ? LANE(now, 0) - T() : now;
+}
+
 // The field's t, that far ahead of the clocks.
 FN V field_time(const Work& w, const Clocks& c, T ahead) {
+  if (READS_SIGNALS) {
+    const T low = beside(c.position, 1), high = beside(c.stop, -1), position = c.position + ahead;
+    const T later = position < low ? low : position;
+    read_signals_at(w, later < high ? later : high);
+  }
   if (!USES_TIME) return V();
   const V t = w.direction * m::at_most(m::at_least(narrow(c.position + ahead), c.low), c.high);
   return ONE_CLOCK ? splat(LANE(t, 0)) : t;  // Idle lanes must take the same branches as the others.

@@ -5,6 +5,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
+from odeflow.field.signals.reading import evaluate
 from odeflow.field.tracing.changes import MISSING
 from odeflow.field.tracing.proof.guards import Guards
 from odeflow.field.tracing.proof.instructions import Frame
@@ -36,7 +37,7 @@ class Interpreter:
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         part = partial(self.guards.part, function)
-        if is_operation(function):
+        if is_operation(function) or function is evaluate:
             return call_operation(self.run, function, *args, **kwargs)
         if is_fixed(function):
             return call_builtin(self.run, function, *args, **kwargs)

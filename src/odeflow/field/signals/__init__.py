@@ -1,0 +1,1 @@
+"""Measured inputs that a field reads."""
