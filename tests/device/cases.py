@@ -185,6 +185,25 @@ def test_the_native_compiler_keeps_constants_on_their_device():
     close(matrix, [[1, 2, 3], [1, 1, 1], [1, 1, 1]])
 
 
+@pytest.mark.parametrize("gradient", ["checkpoint", "adjoint"])
+def test_a_neural_cde_and_a_shifted_signal(gradient):
+    def results(device):
+        torch.manual_seed(0)
+        layer = odeflow.nn.NeuralCDE(1, 2, width=3, counts=True, gradient=gradient, backend="eager").to(
+            device
+        )
+        times = torch.tensor([[0, 0], [0.2, 0.3], [0.4, math.nan]], device=device, requires_grad=True)
+        values = torch.randn(3, 2, 1).to(device).requires_grad_()
+        u = odeflow.Signal([0, 0.5], [1.0, 2.0], "hold")
+        ys = odeflow.solve(
+            lambda t, y: u(t) * u(t - 0.1) * y, layer(times, values), [0, 1], backend="eager"
+        ).ys
+        return ys, *torch.autograd.grad(ys[-1].sum(), [times, values])
+
+    for found, expected in zip(results(DEVICE), results("cpu"), strict=True):
+        close(found, expected, 1e-3)
+
+
 def test_a_series_is_fitted_and_forecast(tmp_path):
     rows = [(f"s{i}", t, (1 + i / 9) * math.exp(-t / 3), 1.0 * (t == 0)) for i in range(8) for t in range(5)]
     table = pd.DataFrame(rows, columns=["id", "t", "y", "dose"])

@@ -22,7 +22,8 @@ from odeflow.methods.explicit.tableaus import TSIT5
 from odeflow.methods.scheme import scheme_of
 from tests.native.compare import agree, program, randn, results
 from tests.native.test_random_fields import RandomField
-from tests.support import close
+from tests.signals import reference
+from tests.support import TIGHT, close, double
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="CUDA kernels are for Linux")
 holders = pytest.mark.parametrize("holder", [Holder.THREAD, Holder.WARP], ids=lambda holder: holder.value)
@@ -108,6 +109,19 @@ def test_an_emulated_warp_matches_eager(gradient, holder, monkeypatch):
     pairs = zip(solved("native", gradient, rows), solved("eager", "checkpoint", rows), strict=True)
     for actual, expected in pairs:
         close(actual, expected, 1e-3 if gradient == "adjoint" else 1e-8)
+
+
+@linux
+def test_each_thread_keeps_its_place_in_a_signal(monkeypatch):
+    emulate(Holder.THREAD, monkeypatch)
+    times, values = reference.irregular(0)
+    field = reference.driven(odeflow.Signal(times, values, "cubic"), double(0.7, True))
+    y0 = torch.zeros(3, 2, dtype=torch.float64)
+    solution = odeflow.solve(field, y0, [0, 3], backend="native", **TIGHT)
+    close(solution.ys[-1], reference.response(times, values, "cubic", 0.7, 0, 3))
+    pytest.importorskip("nvidia", reason="it needs the package nvidia-cuda-nvrtc")
+    source = kernel_source(program(field, y0), scheme_of(TSIT5), Passes.REVERSIBLE, Holder.THREAD)
+    assert max(stack_frames(compile_cubin(source, (8, 0)))) <= 1024
 
 
 @linux

@@ -94,7 +94,9 @@ class CompiledRungeKutta(ExplicitRungeKutta):
             return super().attempt(step, start)
         inputs = system.binding.arguments()
         each = step.times(self.tableau.c[1:])
-        readings = [system.call(self._read, t, start.y) if self.field.readings else [] for t in each]
+        readings: list[Any] = [
+            system.call(self._read, t, start.y) if self.field.readings else [] for t in each
+        ]
         times = torch.stack(list(each))
         norm = step.norm if step.controller and not step.derivatives else None
         slope = start.slope.contiguous()

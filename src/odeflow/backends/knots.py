@@ -13,10 +13,10 @@ from odeflow.field.signals.pieces import Spline
 from odeflow.integrate.options import Options
 from odeflow.problem.columns import SortedColumns
 from odeflow.problem.devices import in_float64
-from odeflow.problem.knots import STEPS_PER_KNOT, Knots, Signals
+from odeflow.problem.knots import STEPS_PER_KNOT, Knots, Signals, identity
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule
-from odeflow.torch_private.transforms import address, is_transformed, to_host
+from odeflow.torch_private.transforms import is_transformed, to_host
 
 _APART = 8
 """Knots that tie are moved so many roundings of a float64 apart."""
@@ -26,17 +26,17 @@ _CLEAR = 3
 
 
 class _Stretch(NamedTuple):
-    """The knots that lie within the span. `index` is `[N, columns]`, and counts only where it `is_inside`."""
+    """The knots that lie within the span. `rows` is `[N, columns]`, and counts where it `is_inside`."""
 
     knots: Knots
-    index: np.ndarray
+    rows: np.ndarray
     is_inside: np.ndarray
 
     @property
     def places(self) -> np.ndarray:
-        """Those of `index` among the flattened knots."""
+        """Those of the `rows` among the flattened knots."""
         columns = self.knots.given.shape[1]
-        return self.index * columns + np.arange(columns)
+        return self.rows * columns + np.arange(columns)
 
     def stops(self) -> Tensor:
         """`[N, columns]`, with NaN for padding, and with the gradient of the times."""
@@ -84,7 +84,7 @@ def _distinct(tensors: Sequence[Tensor]) -> list[Knots]:
     found: dict[object, Knots] = {}
     for times in {id(times): times for times in tensors}.values():
         knots = Knots.of(times)
-        memory = address(times) if _is_learned(times) else None
+        memory = identity(times) if times.requires_grad or is_transformed() else None
         found.setdefault((knots.given.shape, knots.given.tobytes(), memory), knots)
     return list(found.values())
 
@@ -94,8 +94,8 @@ def _stretch(knots: Knots, schedule: Schedule) -> _Stretch:
     columns = SortedColumns(knots.given)
     first = columns.count_up_to(low)
     last = columns.count_below(high)
-    index = first + np.arange((last - first).max())[:, None]
-    return _Stretch(knots, np.minimum(index, len(knots.given) - 1), index < last)
+    rows = first + np.arange((last - first).max())[:, None]
+    return _Stretch(knots, np.minimum(rows, len(knots.given) - 1), rows < last)
 
 
 def _given(schedule: Schedule) -> np.ndarray:

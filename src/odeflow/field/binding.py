@@ -76,7 +76,8 @@ class Binding:
             # Cached casts of the weights would carry one pass's graph, or lack of one, into the next.
             with torch.autocast(self.device.type, self.autocast, cache_enabled=False):
                 result = self._visited(function, t, y, self.args, self._sheltering())
-        if self.signals.unknown and self.after_signal:
+        # A quarantine lends one row's data to another, which makes no new signal.
+        if self.signals.unknown and self.after_signal and not self.quarantine:
             self.after_signal()
         return result
 

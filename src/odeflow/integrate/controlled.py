@@ -101,8 +101,7 @@ class ControlledStepper(Stepper):
         options = self.options
         stop = self.timeline.stops[clocks.segment, self.timeline.clocks]
         if options.step_size is not None:
-            rounding = 2 * torch.finfo(self.timeline.schedule.t.dtype).eps
-            end = steps.fixed_end(clocks.position, stop, options.step_size, rounding)
+            end = steps.fixed_end(clocks.position, stop, options.step_size, self.timeline.schedule.rounding)
         else:
             size = np.minimum(clocks.size, options.controller.max_step)
             least = np.maximum(self._smallest(clocks), options.forced_step)

@@ -84,7 +84,8 @@ class NeuralCDE(nn.Module):
         """
         path = self.path(times, values)
         t = path.times.nan_to_num(-torch.inf).cummax(0).values
-        z0 = self.initial(path(t[:1])[0])
+        first = path.values.isnan().byte().argmin(0, keepdim=True)
+        z0 = self.initial(path.values.gather(0, first)[0])
         solution = solve(self._rates, z0, t if every_time else t[[0, -1]], args=(path,), **self.options)
         self.stats = solution.stats
         self.backend = solution.backend
@@ -111,8 +112,13 @@ class NeuralCDE(nn.Module):
         return Signal(times, channels.where(has_any, torch.nan), self.kind)
 
     def _rates(self, t: Tensor, z: Tensor, path: Signal) -> Tensor:
-        matrix = self.field(z).reshape(*z.shape, self.inputs)
-        return (matrix * path.derivative(t)[:, None]).sum(2)
+        matrix = self.field(z)
+        if matrix.shape[1:] not in ((z.shape[1], self.inputs), (z.shape[1] * self.inputs,)):
+            raise InputError(
+                f"field gave shape {tuple(matrix.shape)}. Return {z.shape[1]} by {self.inputs} numbers a "
+                "row: one for each entry of z and each channel of the path, with its time and counts."
+            )
+        return (matrix.reshape(*z.shape, self.inputs) * path.derivative(t)[:, None]).sum(2)
 
 
 def _network(hidden: int, width: int, inputs: int) -> nn.Module:

@@ -20,7 +20,7 @@ STEPS_PER_KNOT = 100
 _PADDING = "pad a short column at its end, with NaN"
 
 
-def place_of(times: Tensor, mask: np.ndarray) -> tuple[str, str]:
+def _place_of(times: Tensor, mask: np.ndarray) -> tuple[str, str]:
     """For a message, the first sample that `mask` marks, if each has its own times, and its first entry."""
     column, row = np.argwhere(mask.T)[0]
     return (f" in sample {column}", f"times[{row}, {column}]") if times.ndim == 2 else ("", f"times[{row}]")
@@ -45,7 +45,7 @@ def checked_knots(times: Tensor) -> np.ndarray:
 
 
 def _disorder(times: Tensor, knots: np.ndarray, latest: np.ndarray, mask: np.ndarray) -> InputError:
-    sample, entry = place_of(times, mask)
+    sample, entry = _place_of(times, mask)
     time = knots.T[mask.T][0]
     before = latest.T[mask.T][0]
     if not np.isfinite(time):
@@ -59,13 +59,18 @@ def _disorder(times: Tensor, knots: np.ndarray, latest: np.ndarray, mask: np.nda
 
 
 def repeated_time(times: Tensor, mask: np.ndarray) -> InputError:
-    sample, entry = place_of(times, mask)
+    sample, entry = _place_of(times, mask)
     time = to_host(times).reshape(mask.shape).T[mask.T][0]
     rounding = ", or use float64 if only rounding has made them equal" * (times.dtype == torch.float32)
     return InputError(
         f"A Signal's time is repeated{sample}: {entry} = {time:.9g}. "
         f'Merge the two rows{rounding}. For a step, use kind="hold"; {_PADDING}.'
     )
+
+
+def identity(times: Tensor) -> tuple[int, bool]:
+    """What tells apart equal times that have separate gradients. A tensor shares it with its stand-ins."""
+    return address(times), times.requires_grad
 
 
 @dataclass(eq=False)
@@ -119,15 +124,21 @@ class Signals:
     _by_tensor: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     _exact: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
-    def find(self, times: Tensor) -> Knots | None:
-        """Those of that tensor, which may also be a stand-in or a copy."""
+    @cached_property
+    def eps(self) -> float:
+        """That of the coarsest times."""
+        return max(torch.finfo(knots.times.dtype).eps for knots in self.knots)
+
+    def find(self, times: Tensor, may_be_copy: bool = True) -> Knots | None:
+        """Those of that tensor, or of the one for which it stands in."""
         found = self._by_tensor.get(times)
         if found is None:
             given = checked_knots(times)
             equal = [knots for knots in self.knots if np.array_equal(knots.given, given)]
-            if not equal:
+            same = [knots for knots in equal if identity(knots.times) == identity(times)]
+            if not (same or (equal and may_be_copy)):
                 return None
-            found = self._by_tensor[times] = max(equal, key=lambda x: address(x.times) == address(times))
+            found = self._by_tensor[times] = (same or equal)[0]
         return found
 
     def note_exact(self, t: Tensor, times: np.ndarray | None) -> Tensor:
@@ -137,14 +148,3 @@ class Signals:
 
     def exact(self, t: Tensor) -> np.ndarray | None:
         return self._exact.get(t)
-
-    def by_row(self, stops: Tensor) -> Tensor:
-        """One clock's stops with a column for each row, which has no other row's knots."""
-        shared = stops.detach()[len(self.places) :].expand(-1, self.own.shape[1])
-        return torch.cat([torch.from_numpy(self.own).to(shared.device), shared])
-
-    def from_rows(self, gradient: Tensor) -> Tensor:
-        """The gradient of one clock's stops, from that of `by_row`."""
-        of_own, of_shared = gradient.tensor_split([len(self.own)])
-        places = torch.from_numpy(self.places).to(gradient.device)
-        return torch.cat([of_own.flatten()[places], of_shared.sum(1)])[:, None]

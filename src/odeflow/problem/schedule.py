@@ -97,6 +97,12 @@ class Schedule(NamedTuple):
         return self.stops is not None or self.jump_times is not None
 
     @property
+    def rounding(self) -> float:
+        """The share by which a time that the user has given may be off."""
+        eps = torch.finfo(self.t.dtype).eps
+        return 2 * (max(eps, self.signals.eps) if self.signals else eps)
+
+    @property
     def needs_gradient(self) -> bool:
         """Whether any of its times does."""
         if self.stops is None and self.jump_times is None:

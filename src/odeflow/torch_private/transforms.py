@@ -143,6 +143,11 @@ def node_number(node: Node | None) -> int:
     return -1 if node is None else node._sequence_nr()
 
 
+def predates(tensor: Tensor, number: int) -> bool:
+    """Whether it, or what it is a view of, is a leaf or was computed before the node of that number."""
+    return node_number((tensor if tensor._base is None else tensor._base).grad_fn) < number
+
+
 def is_opaque(node: Node) -> bool:
     """Whether an autograd node is that of a custom function in C++, or of an optimised script."""
     return type(node).__name__ == "CppFunction"

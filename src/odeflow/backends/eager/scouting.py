@@ -29,8 +29,8 @@ _REFUSED = RefusedFields()
 _MOST_STARTS = 100
 
 
-class _StartOver(BaseException):
-    """It passes through the user's code, which may catch any `Exception`."""
+class _StartOver(Exception):
+    """There are more stops."""
 
 
 def scouted(
@@ -61,6 +61,7 @@ class _Scout:
         self.options = options
         self.splines: list[Spline] = []
         self._has_looked = False
+        self._is_differentiated = torch.is_grad_enabled()
         self._least: Source | None = None
 
     def binding(self) -> Binding:
@@ -78,7 +79,8 @@ class _Scout:
         is_adaptive = self.options.is_adaptive
         if not (binding.signals.is_shifted or (is_adaptive and binding.survey.shapes_time)):
             return
-        found = _with_breaks(self.problem, self.options)
+        with torch.set_grad_enabled(self._is_differentiated):
+            found = _with_breaks(self.problem, self.options)
         if found is None:
             return
         # A branch that the trace has not met may have switches of its own.

@@ -154,8 +154,7 @@ def _advanced(y: Tensor, h: float, weights: list[float], slopes: list[Tensor]) -
 
 
 def _slope(problem: Problem, t: Tensor, y: Tensor) -> Tensor:
-    signals = SignalLog()
-    signals.unknown = []
+    signals = SignalLog(is_looking=True)
     try:
         slope = signals.call(problem.terms.field, t, y, problem.terms.args)
     except RuntimeError as error:

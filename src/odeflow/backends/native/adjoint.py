@@ -12,6 +12,7 @@ from torch import Tensor
 from odeflow.backends.compiled import compiled_refusal, kernel_refusal
 from odeflow.backends.drift import DriftGuard, check_solved
 from odeflow.backends.native.compiler.source import Passes
+from odeflow.backends.native.knots import by_row
 from odeflow.backends.native.notes import blank_notes, missed_point
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.job import Job, packed
@@ -77,7 +78,7 @@ def _job(residuals: Residuals, run: Run, backward: BackwardSolve, rtol: float, a
     schedule = residuals.problem.schedule
     like = run.leaves[0]
     options, stops = _stops(
-        residuals.problem._replace(schedule=run.by_row(schedule)), backward, run.field.one_clock
+        residuals.problem._replace(schedule=by_row(schedule, run.field)), backward, run.field.one_clock
     )
     arrays = {name: run.job.arrays[name] for name in ("deltas", "numbers")}
     arrays["tensors"] = [*run.job.arrays["tensors"][: run.field.hoisted.size], *blank_notes(run.field, like)]

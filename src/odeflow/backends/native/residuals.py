@@ -10,6 +10,7 @@ from torch import Tensor
 from odeflow.backends.eager.residuals import Replayable
 from odeflow.backends.native import adjoint
 from odeflow.backends.native.events import separated
+from odeflow.backends.native.knots import from_rows
 from odeflow.backends.native.mass import mass_gradient
 from odeflow.backends.native.notes import with_gradients
 from odeflow.backends.native.run import Run
@@ -123,8 +124,7 @@ class KernelResiduals(Replayable):
             return gradients
         of_stops, of_jump_times, of_end = stops.by_group(arrays["stops"]) if stops else [arrays["stops"]] * 3
         arrays["times"][-1:] += of_end
-        if self.run.has_own_stops and schedule.signals:
-            of_stops = schedule.signals.from_rows(of_stops)
+        of_stops = from_rows(of_stops, schedule, self.run.field)
         return gradients._replace(
             t=time_gradient(schedule.t, arrays["times"]),
             stops=time_gradient(schedule.stops, of_stops),

@@ -10,18 +10,17 @@ from torch import Tensor
 
 from odeflow.backends.breaks import with_breaks
 from odeflow.backends.knots import with_knots
+from odeflow.backends.native import knots
 from odeflow.backends.native.compiler.cost import is_worth_a_kernel
-from odeflow.backends.native.compiler.signals import lines
 from odeflow.backends.native.compiler.source import Interruption, Passes
 from odeflow.backends.native.form import lowered_for
 from odeflow.backends.native.mass import by_row
 from odeflow.backends.native.notes import blank_notes, missed_point
 from odeflow.backends.native.path import KernelPath, path_arrays
-from odeflow.backends.native.runtime.job import EPSILON, Job, Report, copied, dense
+from odeflow.backends.native.runtime.job import Job, Report, copied, dense
 from odeflow.backends.native.runtime.kernel import building_adjoint, kernel_for
 from odeflow.backends.native.storage import most_attempts, reserve
 from odeflow.backends.protocol import Keep
-from odeflow.field.signals.pieces import Spline
 from odeflow.field.tracing.calls import Point
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
@@ -61,7 +60,11 @@ class Run:
             splines = trace.pure.splines(trace.inputs) if trace.pure.readings else []
             self.problem, self.options = with_knots(*posed, splines)
             self._prepare(trace, keep, is_optional)
-            self._lines = self._knots(trace, splines) if splines else {}
+            signals = self.problem.schedule.signals
+            like = self.leaves[0]
+            self._knots = (
+                knots.knot_tensors(trace.pure, self.field, splines, signals, like) if signals else {}
+            )
             missed = self._solve()
             if not missed:
                 break
@@ -109,28 +112,6 @@ class Run:
         self._numbers = field.numbers(self.inputs)
         self.prepared = field.hoisted.run(self.inputs, self.is_reversible)
 
-    def _knots(self, trace: Trace, splines: list[Spline]) -> dict[int, Tensor]:
-        """The kernel's tensors that hold the knots of signals, by their places."""
-        signals = self.problem.schedule.signals
-        assert signals is not None
-        found = {
-            call.args[1].value: signals.find(x.times)
-            for call, x in zip(trace.pure.readings, splines, strict=True)
-        }
-        return {place: lines(found[times], self.leaves[0]) for place, times in self.field.knots.items()}
-
-    @property
-    def has_own_stops(self) -> bool:
-        """Whether each row lands only on its own knots, although the problem has one clock."""
-        signals = self.problem.schedule.signals
-        return bool(signals and len(signals.own) and not self.field.one_clock and self.field.rows > 1)
-
-    def by_row(self, schedule: Schedule) -> Schedule:
-        """As the kernel's rows follow it."""
-        if not (self.has_own_stops and schedule.signals and schedule.stops is not None):
-            return schedule
-        return schedule._replace(stops=schedule.signals.by_row(schedule.stops))
-
     def _launch(self, most_steps: int) -> Report:
         schedule = self.problem.schedule
         like = self.leaves[0]
@@ -141,11 +122,11 @@ class Run:
             "tensors": [*(dense(x, like) for x in self.prepared.tensors), *blank_notes(self.field, like)],
             "numbers": self._numbers,
         }
-        for place, knots in self._lines.items():
-            arrays["tensors"][place] = knots
+        for place, tensor in self._knots.items():
+            arrays["tensors"][place] = tensor
         if self.field.one_clock and self._reads_ends:
             arrays["ends"] = [like.new_empty((3, *leaf.shape)) for leaf in self.leaves]
-        numbers = {"time_rounding": 2 * EPSILON[schedule.t.dtype]}
+        numbers = {"time_rounding": schedule.rounding}
         numbers["nudges_stops"] = self.options.perturb or not schedule.stops_are_grid
         numbers |= self._room_for_steps(arrays, most_steps)
         if self.problem.terms.mass is not None:
@@ -155,7 +136,12 @@ class Run:
             arrays |= memory
             numbers |= sizes
         self.job = Job(
-            self.field, self.options, schedule.times, _stops(self.by_row(schedule)), arrays, numbers
+            self.field,
+            self.options,
+            schedule.times,
+            _stops(knots.by_row(schedule, self.field)),
+            arrays,
+            numbers,
         )
         self._nfe = self.kernel.forward(self.job.packed, self.job.report)
         return self.job.read_report()

@@ -53,15 +53,16 @@ def checked_observed(times: Tensor, values: Tensor) -> Tensor:
     has_samples = times.ndim == 2 or values.ndim == 3
     infinite = to_host(observed & by_sample(values).isinf())
     if infinite.any():
-        row, *place = np.argwhere(infinite)[0]
+        row, sample, channel = np.argwhere(infinite)[0]
         raise InputError(
-            f"A Signal's value is infinite in row {row} of {_channel(*place, has_samples)}. "
+            f"A Signal's value is infinite in row {row} of {_channel(sample, channel, has_samples)}. "
             "Give a finite one, or NaN if it is missing."
         )
     empty = to_host(~observed.any(0))
     if empty.any():
+        sample, channel = np.argwhere(empty)[0]
         raise InputError(
-            f"A Signal has no value in {_channel(*np.argwhere(empty)[0], has_samples)}: all are NaN. "
+            f"A Signal has no value in {_channel(sample, channel, has_samples)}: all are NaN. "
             "Give it at least one, such as the channel's mean at the first time."
         )
     return observed

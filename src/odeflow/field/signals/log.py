@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from odeflow.field.signals.pieces import Spline
-from odeflow.problem.knots import Signals
+from odeflow.problem.knots import Knots, Signals
 from odeflow.problem.tree import Tree
+from odeflow.torch_private.transforms import next_node_number, predates
 
 
 class SignalLog:
@@ -20,10 +21,22 @@ class SignalLog:
         is_shifted: Whether a call has read one at any other time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_looking: bool = False) -> None:
         self.known: Signals | None = None
-        self.unknown: list[Spline] | None = None
+        self.unknown: list[Spline] | None = [] if is_looking else None
         self.is_shifted = False
+        self._first_node = next_node_number()
+
+    def knots_of(self, spline: Spline) -> Knots | None:
+        """None for a signal on which the solve does not land."""
+        if self.unknown is None:
+            return self.known.find(spline.times) if self.known else None
+        # Times that the field computes are another tensor in each call, and yet the same signal's.
+        is_original = spline.times.requires_grad and predates(spline.times, self._first_node)
+        knots = self.known.find(spline.times, not is_original) if self.known else None
+        if knots is None:
+            self.unknown.append(spline)
+        return knots
 
     def same_time(self, copy: Tensor, t: Tensor) -> Tensor:
         """The copy of a `t`, which a signal will take for the same exact time."""

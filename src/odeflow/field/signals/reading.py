@@ -36,7 +36,11 @@ def evaluate(t: Any, *parts: Any) -> Tensor:
         return read_signal(t, *spline).to(like.device)
     log.is_shifted = True
     t = t.to(own_t.dtype) if isinstance(t, Tensor) else own_t.new_tensor(t)
-    spline = spline._replace(times=spline.times.to(t.dtype), values=spline.values.to(spline.working_dtype))
+    spline = spline._replace(
+        times=moved(spline.times, t.device, t.dtype),
+        values=moved(spline.values, t.device, spline.working_dtype),
+        neighbours=spline.neighbours.to(t.device),
+    )
     return _at(t, spline, in_solve=True).to(like.device)
 
 
@@ -82,10 +86,8 @@ def _arranged(t: Tensor, samples: int | None, in_solve: bool) -> tuple[tuple[int
 
 def _at_clock(t: Tensor, spline: Spline, log: SignalLog) -> Tensor:
     """The host finds the pieces."""
-    knots = log.known and log.known.find(spline.times)
-    if not knots and log.unknown is not None:
-        log.unknown.append(spline)
-    exact = log.known and log.known.exact(t)
+    knots = log.knots_of(spline)
+    exact = log.known.exact(t) if log.known else None
     grid, shape = _arranged(t, spline.samples, True)
     times = (to_host(t) if exact is None else exact).reshape(grid)
     found = (knots or Knots.of(spline.times)).locate(times)

@@ -4,6 +4,7 @@ A table that depends on neither t nor y stays in PyTorch's memory, and its lengt
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -100,9 +101,8 @@ def _take_cells(
 
 def search(rows: Rows, call: Call, stride: int | None) -> np.ndarray:
     """`searchsorted`, `bucketize` and a signal's `find_piece`."""
-    first, second, _, right, *rest = (
-        (*call.args, False, True) if call.name == FIND_PIECE else call.arguments()
-    )
+    arguments: list[Any] = [*call.args, False, True] if call.name == FIND_PIECE else call.arguments()
+    first, second, _, right, *rest = arguments
     table, values = (second, first) if call.name == "bucketize" else (first, second)
     side, sorter = rest or (None, None)
     known = rows.values[table.value]

@@ -7,14 +7,12 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from odeflow.backends.native.compiler.program import Kind, Locate, Operand, Piece, Take, too_large
 from odeflow.backends.native.compiler.rows import Rows, RowsMix
 from odeflow.field.signals.pieces import DEGREES, Spline, samples_of
 from odeflow.field.tracing.graph import Call, Use
-from odeflow.problem.knots import Knots
 
 
 def reading(rows: Rows, call: Call, stride: int | None, one_clock: bool) -> np.ndarray:
@@ -79,15 +77,5 @@ def _table(neighbours: Tensor, times: Tensor, values: Tensor, *settings: Any) ->
 
 
 def _placeholder(times: Tensor) -> Tensor:
-    """Only the solve knows where it parts the pieces, and puts `lines` in this one's place."""
+    """Only the solve knows where it parts the pieces, and puts its knots in this one's place."""
     return times.detach()
-
-
-def lines(knots: Knots, like: Tensor) -> Tensor:
-    """`[columns, K + 2, 2]` in float64: each piece's start and origin. It passes for a tensor like `like`."""
-    pairs = np.full((knots.given.shape[1], len(knots.given) + 2, 2), np.inf)
-    pairs[:, 1:-1, 0] = knots.bounds.T
-    pairs[:, 1:-1, 1] = knots.given.T
-    pairs[:, 0, 0] = -np.inf
-    pairs[:, 0, 1] = knots.given[0]
-    return torch.from_numpy(pairs).view(like.dtype).to(like.device)

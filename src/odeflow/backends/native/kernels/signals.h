@@ -1,4 +1,4 @@
-// Each lane's place in a signal. compiler/signals.py writes the calls, and lays out the knots.
+// Each lane's place in a signal. compiler/signals.py writes the calls, and knots.py lays out the knots.
 #pragma once
 #include "lookups.h"
 
