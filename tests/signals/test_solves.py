@@ -78,7 +78,7 @@ def test_nor_by_a_single_step_or_on_the_drop_in_s_grid():
     values = double(STEP[1], True)
     u = Signal(STEP[0], values, "hold")
     close(integral(u, "auto", method="euler", step_size=100).ys[-1], 1)
-    for method in ("dopri5", "rk4"):
+    for method in ("dopri5", "rk4", "scipy_solver"):
         options = {"method": method, "options": {"backend": "eager"}, "adjoint_params": [values]}
         ys = odeflow.torchdiffeq.odeint_adjoint(
             lambda t, y: u(t), double([0]), double([0, 30, 100]), **options
@@ -106,6 +106,12 @@ FIELDS = {
 def test_nor_however_the_field_reads_it(name, backend):
     field = FIELDS[name](Signal(*SPIKE))
     close(odeflow.solve(field, double([0]), [0, 100], backend=backend, **TIGHT).ys[-1], 1)
+
+
+@pytest.mark.parametrize("span", [(1, 3), (3, 1)])
+def test_a_shifted_jump_at_either_end_stays_outside(span):
+    u = Signal([0, 1, 2], [1, 2, 1000], "hold")
+    close(integral(lambda t: u(t - 1), t=span, step_size=9).ys[-1].abs(), 3, 1e-12)
 
 
 def test_a_cost_and_a_dense_output_follow_it():

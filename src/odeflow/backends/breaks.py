@@ -131,8 +131,8 @@ class _Scan:
             return None
         if others is None:
             return None
-        found = np.concatenate([knots, others])
-        return _apart_from(found, [self.first, self.last], self.schedule) if len(found) else found, len(knots)
+        others = _apart_from(others, [self.first, self.last], self.schedule) if len(others) else others
+        return np.concatenate([knots, others]), len(knots)
 
     def _knots(self, span: Any, is_adaptive: bool) -> np.ndarray:
         low, high = self.known.obtain(self._key(span, "pieces"), lambda: self._brackets("pieces"))
@@ -147,7 +147,8 @@ class _Scan:
             and len(self._confirmed(low, high))
         ):
             raise InputError(_LEARNED_JUMP)
-        return _packed(low - self.first > self.least, high)[0]
+        # One at an end is a stop too, which keeps the field's calls on the near side of it.
+        return np.where(low - self.first <= self.least, self.first, high)
 
     def _jumps_and_bumps(self, key: Any) -> np.ndarray | None:
         jumps = bumps = self.first[:0]

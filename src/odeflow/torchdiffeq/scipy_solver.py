@@ -1,5 +1,6 @@
 """`method="scipy_solver"`: one call of SciPy's `solve_ivp`, as a method on the grid of the output times."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,10 @@ from odeflow.torchdiffeq.errors import SolveAssertion, solve_assertion
 
 @dataclass
 class ScipyMethod(Method):
-    """Its first step solves to the end, and the others take their states from its memory."""
+    """Its first step solves to the end, and the others take their states from its memory.
+
+    Where the knots of a signal lie between the outputs, each step is a call of its own.
+    """
 
     options: dict[str, Any]
     name = "scipy_solver"
@@ -32,15 +36,26 @@ class ScipyMethod(Method):
         end = Point(ys[0], start.slope, (ys[1:],))
         return Trial(end, lambda: Interpolant([(end.y - start.y) / step.h], np.ones((1, 1))))
 
-    @torch.no_grad()
     def _solve(self, step: Step, y0: Tensor) -> Tensor:
+        system = step.system
+        schedule = system.problem.schedule
+        if not (schedule.signals or schedule.has_stops):
+            times = list(dict.fromkeys(schedule.times[:, 0]))
+            return self._call(step, y0, times, lambda time: system.times(np.full((1, 1), time)))
+        h = step.h.item()
+        return self._call(step, y0, [0, h], lambda time: step.times(np.array([time / h]))) if h else y0[None]
+
+    @torch.no_grad()
+    def _call(
+        self, step: Step, y0: Tensor, times: list[float], t_at: Callable[[float], Sequence[Tensor]]
+    ) -> Tensor:
+        """The states at all of SciPy's `times` but the first."""
         from scipy.integrate import solve_ivp  # Only this method needs SciPy.
 
         system = step.system
-        times = list(dict.fromkeys(system.problem.schedule.times[:, 0]))
 
         def field(time: float, y: np.ndarray) -> np.ndarray:
-            (t,) = system.times(np.full((1, 1), time))
+            (t,) = t_at(time)
             return to_host(system(t, system.tensor(y.copy()).view_as(y0))).ravel()
 
         y, atol = (to_host(x.expand_as(y0)).astype(float).ravel() for x in (y0, step.norm.atol))
