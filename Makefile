@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Python compiles the few modules that are imported. Compiling all of them slows the install.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --only-binary pydiffsol --constraint constraints.txt
+# Where that is forbidden, each process that a test starts spends seconds compiling PyTorch's again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs benchmark
 
