@@ -32,6 +32,7 @@ nav:
       - backends.md
       - native.md
       - events.md
+      - signals.md
       - plots.md
       - torchdiffeq.md
   - Models:

@@ -168,6 +168,7 @@ def test_every_operation_of_the_compiler_has_a_case(monkeypatch):
         "forced",
         "continued",
         "within",
+        "since",
         "position",
         "read",
         "write",

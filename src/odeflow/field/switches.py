@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from odeflow.field.ambient import outside_checkpoints
-from odeflow.field.names import COMPARISONS, QUOTIENTS, REMAINDERS, SEARCHES, SWITCHES, name_of
+from odeflow.field.names import COMPARISONS, FIND_PIECE, QUOTIENTS, REMAINDERS, SEARCHES, SWITCHES, name_of
 from odeflow.field.survey import Source, Sources
 from odeflow.problem.tree import leaves_of
 
@@ -114,7 +114,7 @@ def _level(func: Any, name: str, args: Any, kwargs: Any) -> tuple[Tensor, Callab
     if name in QUOTIENTS or name in REMAINDERS:
         with outside_checkpoints():
             return args[0] / _divisor(args), torch.trunc if name in ("fmod", "frac") else torch.floor
-    place = int(name != "bucketize")
+    place = int(name in ("searchsorted", FIND_PIECE))
     if not isinstance(args[place], Tensor):
         return None
     return args[place].clone(), lambda level: func(*args[:place], level.clone(), *args[place + 1 :], **kwargs)
