@@ -215,18 +215,20 @@ def _results(name: str, modes: Iterator[tuple[str, Step]], truth: list[np.ndarra
     return results
 
 
-def _train(case: Case, steps: int) -> None:
-    optimizer = torch.optim.Adam(case.model.parameters(), 3e-3)
+def _train(model: NeuralCDE, draw: Callable[[], Case], steps: int) -> None:
+    """On other batches than the one that is timed, whose gradient would otherwise all but vanish."""
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for _ in range(steps):
+        batch = draw()
         optimizer.zero_grad()
-        _loss(case.model(case.times, case.values), _targets(case)).backward()
+        _loss(model(batch.times, batch.values), _targets(batch)).backward()
         optimizer.step()
 
 
 def compare(name: str, steps: int) -> None:
     torch.manual_seed(0)
     case = CASES[name]()
-    _train(case, steps)
+    _train(case.model, CASES[name], steps)
     exact = case._replace(model=copy.deepcopy(case.model).double(), times=case.times.double())
     truth = _flat(odeflow_step(exact, rtol=1e-9, atol=1e-11))
     print(f"{name:<34}{'ms':>9}{'outputs':>10}{'gradient':>10}")
