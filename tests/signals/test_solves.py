@@ -114,6 +114,14 @@ def test_a_shifted_jump_at_either_end_stays_outside(span):
     close(integral(lambda t: u(t - 1), t=span, step_size=9).ys[-1].abs(), 3, 1e-12)
 
 
+def test_a_time_that_is_shifted_in_place_is_no_longer_the_solve_s_own():
+    u = Signal(*SPIKE)
+    field = lambda t, y: u(t.sub_(3))  # noqa: E731
+    solution = odeflow.solve(field, double([0]), [0, 52, 100], **TIGHT)
+    close(solution.ys[:, 0], [0, 0, 1])
+    assert "cannot be looked at ahead" in solution.backend_reason
+
+
 def test_a_cost_and_a_dense_output_follow_it():
     u = Signal(*STEP)
     cost = {"running_cost": lambda t, y: u(t).sum(), "backend": "eager"}

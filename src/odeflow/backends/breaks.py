@@ -16,6 +16,7 @@ from odeflow.field.switches import differ
 from odeflow.field.tracing.graph import TIME
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.recent import Recent
+from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.switches import jiggled
 from odeflow.field.tracing.timecourse import Timecourse
 from odeflow.integrate.options import Options
@@ -58,18 +59,20 @@ def with_breaks(
 ) -> tuple[Problem, Options] | None:
     """The problem with those times among its stops; itself if it has none; None if they cannot be found.
 
-    Fixed steps land only on the knots of signals.
+    Fixed steps land only on the knots of signals. If those cannot be found, it raises a `Refusal`.
     """
     if not field.computes_with_time:
         return problem, options
     if Timecourse not in field.compiled:
         field.compiled[Timecourse] = Timecourse(field.graph), Recent(16)
     course, known = field.compiled[Timecourse]
-    if not (course.pieces or (options.is_adaptive and (course.sides or course.bumps))):
+    has_pieces = course.pieces or course.hides_pieces
+    if not (has_pieces or (options.is_adaptive and (course.sides or course.bumps))):
         return problem, options
-    if problem.schedule.time_scale is not None:
-        return None
-    found = _Scan(course, inputs, problem, known).breaks(options.is_adaptive)
+    can_scan = problem.schedule.time_scale is None and not course.hides_pieces
+    found = _Scan(course, inputs, problem, known).breaks(options.is_adaptive) if can_scan else None
+    if found is None and has_pieces:
+        raise Refusal("reads a signal at times that cannot be looked at ahead", _SHIFT[:-1], lasts=False)
     if found is None:
         return None
     breaks, knots = found
@@ -138,17 +141,14 @@ class _Scan:
         low, high = self.known.obtain(self._key(span, "pieces"), lambda: self._brackets("pieces"))
         if len(low) == _MOST_BREAKS:
             raise InputError(_TOO_MANY_KNOTS)
-        is_learned = any(self.inputs[place].requires_grad for place in self.course.places("pieces"))
-        if (
-            is_learned
-            and torch.is_grad_enabled()
-            and not is_adaptive
-            and len(low)
-            and len(self._confirmed(low, high))
-        ):
+        if len(low) and not is_adaptive and self._has_learned_pieces() and len(self._confirmed(low, high)):
             raise InputError(_LEARNED_JUMP)
         # One at an end is a stop too, which keeps the field's calls on the near side of it.
         return np.where(low - self.first <= self.least, self.first, high)
+
+    def _has_learned_pieces(self) -> bool:
+        inputs = (self.inputs[place] for place in self.course.places("pieces"))
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
 
     def _jumps_and_bumps(self, key: Any) -> np.ndarray | None:
         jumps = bumps = self.first[:0]

@@ -113,9 +113,8 @@ def _break_ties(stretches: Sequence[_Stretch], schedule: Schedule) -> None:
     parts = [stretch.knots.given.ravel()[own] for stretch, own in zip(stretches, places, strict=True)]
     given = _given(schedule)
     times = np.concatenate([*parts, given])
-    reach = (
-        np.abs(schedule.times[[0, -1]]).max() if schedule.time_scale is None else np.abs(times).max(initial=0)
-    )
+    has_end = schedule.time_scale is None
+    reach = np.abs(schedule.times[[0, -1]] if has_end else times).max(initial=0)
     gaps = np.full(len(times), _APART * np.spacing(reach))
     gaps[len(times) - len(given) :] += _CLEAR * torch.finfo(schedule.time_dtype).eps * np.abs(given)
     moved = np.split(_spaced(times, gaps), np.cumsum([len(part) for part in parts]))
@@ -136,12 +135,9 @@ def _spaced(times: np.ndarray, gaps: np.ndarray) -> np.ndarray:
 
 
 def _by_clock(parts: Sequence[Tensor]) -> tuple[Tensor, np.ndarray, np.ndarray]:
-    return _stacked(parts), np.empty((0, 1)), np.empty(0, int)
-
-
-def _stacked(parts: Sequence[Tensor]) -> Tensor:
+    """Each clock's stops in its column. No row's are mixed with another's, so none need be told apart."""
     columns = max(part.shape[1] for part in parts)
-    return torch.cat([part.expand(-1, columns) for part in parts])
+    return torch.cat([part.expand(-1, columns) for part in parts]), np.empty((0, 1)), np.empty(0, int)
 
 
 def _on_one_clock(parts: Sequence[Tensor], schedule: Schedule) -> tuple[Tensor, np.ndarray, np.ndarray]:

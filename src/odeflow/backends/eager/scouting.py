@@ -5,6 +5,7 @@ and only in a field that can be traced. Any other meets its switches on the way,
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -105,4 +106,6 @@ def _with_breaks(problem: Problem, options: Options) -> tuple[Problem, Options] 
         if isinstance(error, Refusal) and error.lasts:
             _REFUSED.add(problem, str(error))
         return None
-    return with_breaks(problem, options, trace.pure, trace.inputs)
+    with suppress(Refusal):
+        return with_breaks(problem, options, trace.pure, trace.inputs)
+    return None

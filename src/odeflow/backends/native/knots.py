@@ -13,10 +13,13 @@ from odeflow.problem.knots import Knots, Signals
 from odeflow.problem.schedule import Schedule
 
 
-def knot_tensors(
-    pure: PureField, field: Lowered, splines: Sequence[Spline], signals: Signals, like: Tensor
+def tensors(
+    pure: PureField, field: Lowered, splines: Sequence[Spline], schedule: Schedule, like: Tensor
 ) -> dict[int, Tensor]:
     """Those of the kernel's tensors, by their places. `splines` are those of the field's readings."""
+    signals = schedule.signals
+    if signals is None:
+        return {}
     pairs = zip(pure.readings, splines, strict=True)
     times = {call.args[1].value: spline.times for call, spline in pairs}
     return {place: _lines(signals.find(times[value]), like) for place, value in field.knots.items()}

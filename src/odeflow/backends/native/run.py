@@ -60,10 +60,8 @@ class Run:
             splines = trace.pure.splines(trace.inputs) if trace.pure.readings else []
             self.problem, self.options = with_knots(*posed, splines)
             self._prepare(trace, keep, is_optional)
-            signals = self.problem.schedule.signals
-            like = self.leaves[0]
-            self._knots = (
-                knots.knot_tensors(trace.pure, self.field, splines, signals, like) if signals else {}
+            self._knots = knots.tensors(
+                trace.pure, self.field, splines, self.problem.schedule, self.leaves[0]
             )
             missed = self._solve()
             if not missed:
@@ -135,14 +133,8 @@ class Run:
             memory, sizes = reserve(self.kernel, self.field.rows, schedule, self.options, self._keep, like)
             arrays |= memory
             numbers |= sizes
-        self.job = Job(
-            self.field,
-            self.options,
-            schedule.times,
-            _stops(knots.by_row(schedule, self.field)),
-            arrays,
-            numbers,
-        )
+        stops = _stops(knots.by_row(schedule, self.field))
+        self.job = Job(self.field, self.options, schedule.times, stops, arrays, numbers)
         self._nfe = self.kernel.forward(self.job.packed, self.job.report)
         return self.job.read_report()
 

@@ -78,18 +78,17 @@ def _observed(times: Tensor, values: Tensor) -> Tensor:
 
 def check_unchanged(spline: Spline) -> None:
     """A signal's tensors may be written into, but its neighbours are those of the gaps that it had."""
-    times, values, neighbours, *_ = spline
-    row = torch.arange(len(times), device=times.device).view(-1, 1, 1)
-    if neighbours.shape[1] == len(times) + 1 == len(values) + 1:
-        if neighbours.shape[2:] == (1, 1) and not to_host(
-            (values.detach().sum() + times.detach().sum()).isnan()
-        ):
-            differs = neighbours[1, 1:] != row
-        else:
-            differs = (neighbours[1, 1:] == row) != _observed(times, values)
-        if not to_host(differs.any()):
-            return
+    if _has_its_gaps(*spline[:3]):
+        return
     raise InputError(
         "A Signal has NaN in other places than when it was made, or another length. If you have given it "
         "other data, make a new Signal. If it is being learned, its training has diverged."
     )
+
+
+def _has_its_gaps(times: Tensor, values: Tensor, neighbours: Tensor) -> bool:
+    if not len(times) == len(values) == neighbours.shape[1] - 1:
+        return False
+    row = torch.arange(len(times), device=times.device).view(-1, 1, 1)
+    was_observed = neighbours[1, 1:] == row
+    return not to_host((was_observed != _observed(times, values)).any())

@@ -9,7 +9,7 @@ from torch import Tensor
 from odeflow.field.signals.pieces import Spline
 from odeflow.problem.knots import Knots, Signals
 from odeflow.problem.tree import Tree
-from odeflow.torch_private.transforms import next_node_number, predates
+from odeflow.torch_private.transforms import next_node_number, predates, unobserved, version
 
 
 class SignalLog:
@@ -45,15 +45,23 @@ class SignalLog:
     def call(self, function: Callable[..., Any], t: Tensor, y: Tree, args: Sequence[Any]) -> Any:
         """`function(t, y, *args)`, whose signals report here."""
         outer = CALL.current
-        CALL.current = t, y, self
+        CALL.current = t, writes_into(t), y, self
         try:
             return function(t, y, *args)
         finally:
             CALL.current = outer
 
 
+def writes_into(t: Tensor) -> int:
+    """Their count, which no mode is to take for a call of the field's."""
+    with unobserved():
+        return version(t)
+
+
 class _Call(threading.local):
-    current: tuple[Tensor, Tree, SignalLog] | None = None
+    """`current` is its t, the count of writes into that, its y and its log."""
+
+    current: tuple[Tensor, int, Tree, SignalLog] | None = None
 
 
 CALL = _Call()

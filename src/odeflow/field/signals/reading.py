@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from odeflow.field.ambient import outside_compile
-from odeflow.field.signals.log import CALL, SignalLog
+from odeflow.field.signals.log import CALL, SignalLog, writes_into
 from odeflow.field.signals.pieces import Spline, horner
 from odeflow.problem.checks import as_tensor
 from odeflow.problem.devices import moved, widest_float
@@ -29,10 +29,10 @@ def evaluate(t: Any, *parts: Any) -> Tensor:
     """The `Spline` of those parts. Inside a solve, the result has the state's type and device."""
     if CALL.current is None:
         return _at(as_tensor("t", t), Spline(*parts), in_solve=False)
-    own_t, y, log = CALL.current
+    own_t, writes, y, log = CALL.current
     like = leaves_of(y)[0]
     spline = Spline(*parts)._replace(dtype=like.dtype.to_real())
-    if t is own_t:
+    if t is own_t and writes_into(t) == writes:
         return read_signal(t, *spline).to(like.device)
     log.is_shifted = True
     t = t.to(own_t.dtype) if isinstance(t, Tensor) else own_t.new_tensor(t)
@@ -57,7 +57,7 @@ def read_signal(t: Tensor, *parts: Any) -> Tensor:
         )
     if CALL.current is None or t is not CALL.current[0] or is_batched(t):
         return _at(t, spline, in_solve=True)
-    return _at_clock(t, spline, CALL.current[2])
+    return _at_clock(t, spline, CALL.current[-1])
 
 
 def find_piece(knots: Tensor, t: Tensor) -> Tensor:

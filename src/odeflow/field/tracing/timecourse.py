@@ -30,6 +30,7 @@ class Timecourse:
     Attributes:
         sides: They are constant between the times at which the field may jump.
         pieces: Those of the signals that are read at other times than t.
+        hides_pieces: Whether there are more, which cannot be looked at ahead.
         effects: The values that the rest of the field reads.
         bumps: Those that could be narrow peaks.
     """
@@ -45,6 +46,7 @@ class Timecourse:
         bumps = self._bumps(calls)
         self.sides = [*(_side(x, calls[x]) for x in switches), *(_reading(x, torch.sign) for x in turns)]
         self.pieces = list(map(_reading, pieces))
+        self.hides_pieces = len(pieces) < len(_searches_in_time(graph))
         self.effects = list(map(_reading, effects))
         self.bumps = list(map(_reading, bumps))
         results = {"sides": [*switches, *turns], "pieces": pieces, "effects": effects, "bumps": bumps}
@@ -92,6 +94,13 @@ def _time_part(graph: AtenGraph) -> tuple[dict[int, Call], list[int]]:
     uses = [use for index in needed if index not in own for use in _uses(values[index])]
     effects = {use.value for use in (*uses, *graph.results)} & own - {TIME}
     return {index: call for index, call in pairs if call}, sorted(effects)
+
+
+def _searches_in_time(graph: AtenGraph) -> list[int]:
+    """The signals' searches that depend on t and not on y."""
+    of_time = graph.after([TIME]) - graph.after(graph.leaves)
+    calls = {index: graph.values[index].call for index in graph.behind(graph.results) if index in of_time}
+    return [index for index, call in calls.items() if call and call.name == FIND_PIECE]
 
 
 def _uses(value: Value) -> list[Use]:
