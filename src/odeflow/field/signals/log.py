@@ -45,7 +45,9 @@ class SignalLog:
     def call(self, function: Callable[..., Any], t: Tensor, y: Tree, args: Sequence[Any]) -> Any:
         """`function(t, y, *args)`, whose signals report here."""
         outer = CALL.current
-        CALL.current = t, writes_into(t), y, self
+        # A solve starts over at its first signal, so until then it can spare its calls the count.
+        has_none = self.known is None and self.unknown is not None
+        CALL.current = t, None if has_none else writes_into(t), y, self
         try:
             return function(t, y, *args)
         finally:
@@ -61,7 +63,7 @@ def writes_into(t: Tensor) -> int:
 class _Call(threading.local):
     """`current` is its t, the count of writes into that, its y and its log."""
 
-    current: tuple[Tensor, int, Tree, SignalLog] | None = None
+    current: tuple[Tensor, int | None, Tree, SignalLog] | None = None
 
 
 CALL = _Call()

@@ -32,7 +32,7 @@ def evaluate(t: Any, *parts: Any) -> Tensor:
     own_t, writes, y, log = CALL.current
     like = leaves_of(y)[0]
     spline = Spline(*parts)._replace(dtype=like.dtype.to_real())
-    if t is own_t and writes_into(t) == writes:
+    if t is own_t and writes in (None, writes_into(t)):
         return read_signal(t, *spline).to(like.device)
     log.is_shifted = True
     t = t.to(own_t.dtype) if isinstance(t, Tensor) else own_t.new_tensor(t)
