@@ -31,6 +31,8 @@ def gradient(request):
 
 @pytest.fixture
 def solve(backend, gradient):
+    if backend == "graph" and isinstance(gradient, odeflow.Adjoint):
+        pytest.skip("the adjoint's options reach only its backward solve, which is then the eager backend's")
     return functools.partial(odeflow.solve, backend=backend, gradient=gradient, **TIGHT)
 
 

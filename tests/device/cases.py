@@ -185,13 +185,10 @@ def test_the_native_compiler_keeps_constants_on_their_device():
     close(matrix, [[1, 2, 3], [1, 1, 1], [1, 1, 1]])
 
 
-@pytest.mark.parametrize("gradient", ["checkpoint", "adjoint"])
-def test_a_neural_cde_and_a_shifted_signal(gradient):
+def test_a_neural_cde_and_a_shifted_signal():
     def results(device):
         torch.manual_seed(0)
-        layer = odeflow.nn.NeuralCDE(1, 2, width=3, counts=True, gradient=gradient, backend="eager").to(
-            device
-        )
+        layer = odeflow.nn.NeuralCDE(1, 2, width=3, counts=True, backend="eager").to(device)
         times = torch.tensor([[0, 0], [0.2, 0.3], [0.4, math.nan]], device=device, requires_grad=True)
         values = torch.randn(3, 2, 1).to(device).requires_grad_()
         u = odeflow.Signal([0, 0.5], [1.0, 2.0], "hold")

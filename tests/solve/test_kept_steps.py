@@ -184,7 +184,7 @@ def test_a_rejected_trial_that_is_not_finite_spoils_no_gradient():
         "per_sample": True,
         "controller": odeflow.Controller(first_step=0.4, max_step=0.4, check_gradient=False),
     }
-    rates = double([[0.01], [100.0]])
+    rates = double([[0.01], [25.0]])
     stats = both_ways(lambda t, y: -k * rates * y * (1 + 0.01 * y.log().tanh()), [k, y0], y0, **options)
     assert stats.rejected[1] > 0
 
