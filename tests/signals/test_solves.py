@@ -120,6 +120,8 @@ def test_a_time_that_is_shifted_in_place_is_no_longer_the_solve_s_own():
     solution = odeflow.solve(field, double([0]), [0, 52, 100], **TIGHT)
     close(solution.ys[:, 0], [0, 0, 1])
     assert "cannot be looked at ahead" in solution.backend_reason
+    with torch.inference_mode():
+        close(odeflow.solve(field, double([0]), [0, 52, 100], backend="eager", **TIGHT).ys[:, 0], [0, 0, 1])
 
 
 def test_a_cost_and_a_dense_output_follow_it():

@@ -9,7 +9,7 @@ from torch import Tensor
 from odeflow.field.signals.pieces import Spline
 from odeflow.problem.knots import Knots, Signals
 from odeflow.problem.tree import Tree
-from odeflow.torch_private.transforms import next_node_number, predates, unobserved, version
+from odeflow.torch_private.transforms import next_node_number, predates, to_host, unobserved, version
 
 
 class SignalLog:
@@ -57,7 +57,8 @@ class SignalLog:
 def writes_into(t: Tensor) -> int:
     """Their count, which no mode is to take for a call of the field's."""
     with unobserved():
-        return version(t)
+        # An inference tensor keeps no count, so its values stand for one.
+        return hash(to_host(t).tobytes()) if t.is_inference() else version(t)
 
 
 class _Call(threading.local):
