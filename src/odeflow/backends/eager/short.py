@@ -70,7 +70,7 @@ def _short_steps(problem: Problem, options: Options, keep: Keep) -> list[float] 
     most = min(MOST_EVALUATIONS // tableau.stages, options.max_steps)
     if len(schedule.times) - 1 > most or not _is_plain(problem, options):
         return None
-    rounding = 2 * torch.finfo(schedule.t.dtype).eps
+    rounding = schedule.rounding
     if options.grid:
         grid = options.grid(problem)
         points = [] if grid.requires_grad or len(grid) - 1 > most else grid.tolist()

@@ -12,7 +12,6 @@ from odeflow.backends.native.events import joined, traced_with_events
 from odeflow.backends.native.residuals import KernelResiduals
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.build import missing_compiler
-from odeflow.backends.native.runtime.job import EPSILON
 from odeflow.backends.protocol import Backend, Keep, Residuals
 from odeflow.control.norm import ErrorNorm
 from odeflow.field.tracing.calls import Point
@@ -44,7 +43,7 @@ class NativeBackend(Backend):
         if is_foreign and (schedule.events or schedule.dense):
             return "torchdiffeq's events and dense output need the eager backend"
         is_uniform = all(leaf.dtype == first.dtype and leaf.numel() for leaf in leaves)
-        if first.dtype not in EPSILON or not is_uniform:
+        if first.dtype not in (torch.float32, torch.float64) or not is_uniform:
             return "the state must be all float32 or all float64, with no empty member"
         if not first.is_cpu and not (first.is_cuda and torch.version.cuda):
             return f"the state is on {first.device}"

@@ -136,7 +136,7 @@ class KernelResiduals(Replayable):
         if self.run.field.switches and self.options.is_adaptive:  # It lacks the gradient's jump there.
             raise Irreversible
         if self.problem.schedule.signals and self.problem.schedule.needs_gradient:
-            raise Irreversible  # Python would take thousands of times as long to land on the knots.
+            raise Irreversible  # Only Python's backward solve differentiates stops, and it is slow on knots.
         if self.problem.schedule.stops_are_grid:  # The backward solve has a grid of its own.
             problem = self.problem.with_schedule(stops=None, stops_are_grid=False)
             return replace(self, problem=problem).solve_backward(cotangents, backward)

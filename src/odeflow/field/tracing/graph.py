@@ -40,10 +40,10 @@ class Call:
     def arguments(self) -> list[Any]:
         return arguments(self.function, self.args, self.kwargs)
 
-    def apply(self, fetch: Callable[[Use], Tensor]) -> dict[int, Tensor]:
+    def apply(self, tensor_of: Callable[[Use], Tensor]) -> dict[int, Tensor]:
         """The results by their values, given a tensor for each use."""
-        kwargs = {key: replace(value, Use, fetch) for key, value in self.kwargs.items()}
-        result = self.function(*replace(self.args, Use, fetch), **kwargs)
+        kwargs = {key: replace(value, Use, tensor_of) for key, value in self.kwargs.items()}
+        result = self.function(*replace(self.args, Use, tensor_of), **kwargs)
         return dict(zip(self.results, find(result, Tensor), strict=True))
 
 
@@ -162,6 +162,12 @@ class AtenGraph:
             elif index not in known:
                 known.update(value.call.apply(lambda use: known[use.value]))
         return known
+
+
+def fetch(known: dict[int, Tensor], use: Use) -> Tensor:
+    """The tensor of a use among the `known` values, with a gradient only if it is live."""
+    tensor = known[use.value]
+    return tensor.detach() if tensor.requires_grad and not use.live else tensor
 
 
 def replace(nest: Any, kind: Any, change: Callable[[Any], Any]) -> Any:

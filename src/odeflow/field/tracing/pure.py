@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from odeflow.field.names import READ_SIGNAL, is_kink
 from odeflow.field.roots import guarded_base
 from odeflow.field.signals.pieces import Spline
-from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Use, replace
+from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Use, fetch, replace
 from odeflow.problem.errors import GradientError
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import wrapped
@@ -44,10 +44,6 @@ class PureField:
     compiled: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
-    def uses_time(self) -> bool:
-        return TIME in self.graph.behind(self.graph.results)
-
-    @cached_property
     def computes_with_time(self) -> bool:
         """Whether it uses t for anything but to read signals."""
         return TIME in self._given_readings(0).behind(self.graph.results)
@@ -78,15 +74,7 @@ class PureField:
         """Those of its `readings`."""
         needed = self.graph.behind(use for call in self.readings for use in call.uses()[1:])
         known = self.graph.computed(needed, (), inputs, {})
-
-        def fetch(use: Use) -> Tensor:
-            return (
-                known[use.value]
-                if use.live or not known[use.value].requires_grad
-                else known[use.value].detach()
-            )
-
-        return [Spline(*replace(call.args[1:], Use, fetch)) for call in self.readings]
+        return [Spline(*replace(call.args[1:], Use, partial(fetch, known))) for call in self.readings]
 
     @cached_property
     def has_kinks(self) -> bool:

@@ -1,4 +1,4 @@
-"""The latent ODE of the spiral experiment, at the paper's sizes, and how it is trained."""
+"""The latent ODE of the spiral experiment, and how it is trained."""
 
 import math
 

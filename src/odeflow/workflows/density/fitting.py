@@ -110,7 +110,7 @@ def _fit(
         names, grids, limits, normalizer, flow, hidden, standard_normal(len(names)), torch.zeros(1)
     )
     scores = {"normalizer": split.score(model)}  # The field is still zero.
-    progress = train_flow(model, split, plan, checkpoint)
+    progress = train_flow(model, split, plan, checkpoint, scores["normalizer"])
     scores["flow"] = split.score(model)
     if base == "mixture":
         scores["mixture"] = feed_mixtures(model, split, plan.seed)

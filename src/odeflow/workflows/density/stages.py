@@ -20,8 +20,10 @@ _DECAY = 0.02
 _MOST_SOLVER_STEPS = 40
 
 
-def train_flow(model: Density, split: Split, plan: Plan, checkpoint: ResumeFile | None) -> Progress:
-    """Maximises the exact likelihood. The field stays zero unless it helps the validation rows."""
+def train_flow(
+    model: Density, split: Split, plan: Plan, checkpoint: ResumeFile | None, untrained_score: float
+) -> Progress:
+    """Maximises the exact likelihood. The field stays zero unless it beats the `untrained_score`."""
     flow = _for_training(model.flow, plan)
     device = next(flow.parameters()).device
     normalized = torch.from_numpy(model.normalizer.forward(split.pool)[0]).float()
@@ -30,7 +32,6 @@ def train_flow(model: Density, split: Split, plan: Plan, checkpoint: ResumeFile 
         return finite_losses(flow, normalized[batch.rows].to(device))
 
     untrained = copy_weights(flow)
-    untrained_score = split.score(model)
     progress = train(
         flow,
         loss,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from odeflow.backends.native.compiler.program import NumberAt
 from odeflow.field.quarantine import Axis, are_finite, axes_of_size, check_unspoiled, find_cure, with_donors
-from odeflow.field.tracing.graph import AtenGraph, Call, Use, Value
+from odeflow.field.tracing.graph import AtenGraph, Call, Use, Value, fetch
 from odeflow.problem.solution import Outcome
 from odeflow.torch_private.transforms import pulled_back
 
@@ -114,7 +114,7 @@ class Invariants:
         if self._calls:
             with torch.set_grad_enabled(keep):
                 for call in self._calls:
-                    known.update(call.apply(lambda use: _fetch(known, use)))
+                    known.update(call.apply(lambda use: fetch(known, use)))
         return [known[value] for value in self._results]
 
     def pull_back(self, prepared: Prepared, gradients: Sequence[Any], outcome: Outcome) -> Sequence[Any]:
@@ -156,7 +156,3 @@ class Invariants:
         pulled = self._pull(tried(cure or []), gradients)
         check_unspoiled(pulled)
         return pulled
-
-
-def _fetch(known: dict[int, Tensor], use: Use) -> Tensor:
-    return known[use.value] if use.live else known[use.value].detach()

@@ -219,7 +219,7 @@ class Statements:
         value = self._load(key.buffer, at)
         result = self._load(step.result, out)
         lanes = "true" if step.is_uniform else "false"
-        where = f"Places{{{first}, {move}, Long({step.pitch}), in.rows}}"
+        where = _places(step, first, move)
         tensor = f"in.tensors[{table.buffer.source}]"
         if isinstance(step, Search):
             return [f"{header}{result} = search<{lanes}, {int(step.right)}>({tensor}, {where}, {value});"]
@@ -242,7 +242,7 @@ class Statements:
         places = self._place(step.result).reshape(2, -1)
         arrays = [np.arange(places.shape[1]), *places, knots.index, step.steps]
         header, (line, piece, elapsed, first, move), _ = self._entries(arrays)
-        where = f"in.tensors[{knots.buffer.source}], Places{{{first}, {move}, Long({step.pitch}), in.rows}}"
+        where = f"in.tensors[{knots.buffer.source}], {_places(step, first, move)}"
         results = ", ".join(self._load(step.result, at) for at in (piece, elapsed))
         return [f"{header}in.cursors{step.result.start}[{line}].locate({where}, in.now, {results});"]
 
@@ -251,7 +251,7 @@ class Statements:
         kept = f"in.coefficients{step.result.start}"
         piece = self._load(key.buffer, str(self._index(key)[0]))
         header, (at, first, move), _ = self._entries([np.arange(table.index.size), table.index, step.steps])
-        where = f"in.tensors[{table.buffer.source}], Places{{{first}, {move}, Long({step.pitch}), in.rows}}"
+        where = f"in.tensors[{table.buffer.source}], {_places(step, first, move)}"
         result = self._load(step.result, f"{self.offsets[step.result]} + i")
         return [
             f"FOR_LANES(l, {piece} != {kept}.piece) {header}{kept}.load({at}, {where}, {piece}, l);",
@@ -360,6 +360,11 @@ class Statements:
                 else:
                     lines.append(self._add(operand.buffer, places[operand], share))
         return block(header, lines)
+
+
+def _places(step: Lookup, first: str, move: str) -> str:
+    """Where the lanes read the step's table, as the `Places` of lookups.h."""
+    return f"Places{{{first}, {move}, Long({step.pitch}), in.rows}}"
 
 
 def block(header: str, lines: list[str], tail: str = "") -> list[str]:

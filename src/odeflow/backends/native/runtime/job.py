@@ -14,8 +14,6 @@ from odeflow.backends.native.compiler.source import array_sizes, headers
 from odeflow.integrate.options import Options
 from odeflow.problem.schedule import Stops, directions
 
-EPSILON = {dtype: torch.finfo(dtype).eps for dtype in (torch.float32, torch.float64)}
-
 _MOST_STEPS = 2**31 - 2
 _MEMBER = re.compile(r"^  (?:const )?(\w+\*?) (\w+)(?:\[(\w+)\])?;", re.MULTILINE)
 _PLAIN = (float, int, type(None))
