@@ -1,6 +1,7 @@
 """Steps that suit the state, but not its sensitivity."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -36,6 +37,15 @@ def by(output, tensor):
 def test_a_weight_that_starts_at_zero(route):
     a = double(0, grad=True)
     close(by(route(seasonal(a), double([1]), [0, 5.25])[-1, 0], a), BY_AMPLITUDE, 1e-4)
+
+
+def test_a_backward_pass_on_another_thread_as_on_a_gpu():
+    a = source = double(0, grad=True)
+    for _ in range(2000):  # Each thread numbers its own autograd nodes, and this one gets far ahead.
+        a = source * 1
+    end = season_end(a, gradient="backprop", backend="eager")
+    with ThreadPoolExecutor(1) as pool:
+        close(pool.submit(by, end, source).result(), BY_AMPLITUDE, 1e-4)
 
 
 def test_two_oscillators_that_start_alike(route):

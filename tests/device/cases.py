@@ -141,6 +141,24 @@ def test_the_drop_in_with_dense_output():
     assert_same_as_on_the_host(lambda f, y0, t: dropin.odeint_dense(f, y0, t[0], t[2], options=SINGLE)(t[1]))
 
 
+@pytest.mark.skipif(DEVICE == "simulated", reason="it is about the threads of a real one")
+def test_a_field_that_differentiates_inside_is_solved_again_for_its_gradient():
+    """A GPU's backward passes, the field's own too, would each run on a thread of their own."""
+
+    def solved(net, y0, t):
+        rate = t[0] * 1
+
+        def field(t, y):
+            with torch.enable_grad():
+                y = y.requires_grad_()
+                (force,) = torch.autograd.grad(net(t, y).square().sum(), y, create_graph=True)
+            return rate * (30 * t).cos() - force
+
+        return dropin.odeint(field, y0, t.detach(), rtol=1e-5, options=SINGLE)
+
+    assert_same_as_on_the_host(solved)
+
+
 @pytest.mark.parametrize("library", [dropin, torchdiffeq], ids=["ours", "theirs"])
 def test_callbacks_get_times_of_the_type_that_was_asked_for(library):
     field, seen = Field().to(DEVICE), set()

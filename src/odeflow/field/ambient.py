@@ -10,7 +10,7 @@ from torch import Tensor
 
 from odeflow.field.watch import Mapper
 from odeflow.problem.errors import BackendError
-from odeflow.torch_private.switches import FULL_FLOAT32, break_graph, uncompiled
+from odeflow.torch_private.switches import FULL_FLOAT32, OnThisThread, break_graph, uncompiled
 from odeflow.torch_private.transforms import is_transformed
 
 _Arguments = ParamSpec("_Arguments")
@@ -23,16 +23,21 @@ _NO_GRAPH = (
 
 
 def outside_compile(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`torch.compiler.disable`, without the import of the compiler that it costs."""
+    """`torch.compiler.disable`, without the import of the compiler that it costs; and on one thread."""
+
+    def apart(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with OnThisThread():
+            return function(*args, **kwargs)
 
     @functools.wraps(function)
     def called(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if not torch.compiler.is_compiling():
-            return function(*args, **kwargs)
+            with OnThisThread():  # Not by `apart`, as warnings count the frames up to the user's.
+                return function(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
             raise BackendError(_NO_GRAPH)
         break_graph(_NO_GRAPH)
-        return torch.compiler.disable(function)(*args, **kwargs)
+        return torch.compiler.disable(apart)(*args, **kwargs)
 
     return called
 

@@ -22,7 +22,7 @@ from odeflow.field.watch import Inspection, Mapper, NeedsAutograd, Swapper, Visi
 from odeflow.field.witness import Witness
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.torch_private.switches import uncompiled
-from odeflow.torch_private.transforms import has_hooks, is_transformed, next_node_number, node_number
+from odeflow.torch_private.transforms import has_hooks, is_since, is_transformed, next_node_number
 
 _INSPECTED_CALLS = 2  # The first call may set things up, so the second is the one that is typical.
 
@@ -228,7 +228,7 @@ class Binding:
         is_typical = self._inspections == _INSPECTED_CALLS
         if is_typical and has_kept(inspection, self.survey, own_nodes, self._carryover.keeps_a_value):
             inputs = [x for x in (*self._y0, *self.parameters()) if x.requires_grad]
-            self._stash_inputs = [x for x in inputs if node_number(x.grad_fn) < own_nodes.start]
+            self._stash_inputs = [x for x in inputs if not is_since(x.grad_fn, own_nodes.start)]
 
     @contextmanager
     def visiting(self, visitor: Visitor) -> Iterator[None]:

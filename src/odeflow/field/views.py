@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from odeflow.field.watch import Visitor
-from odeflow.torch_private.transforms import has_hooks, next_node_number, node_number
+from odeflow.torch_private.transforms import has_hooks, is_since, next_node_number
 
 
 def view_of(tensor: Tensor) -> Tensor:
@@ -23,10 +23,15 @@ class Views(Visitor):
     """Hands the field one view of each parameter, and of each tensor that was computed before the solve.
 
     Any other leaf is left as it is, since the field may have made it in order to differentiate by it.
+
+    Args:
+        earlier: Tensors that are known to be from before. A GPU's backward pass repeats a solve on a thread
+            of its own, where their nodes' numbers say nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Iterable[Tensor] = ()) -> None:
         super().__init__()
+        self._earlier = {id(tensor): tensor for tensor in earlier}
         self.of: dict[Tensor, Tensor] = {}
         self._by_id: dict[int, Tensor] = {}  # A tensor's own hash is a call into Python.
         self._first_node = next_node_number()
@@ -47,7 +52,7 @@ class Views(Visitor):
         if node is None and not (isinstance(tensor, nn.Parameter) or has_hooks(tensor)):
             if self._only_call.setdefault(tensor, self._call) != self._call:
                 self._only_call[tensor] = None
-        elif node_number(node) < self._first_node:
+        elif id(tensor) in self._earlier or not is_since(node, self._first_node):
             self.of[tensor] = self._by_id[id(tensor)] = view_of(tensor)
             return self.of[tensor]
         return tensor

@@ -111,6 +111,20 @@ FULL_FLOAT32 = Override(_use_all_of_float32)
 """Keeps convolutions and matrix products from rounding float32 to TF32 or bfloat16."""
 
 
+class OnThisThread:
+    """Turns autograd's threads off, so that a backward pass inside runs here, as one on the CPU does.
+
+    A GPU's would otherwise run on a thread that numbers its nodes apart, and has none of our local state.
+    """
+
+    def __enter__(self) -> None:
+        self._before = torch._C._is_multithreading_enabled()
+        torch._C._set_multithreading_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_multithreading_enabled(self._before)
+
+
 class UnoptimizedScripts:
     """Runs TorchScript operation by operation. An optimised script hides its steps from autograd."""
 

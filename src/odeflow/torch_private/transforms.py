@@ -143,9 +143,14 @@ def node_number(node: Node | None) -> int:
     return -1 if node is None else node._sequence_nr()
 
 
+def is_since(node: Node | None, number: int) -> bool:
+    """Whether this thread has made it since the node of that number. Another's numbers may be far higher."""
+    return number <= node_number(node) < next_node_number()
+
+
 def predates(tensor: Tensor, number: int) -> bool:
     """Whether it, or what it is a view of, is a leaf or was computed before the node of that number."""
-    return node_number((tensor if tensor._base is None else tensor._base).grad_fn) < number
+    return not is_since((tensor if tensor._base is None else tensor._base).grad_fn, number)
 
 
 def is_opaque(node: Node) -> bool:

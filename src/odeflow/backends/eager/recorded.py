@@ -4,7 +4,7 @@ The graph stays whole, so whatever the field keeps, or carries from call to call
 But the solve reads views of its inputs, where a pass from the outputs can stop and be judged.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import compress, pairwise
@@ -56,10 +56,17 @@ class _Step(NamedTuple):
 class Recording:
     """One solve with its graph, from which so many orders of derivative may be taken."""
 
-    def __init__(self, problem: Problem, options: Options, derivatives: int, binding: Binding | None = None):
+    def __init__(
+        self,
+        problem: Problem,
+        options: Options,
+        derivatives: int,
+        binding: Binding | None = None,
+        earlier: Iterable[Tensor] = (),
+    ) -> None:
         self.options = options
         self.derivatives = derivatives
-        self.views = Views()
+        self.views = Views(earlier)
         self._own = problem.inputs(()).map(view_of)
         self.system = System(problem.with_inputs(self._own), binding)
         self._steps: list[_Step] = []
@@ -184,7 +191,7 @@ class RecordedResiduals(EagerResiduals):
         present = binding.state.snapshot(always=True)
         binding.state.restore(binding.state.initial)
         try:
-            again = Recording(self.problem, options, derivatives, binding)
+            again = Recording(self.problem, options, derivatives, binding, self.recording.views.of)
         finally:
             binding.state.restore(present)
         if not (
