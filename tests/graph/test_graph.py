@@ -33,6 +33,17 @@ def test_a_convolution_through_inductor():
     assert_like_eager(Convolutional(), torch.randn(3, 2, 4, 4), method="heun", rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_gpu_s_attention_without_dropout_is_not_random():
+    class Attending(nn.TransformerEncoderLayer):
+        def forward(self, t, y):
+            return super().forward(y)
+
+    torch.manual_seed(0)
+    field = Attending(8, 1, 8, dropout=0.0, activation="gelu", batch_first=True).cuda()
+    assert_like_eager(field, torch.randn(3, 4, 8).cuda(), method="heun", step_size=0.1)
+
+
 def test_no_change_gives_a_stale_result(monkeypatch):
     monkeypatch.setenv("ODEFLOW_GRAPH_COMPILER", "aot_eager")
     field, y0, options = Convolutional(), torch.randn(3, 2, 4, 4), {"method": "midpoint", "step_size": 0.25}

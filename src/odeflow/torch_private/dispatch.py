@@ -95,6 +95,14 @@ def writes(operator: Any) -> list[int]:
     return [position for position, alias in enumerate(aliases) if alias is not None and alias.is_write]
 
 
+def draws(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether an ATen call draws random numbers. A GPU's attention is tagged so even without dropout."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    pairs = zip(operator._schema.arguments, arguments(operator, args, kwargs), strict=True)
+    return not any(argument.name == "dropout_p" and value == 0 for argument, value in pairs)
+
+
 def depends_on_values(operator: Any, args: Sequence[Any]) -> bool:
     """Whether an ATen call gives a Python number, or a shape, that depends on values; or only checks them."""
     if operator is torch.ops.aten.index.Tensor:

@@ -60,7 +60,7 @@ class Sweep:
         self.position = self.timeline.end
         self.segment = self.timeline.last
         self.options = self._options()
-        self.steps = torch.zeros(2, 1, dtype=torch.int64)
+        self.steps = torch.zeros(2, 1, dtype=torch.int64, device="cpu")
 
     def _dense_output(self) -> Callable[[Tensor], Sequence[Tensor]]:
         """A compiled backend keeps none, so the forward solve is repeated for it."""

@@ -168,7 +168,7 @@ class Caller:
             raise probe.refusal
         outputs = self._outputs(result)
         probe.end(outputs)
-        key = t.requires_grad, leaves[0].requires_grad, t.is_cpu, *probe.signature
+        key = t.requires_grad, leaves[0].requires_grad, t.is_cpu or t.device, *probe.signature
         return Observation(probe, key, outputs, changes, effects.scripts)
 
     def _ambient(self) -> AbstractContextManager[Any]:

@@ -52,7 +52,7 @@ class RefusedFields:
 def _kind(problem: Problem) -> Any:
     field = unwrapped(problem.terms.field)
     code = field.__code__ if isinstance(field, FunctionType) else type(field)
-    forms = [(leaf.shape, leaf.dtype) for leaf in leaves_of(problem.y0)]
+    forms = [(leaf.shape, leaf.dtype, leaf.is_cpu) for leaf in leaves_of(problem.y0)]
     return id(code), torch.is_grad_enabled(), problem.schedule.per_sample, *forms
 
 

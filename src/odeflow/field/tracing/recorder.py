@@ -14,7 +14,7 @@ from torch import Tensor
 
 from odeflow.field.tracing.graph import AtenGraph, Call, Guard, Path, Use, Value, find, replace
 from odeflow.field.tracing.refusal import Line, Refusal, user_line
-from odeflow.torch_private.dispatch import DispatchMode, storage_of, with_memory, writes
+from odeflow.torch_private.dispatch import DispatchMode, draws, storage_of, with_memory, writes
 
 Simplifier: TypeAlias = Callable[[Any, str], Callable[..., Any] | None]
 """From an operator and its name to a function that computes it from simpler ones, if it is to be replaced."""
@@ -143,7 +143,7 @@ class Recorder(DispatchMode):
         kwargs = kwargs or {}
         if func.namespace != "aten":  # Another library's operator may have the same name and other arguments.
             name = f"{func.namespace}::{name}"
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if draws(func, args, kwargs):
             raise draws_random_numbers()
         if torch.Tag.data_dependent_output in func.tags:
             self._check_constant(args)

@@ -39,13 +39,14 @@ def take(rows: Rows, call: Call, stride: int | None) -> np.ndarray:
         raise Refusal("selects by a mask", "Use torch.where, or multiply by the mask")
     others = [1 if dim in indices else size for dim, size in enumerate(shape)]
     zeros = {
-        dim: torch.zeros(rows.values[use.value].shape, dtype=torch.int64) for dim, use in indices.items()
+        dim: torch.zeros(rows.values[use.value].shape, dtype=torch.int64, device="cpu")
+        for dim, use in indices.items()
     }
-    rest = _applied(call, torch.arange(math.prod(others)).view(others), zeros)
+    rest = _applied(call, torch.arange(math.prod(others), device="cpu").view(others), zeros)
     first, steps = rows.first_row(rest.reshape(-1, 1), stride)
     chosen = []
     for dim, use in indices.items():  # The call itself shows which entry of an index each result uses.
-        numbers = torch.as_tensor(rows.entries(use))
+        numbers = torch.as_tensor(rows.entries(use), device="cpu")
         along = numbers.reshape([-1 if at == dim else 1 for at in range(len(shape))])
         along = along.expand([-1 if at == dim else size for at, size in enumerate(others)])
         chosen.append(rows.gathered(use, _applied(call, along, zeros | {dim: numbers}), stride))

@@ -246,7 +246,7 @@ class _Lowering(Rows):
 
         def numbered(use: Use) -> torch.Tensor:
             sources.append((use, 1 + sum(self.size(source.value) for source, _ in sources)))
-            return torch.as_tensor(self.entries(use) + sources[-1][1])
+            return torch.as_tensor(self.entries(use) + sources[-1][1], device="cpu")
 
         def fixed(use: Use) -> torch.Tensor:
             if not self.values[use.value].pure:

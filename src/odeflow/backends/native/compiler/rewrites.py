@@ -70,8 +70,14 @@ def _batch_norm(
     shape = (-1, *[1] * (x.ndim - 2))
     scale = (variance + rest[1]).rsqrt() * (1 if weight is None else weight)
     result = (x - mean.view(shape)) * scale.view(shape)
-    statistics = (mean, (variance + rest[1]).rsqrt()) if training else (x.new_empty(0), x.new_empty(0))
+    size = x.shape[1] if x.is_cuda else 0  # Unused, but a call's signature has the device's own shapes.
+    statistics = (mean, (variance + rest[1]).rsqrt()) if training else (x.new_empty(size), x.new_empty(size))
     return result if bias is None else result + bias.view(shape), *statistics
+
+
+def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+    unused = x.new_empty(0) if x.is_cuda else torch.zeros_like(x)  # As its device would shape it.
+    return -torch.nn.functional.softplus(-x, threshold=50), unused
 
 
 def _root(squares: Tensor) -> Tensor:
@@ -248,7 +254,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "silu": lambda x: x * x.sigmoid(),
     "mish": lambda x: x * torch.nn.functional.softplus(x).tanh(),
     "celu": lambda x, alpha: torch.ops.aten.elu(x, alpha, 1, 1 / alpha),
-    "log_sigmoid_forward": lambda x: (-torch.nn.functional.softplus(-x, threshold=50), torch.zeros_like(x)),
+    "log_sigmoid_forward": _log_sigmoid,
     "gelu": _gelu,
     "log_sigmoid_backward": lambda g, x, _: g * (-x).sigmoid(),
     "hardsigmoid_backward": lambda g, x: (g * _SIXTH).masked_fill(~(x.abs() < 3), 0),
