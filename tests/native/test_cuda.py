@@ -5,6 +5,7 @@ import random
 import re
 import struct
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -14,18 +15,27 @@ from torch import nn
 import odeflow
 from odeflow.backends.native import adjoint, form, run
 from odeflow.backends.native.compiler.frontend import lowered
+from odeflow.backends.native.compiler.lowered import Form
+from odeflow.backends.native.compiler.rewrites import simplifier
 from odeflow.backends.native.compiler.source import Holder, Passes, cuda_holder, kernel_source
+from odeflow.backends.native.gpu import check_worthwhile, cuda_refusal
 from odeflow.backends.native.runtime import cuda
 from odeflow.backends.native.runtime.build import compiler_name, load_library
 from odeflow.backends.native.runtime.cuda import CudaKernel, compile_cubin
+from odeflow.field.tracing.trace import Trace
+from odeflow.integrate.options import Options
 from odeflow.methods.explicit.tableaus import TSIT5
+from odeflow.methods.registry import resolve_method
 from odeflow.methods.scheme import scheme_of
+from odeflow.problem.pose import pose
+from tests.native import test_differential as differential
 from tests.native.compare import agree, program, randn, results
 from tests.native.test_random_fields import RandomField
 from tests.signals import reference
-from tests.support import TIGHT, close, double
+from tests.support import TIGHT, close, decay, double
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="CUDA kernels are for Linux")
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 holders = pytest.mark.parametrize("holder", [Holder.THREAD, Holder.WARP], ids=lambda holder: holder.value)
 
 
@@ -133,23 +143,114 @@ def test_a_warp_shares_out_a_random_field(seed, monkeypatch):
     agree(field, randn(3, 34), t.requires_grad_(), [t, *field.tensors], method="bosh3", step_size=0.3)
 
 
-def test_the_size_of_a_field_picks_its_holder(monkeypatch):
-    def network(state, hidden):
-        net = nn.Sequential(nn.Linear(state, hidden), nn.Tanh(), nn.Linear(hidden, state))
-        return program(lambda t, y: net(y), torch.ones(2, state))
+def network(*widths):
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.Tanh())]
+    net = nn.Sequential(*layers[:-1])
+    return lambda t, y: net(y)
 
-    tiny, wide, huge = network(2, 8), network(8, 400), network(100, 400)
-    assert (cuda_holder(tiny), cuda_holder(wide)) == (Holder.THREAD, Holder.WARP)
+
+def test_the_batch_and_the_field_pick_the_holder(monkeypatch):
+    sizes = [(2, 2, 8), (2000, 2, 8), (2000, 8, 400), (2, 100, 400)]
+    few, tiny, wide, huge = (program(network(n, hidden, n), torch.ones(rows, n)) for rows, n, hidden in sizes)
+    assert [cuda_holder(field) for field in (few, tiny, wide)] == [Holder.WARP, Holder.THREAD, Holder.WARP]
     with pytest.raises(odeflow.BackendError, match="too large for a CUDA warp"):
         cuda_holder(huge)
     monkeypatch.setenv("ODEFLOW_CUDA_LAYOUT", "warp")
     assert cuda_holder(tiny) is Holder.WARP
+    with pytest.raises(odeflow.BackendError, match="a warp cannot share out"):
+        cuda_holder(program(lambda t, y: y.gather(1, y.argmax(1, True)) * y, torch.ones(2, 3)))
     monkeypatch.setenv("ODEFLOW_CUDA_LAYOUT", "block")
     with pytest.raises(odeflow.BackendError, match="thread or warp"):
         cuda_holder(tiny)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_the_compiler_ignores_the_default_device():
+    def field(t, y):
+        return y.flip(1) * y.gather(1, y.argmax(1, True))
+
+    y0 = torch.ones(5, 3)
+    with torch.device("meta"):
+        assert program(field, y0).rows == 5
+
+
+def why_eager(field, y0, step_size=None, **given):
+    """What "auto" would say if the state were on a GPU."""
+    problem = pose(field, y0, [0, 1], (), **given)
+    options = Options(resolve_method("tsit5"), 1e-5, 1e-7, 1000, odeflow.Controller(), step_size=step_size)
+    try:
+        with Trace(problem, simplifier) as trace:
+            own_clocks = lowered(trace.pure, y0.dtype, Form(bool(problem.schedule.per_sample), False))
+        refusal = cuda_refusal(problem, options, is_optional=True)
+        return refusal or check_worthwhile(trace.pure.graph, own_clocks, problem, options)
+    except odeflow.BackendError as error:
+        return str(error)
+
+
+def test_auto_gives_a_gpu_s_kernel_only_the_steps_that_eager_would_take():
+    small, y0 = network(4, 32, 32, 4), torch.ones(64, 4)
+    assert why_eager(small, y0, per_sample=True) is why_eager(small, y0, step_size=0.01) is None
+    assert why_eager(small, y0[0]) is why_eager(small, y0[:1]) is None
+    assert "per_sample=True" in why_eager(small, y0)
+    assert "per_sample=True" in why_eager(decay, y0[0])
+
+
+def test_auto_leaves_to_eager_what_a_gpu_s_kernel_would_slow_or_scramble(monkeypatch):
+    small, y0 = network(4, 32, 32, 4), torch.ones(64, 4)
+    assert "too large" in why_eager(network(32, 128, 128, 32), torch.ones(1024, 32), per_sample=True)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert "deterministic" in why_eager(small, y0, per_sample=True)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((50, 4), {"per_sample": True}),
+        ((2000, 4), {"per_sample": True}),
+        ((50, 4), {"step_size": 0.05}),
+        ((4,), {}),
+    ],
+)
+def test_auto_on_a_gpu_takes_eager_s_steps(shape, options):
+    net = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 4)).to("cuda", torch.float64)
+    y0 = randn(*shape).cuda()
+    (auto, actual), (eager, expected) = (
+        results(lambda t, y: net(y), y0, [0, 1, 3], [y0, *net.parameters()], backend, **options)
+        for backend in ("auto", "eager")
+    )
+    assert auto.backend == "native" and auto.stats.accepted.equal(eager.stats.accepted)
+    for ours, theirs in zip(actual, expected, strict=True):
+        close(ours, theirs, 1e-6)
+
+
+@gpu
+def test_a_short_solve_on_a_gpu_needs_no_kernel():
+    y0 = randn(5, 3).cuda()
+    (auto, actual), (_, expected) = (
+        results(lambda t, y: t * y.sin(), y0, [0, 1], [y0], backend, method="rk4", step_size=1.0)
+        for backend in ("auto", "eager")
+    )
+    assert "too few evaluations" in auto.backend_reason
+    for ours, theirs in zip(actual, expected, strict=True):
+        close(ours, theirs, 1e-12)
+
+
+@gpu
+@pytest.mark.parametrize(("name", "dtype"), differential.CASES, ids=str)
+def test_each_operation_on_a_gpu_agrees_with_pytorch(name, dtype, monkeypatch):
+    def on_the_gpu(functions, one, inputs, like, solve=differential.by_kernel):
+        given = one.cuda(), [[x.cuda() for x in xs] for xs in inputs], [x.cuda() for x in like]
+        with torch.device("cuda"):  # For the constants that the cases make.
+            return [x.cpu() for x in solve(functions, *given)]
+
+    monkeypatch.setattr(differential, "by_kernel", on_the_gpu)
+    monkeypatch.setattr("odeflow.backends.native.compiler.source.THREAD_CELLS", 10**5)
+    monkeypatch.setenv("ODEFLOW_CUDA_LAYOUT", "thread")
+    group, sizes, count, size_of_terms = differential.GROUPS[name]
+    assert list(differential.disagreements(group, sizes, count, dtype, size_of_terms)) == []
+
+
+@gpu
 @pytest.mark.parametrize("gradient", [odeflow.Checkpoint(4), "adjoint"])
 @holders
 def test_a_gpu_matches_eager(gradient, holder, monkeypatch):

@@ -133,12 +133,11 @@ GROUPS = {
 
 
 # The kernel's elementary functions differ between the types. The other groups only combine those.
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [(name, torch.float32) for name in GROUPS]
-    + [(name, torch.float64) for name in ("elementary", "activations", "binary")],
-    ids=str,
-)
+CASES = [(name, torch.float32) for name in GROUPS]
+CASES += [(name, torch.float64) for name in ("elementary", "activations", "binary")]
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
 def test_the_kernel_agrees_with_pytorch(name, dtype):
     group, sizes, count, size_of_terms = GROUPS[name]
     assert list(disagreements(group, sizes, count, dtype, size_of_terms)) == []

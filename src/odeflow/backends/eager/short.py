@@ -83,7 +83,7 @@ def _short_steps(problem: Problem, options: Options, keep: Keep) -> list[float] 
 def _is_plain(problem: Problem, options: Options) -> bool:
     y0 = problem.y0
     schedule = problem.schedule
-    if not (isinstance(y0, Tensor) and y0.is_cpu and y0.numel() <= MOST_ENTRIES):
+    if not (isinstance(y0, Tensor) and (y0.is_cpu or y0.is_cuda) and y0.numel() <= MOST_ENTRIES):
         return False
     if schedule.per_sample or schedule.has_stops or schedule.events or schedule.needs_gradient:
         return False

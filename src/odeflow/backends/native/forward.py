@@ -9,6 +9,7 @@ from odeflow.backends.compiled import compiled_refusal, kernel_refusal, with_gri
 from odeflow.backends.native.compiler.program import MAX_CELLS, MAX_SYSTEM_CELLS
 from odeflow.backends.native.compiler.rewrites import simplifier
 from odeflow.backends.native.events import joined, traced_with_events
+from odeflow.backends.native.gpu import cuda_refusal
 from odeflow.backends.native.residuals import KernelResiduals
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.build import missing_compiler
@@ -47,11 +48,9 @@ class NativeBackend(Backend):
             return "the state must be all float32 or all float64, with no empty member"
         if not first.is_cpu and not (first.is_cuda and torch.version.cuda):
             return f"the state is on {first.device}"
-        if not first.is_cpu and (self.is_optional or options.patience):
-            return 'its CUDA kernels have never run on a GPU, so only solve with backend="native" tries them'
-        if not first.is_cpu and (schedule.events or schedule.dense or options.method.is_stiff):
-            return "its CUDA kernels have no events, dense output or stiff methods"
-        refusal = compiled_refusal(problem, options, first) or (missing_compiler() if first.is_cpu else None)
+        refusal = compiled_refusal(problem, options, first) or (
+            missing_compiler() if first.is_cpu else cuda_refusal(problem, options, self.is_optional)
+        )
         return (
             refusal
             or kernel_refusal(options)

@@ -14,6 +14,7 @@ from odeflow.backends.native import knots
 from odeflow.backends.native.compiler.cost import is_worth_a_kernel
 from odeflow.backends.native.compiler.source import Interruption, Passes
 from odeflow.backends.native.form import lowered_for
+from odeflow.backends.native.gpu import check_worthwhile
 from odeflow.backends.native.mass import by_row
 from odeflow.backends.native.notes import blank_notes, missed_point
 from odeflow.backends.native.path import KernelPath, path_arrays
@@ -98,7 +99,9 @@ class Run:
         self.field = field = lowered_for(trace.pure, self.problem, self.options, like)
         if field.form.has_mass and field.switches:
             raise Refusal("has switches beside a singular mass", "Leave it to the eager backend")
-        if is_optional and not is_worth_a_kernel(trace.pure.graph, field):
+        if is_optional and not like.is_cpu:
+            check_worthwhile(trace.pure.graph, field, self.problem, self.options)
+        elif is_optional and not is_worth_a_kernel(trace.pure.graph, field):
             raise Refusal("is too large for a kernel to be faster", "Leave it to the eager backend")
         self.inputs = trace.inputs
         self.parameters = field.hoisted.parameters(self.inputs) if any(keep) else []

@@ -1,6 +1,7 @@
 """Rough times for one evaluation of a field, by which a kernel that could not win is never built.
 
-They are fitted to `python -m benchmarks.large`, and only their ratios matter.
+They are fitted to `python -m benchmarks.large` or, on CUDA, `benchmarks.crossover`. Only their
+ratios matter.
 """
 
 import math
@@ -23,6 +24,14 @@ _CELL = 1e-9  # a vector's elementwise operation
 _TORCH_ENTRY = 0.8e-9
 _TORCH_OPERATION = 3e-6
 _TORCH_STAGE = 40e-6
+
+# On an H100, with the gradient, in the time that a thread takes for one multiplication by a weight.
+_CUDA_CELL = 8
+_CUDA_TORCH_OPERATION = 700
+_CUDA_TORCH_STAGE = 10_000
+_WARP_SHARE = 0.4  # of a thread's time for the same row
+_THREADS_AT_ONCE = 4096  # The rows beyond which a kernel's time grows with them.
+_WARPS_AT_ONCE = 300
 
 _MARGIN = 1.1
 _PRODUCTS_PER_KEPT_CELL = 40
@@ -66,8 +75,12 @@ def kernel_seconds(field: Lowered, threads: int = 1) -> float:
     return block * math.ceil(math.ceil(field.rows / lanes) / threads)
 
 
+def _operations(aten: AtenGraph) -> float:
+    return len({id(value.call) for value in aten.values}) / 2  # Many are parts of one, or views.
+
+
 def eager_seconds(aten: AtenGraph, field: Lowered, threads: int) -> float:
-    operations = len({id(value.call) for value in aten.values}) / 2  # Many are parts of one, or views.
+    operations = _operations(aten)
     steps = _steps(field)
     products = sum(map(_products, steps)) * _PRODUCT / _lanes(field)
     entries = (sum(map(_entries, steps)) + 8 * sum(field.widths)) * _TORCH_ENTRY
@@ -77,6 +90,15 @@ def eager_seconds(aten: AtenGraph, field: Lowered, threads: int) -> float:
 def is_worth_keeping(field: Lowered, cells: int) -> bool:
     """Whether so many cells of an evaluation go to memory and back sooner than they are computed again."""
     return sum(map(_products, _steps(field))) > _PRODUCTS_PER_KEPT_CELL * cells
+
+
+def is_worth_a_cuda_kernel(aten: AtenGraph, field: Lowered, by_warps: bool) -> bool:
+    """On a GPU, eager's time for so small a field is that of its launches, whatever the batch."""
+    steps = _steps(field)
+    row = sum(map(_products, steps)) + _CUDA_CELL * (sum(map(_entries, steps)) + 4 * sum(field.widths))
+    share, at_once = (_WARP_SHARE, _WARPS_AT_ONCE) if by_warps else (1, _THREADS_AT_ONCE)
+    eager = _CUDA_TORCH_STAGE + _operations(aten) * _CUDA_TORCH_OPERATION
+    return share * row * max(1, field.rows / at_once) < eager
 
 
 def is_worth_a_kernel(aten: AtenGraph, field: Lowered) -> bool:

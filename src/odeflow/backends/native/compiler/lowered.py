@@ -77,7 +77,7 @@ class Lowered:
         knots: For each of the kernel's tensors that holds a signal's knots, the value of their times.
         kernels: What has been compiled from it, or the reason why it could not be.
         schemas: The formats of its jobs' structures, by name.
-        is_worthwhile: By the number of threads, whether it should be faster than eager.
+        is_worthwhile: By the number of threads, or CUDA's layout, whether it should be faster than eager.
     """
 
     program: Program
@@ -96,7 +96,7 @@ class Lowered:
     knots: dict[int, int]
     kernels: dict[Any, Any] = field(default_factory=dict)
     schemas: dict[str, Any] = field(default_factory=dict)
-    is_worthwhile: dict[int, bool] = field(default_factory=dict)
+    is_worthwhile: dict[int | str, bool] = field(default_factory=dict)
 
     @cached_property
     def one_clock(self) -> bool:

@@ -28,8 +28,8 @@ WARP_WIDTH = 64
 WARP_WEIGHTS = 2**17
 """A warp's values must fit in shared memory; each thread keeps the state and a 32nd of the gradients."""
 
-_CROSSOVER = 256
-"""Values a row from which a warp is preferred to a thread. An estimate: benchmarks/crossover.py finds it."""
+_CROSSOVER = 1024
+"""The rows from which a thread for each is faster than a warp; benchmarks/crossover.py finds it."""
 
 _WORTH_REGROUPING = 48
 """For a field with fewer values, moving rows between lanes costs more than idle lanes do."""
@@ -68,7 +68,7 @@ def _needs_one_thread(step: object) -> bool:
 
 
 def cuda_holder(field: Lowered) -> Holder:
-    """A thread for a tiny field and a warp for a larger one, unless ODEFLOW_CUDA_LAYOUT names one."""
+    """A warp for each of few rows and a thread for each of many, unless ODEFLOW_CUDA_LAYOUT names one."""
     cells = Emitter(field).cells
     weights = sum(step.operands[0].index.size for step in field.program.steps if isinstance(step, Dense))
     fits = {
@@ -77,20 +77,21 @@ def cuda_holder(field: Lowered) -> Holder:
     }
     if field.has_branches and (field.rows > 1 or not fits[Holder.THREAD]):
         raise BackendError("the field branches, and on CUDA each row has its own clock. Use torch.where")
-    fits[Holder.WARP] &= not (
-        field.has_branches or field.switches or any(map(_needs_one_thread, field.program.steps))
-    )
+    is_serial = field.has_branches or field.switches or any(map(_needs_one_thread, field.program.steps))
+    if is_serial:
+        del fits[Holder.WARP]
     asked = asked_layout()
     holders = [holder for holder in fits if not asked or holder.value == asked]
     if not holders:
-        raise BackendError(f"ODEFLOW_CUDA_LAYOUT is {asked!r}. Set it to thread or warp, or unset it")
+        choices = "thread, as a warp cannot share out this field" if is_serial else "thread or warp"
+        raise BackendError(f"ODEFLOW_CUDA_LAYOUT is {asked!r}. Set it to {choices}, or unset it")
     fitting = [holder for holder in holders if fits[holder]]
     if not fitting:
         raise BackendError(
             f"the field is too large for a CUDA {holders[-1].value}: a row has {sum(field.widths)} entries, "
             f"{cells} values and {weights} weights"
         )
-    return fitting[0 if cells < _CROSSOVER else -1]
+    return fitting[-1 if field.rows < _CROSSOVER else 0]
 
 
 class Source(NamedTuple):

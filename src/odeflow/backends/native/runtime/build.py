@@ -122,7 +122,7 @@ def compile_command(compiler: str, vectorise: bool) -> tuple[list[str], str]:
 
 
 @contextmanager
-def _announced() -> Iterator[None]:
+def announced() -> Iterator[None]:
     """Says what is going on, if it takes long."""
     message = (
         f"odeflow is compiling a kernel for this field, and will keep it in {cache_directory()}. "
@@ -144,7 +144,7 @@ def load_library(files: Mapping[str, str], entry: str, compiler: str, vectorise:
         for name, text in files.items():
             path.with_name(name).write_text(text, encoding="utf-8")
         line = [*command, "-shared", "-o", str(path), "-xc++", str(path.with_name(entry))]
-        with _announced():
+        with announced():
             done = subprocess.run(line, capture_output=True)
         if done.returncode:
             lines = done.stderr.decode(errors="replace").splitlines()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from odeflow.backends.native.compiler.source import Holder, Source
-from odeflow.backends.native.runtime.build import cached_file
+from odeflow.backends.native.runtime.build import announced, cached_file
 from odeflow.problem.errors import BackendError
 
 WARP = 32
@@ -69,7 +69,9 @@ def compile_cubin(source: Source, capability: tuple[int, int]) -> bytes:
         entry = files[source.entry].encode()
         nvrtc.nvrtcCreateProgram(byref(program), entry, b"odeflow.cu", len(files), texts, names)
         try:
-            if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
+            with announced():
+                failed = nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options))
+            if failed:
                 first = _fetch(program, "ProgramLog").decode(errors="replace").partition("\n")[0]
                 raise BackendError(f"NVRTC could not compile the kernel ({first})")
             path.write_bytes(_fetch(program, "CUBIN"))

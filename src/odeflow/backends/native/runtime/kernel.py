@@ -77,12 +77,13 @@ def kernel_for(
         try:
             if state.is_cuda:
                 holder = cuda_holder(field)
-                kernel = cuda_kernel(kernel_source(field, scheme, passes, holder), holder, state.device)
+                source = kernel_source(field, scheme, passes, holder)
+                kernel = cuda_kernel(source, holder, state.device)
             else:
                 source = kernel_source(field, scheme, passes)
                 kernel = cpu_kernel(source, field.rows == 1, key[2])
-                if family:
-                    family.note_kernel(source)
+            if family:
+                family.note_kernel(source)
         except BackendError as error:
             kernel = str(error)
         field.kernels[key] = kernel
