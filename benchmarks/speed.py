@@ -27,7 +27,6 @@ _ROUNDING = 1.001  # The same steps give errors that differ by so much.
 WAYS: dict[str, Callable[..., Calls]] = {
     "default": partial(contenders.ours, backend="auto"),
     "per_sample": partial(contenders.ours, backend="auto", per_sample=True),
-    "native": partial(contenders.ours, backend="native"),
     "graph": partial(contenders.ours, backend="graph"),
     "eager": partial(contenders.ours, backend="eager", method="dopri5"),
     "odeint": partial(contenders.drop_in, backend="auto", function="odeint"),
@@ -71,10 +70,19 @@ TARGETS = {
         ],
     },
     "cuda": {
-        "small": [Target("native", "torchdiffeq", 10, 10), Target("native", "diffrax"), *_EAGER],
-        "single": _EAGER,
-        "wide": [Target("graph", "torchdiffeq"), Target("graph", "diffrax")],
-        "lorenz": [Target("native", "diffrax")],
+        "small": [
+            Target("per_sample", "torchdiffeq", 10, 10),
+            Target("per_sample", "diffrax"),
+            Target("default", "diffrax"),
+            *_EAGER,
+        ],
+        "single": [Target("default", "torchdiffeq"), Target("default", "diffrax"), *_EAGER],
+        "wide": [
+            Target("graph", "torchdiffeq"),
+            Target("graph", "diffrax"),
+            Target("default", "torchdiffeq"),
+        ],
+        "lorenz": [Target("per_sample", "diffrax")],
         "conv": [Target("graph", "torchdiffeq"), Target("default", "torchdiffeq", None, 1.5)],
     },
 }
@@ -151,8 +159,9 @@ def matrix_product_rate(device: str) -> float:
 
 def achieved_rate(job: Workload, way: str, tolerance: float, seconds: float) -> float:
     """The same, of the matrix products that the forward solve's steps need."""
-    call = WAYS[way](job, tolerance=tolerance).forward
     if way != "per_sample":
+        # The graph backend refuses a hook that counts, and takes the default call's steps.
+        call = WAYS["default" if way == "graph" else way](job, tolerance=tolerance).forward
         return job.flops * len(job.y0) * evaluations(job.field, call) / seconds
     with torch.no_grad():
         stats = odeflow.solve(job.field, job.y0, job.t, rtol=tolerance, atol=tolerance, per_sample=True).stats
@@ -241,7 +250,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help="all, by default")
     parser.add_argument("--device", choices=TARGETS, default="cpu")
-    parser.add_argument("--picture", default="docs/images/speed.png")
+    parser.add_argument("--picture", help="on a CPU, docs/images/speed.png by default")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(
@@ -254,7 +263,8 @@ def main() -> None:
         specs = options.workloads or TARGETS[options.device]
         ratios = [ratio for spec in specs for ratio in compare(spec, options.device, peak)]
     summarise(ratios)
-    draw(ratios, options.picture)
+    if options.picture or options.device == "cpu":
+        draw(ratios, options.picture or "docs/images/speed.png")
 
 
 if __name__ == "__main__":

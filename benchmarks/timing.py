@@ -25,18 +25,18 @@ def _seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def _repeated(call: Call, budget: float, least: int) -> list[float]:
-    time.sleep(0.2)  # Another library's worker threads spin for a while after their last job.
+def _repeated(call: Call, budget: float, least: int, pause: float = 0.2) -> list[float]:
+    time.sleep(pause)  # Another library's worker threads spin for a while after their last job.
     times: list[float] = []
     while len(times) < least or (sum(times) < budget and len(times) < 2000):
         times.append(_seconds(call))
     return times
 
 
-def measure(call: Call, budget: float = 1.5) -> Timing:
+def measure(call: Call, budget: float = 1.5, pause: float = 0.2) -> Timing:
     """Times `call` at least three times after the first, and for about `budget` seconds."""
     first = _seconds(call)
-    return Timing(statistics.median(_repeated(call, budget, 3)), first)
+    return Timing(statistics.median(_repeated(call, budget, 3, pause)), first)
 
 
 def in_turns(calls: Sequence[Call], rounds: int = 5) -> list[float]:
