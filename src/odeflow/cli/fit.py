@@ -17,7 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--names", metavar="COL", help="a column that names each row's variable")
     add_list("--variables", metavar="NAME[,NAME]", help="with --names: those to model (default: all)")
     add_list("--covariates", metavar="COL[,COL]", help="numbers or text, fixed for each subject")
-    add("--dose", metavar="COL", help="the amount given at a row's time")
+    add_list("--dose", metavar="COL[,COL]", help="the amount given at a row's time; a column for each kind")
+    add_list("--inputs", metavar="COL[,COL]", help="what acts on the system and is known in advance")
     add("--origin", metavar="START", help="time 0: a column, a time, or first for each subject's first row")
     add("--encoder", choices=["rnn", "ode-rnn"], default="rnn", help="what reads a history (default: rnn)")
     add("--poisson", action="store_true", help="also model when observations are made")
@@ -30,16 +31,15 @@ def run(arguments: argparse.Namespace) -> None:
     from odeflow.workflows.series import fit
     from odeflow.workflows.tables.names import counted
 
-    roles = ["id", "time", "values", "names", "variables", "covariates", "dose", "origin"]
+    roles = ["id", "time", "values", "names", "variables", "covariates", "dose", "inputs", "origin"]
     chosen = options.fit_options(arguments, *roles, "encoder", "poisson")
     model = fit(arguments.table, **chosen, on_read=partial(print, flush=True))
     if not options.is_first_process():
         return
     run = model.training
     reason = "" if run["backend"] == "native" else f" ({run['backend_reason']})"
-    print(
-        f"Fitted {run['observations']:,} values of {counted(run['subjects'], 'subject')} on the "
-        f"{run['backend']} backend{reason}; kept step {run['best_step']} of {run['steps']}."
-    )
+    trained = f", with {counted(run['steps'], 'step')} on the {run['backend']} backend{reason}"
+    fitted = f"Fitted {run['observations']:,} values of {counted(run['subjects'], 'subject')}"
+    print(f"{fitted}{trained if run['steps'] else ''}.")
     print(model)
     print(f"Saved the model in {arguments.out}, with a picture: {arguments.out / 'forecasts.png'}")

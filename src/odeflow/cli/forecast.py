@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "history", type=Path, metavar="HISTORY", help="what is known so far, laid out like the training table"
     )
     when = parser.add_mutually_exclusive_group(required=True)
-    when.add_argument("--at", type=Path, metavar="TABLE", help="a table with the model's id and time columns")
+    when.add_argument("--at", type=Path, metavar="TABLE", help="a table of ids, times and future inputs")
     when.add_argument("--until", metavar="TIME", help="50 even times, from each last observation to TIME")
     add("--origin", metavar="START", help="what matches the model's time origin: a column, a time or first")
     add("--out", required=True, type=Path, metavar="CSV", help="gets id,time,variable,mean,lower,upper")

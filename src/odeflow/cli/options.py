@@ -68,7 +68,7 @@ def table_format(arguments: argparse.Namespace) -> "TableFormat":
 def add_training_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
     add("--out", required=True, type=Path, metavar="MODEL", help="the folder to save the model in")
-    add("--steps", type=at_least(1), metavar="N", help="training steps (default: until it stops improving)")
+    add("--steps", type=at_least(1), metavar="N", help="training steps (default: as the table needs)")
     add("--batch-size", type=at_least(1), metavar="N", help="examples in a step, over all processes")
     add("--seed", type=at_least(0), default=0, metavar="N", help="the same seed repeats the run (default: 0)")
     add("--device", default="cpu", help="a PyTorch device, such as cuda (default: cpu)")

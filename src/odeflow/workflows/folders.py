@@ -16,7 +16,7 @@ from odeflow.workflows.atomic import abandoned_beside, flush, remove_abandoned, 
 from odeflow.workflows.training.checkpoints import DAMAGE, digest, is_checkpoint, serialized
 from odeflow.workflows.training.loop import ResumeFile, fingerprint
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HEADER = "model.json"
 _WEIGHTS = "weights.safetensors"
 _HEADER_START = re.compile(rb'\s*{\s*"format_version":\s*\d+,\s*"kind":\s*"\w+",\s*"sha256":')

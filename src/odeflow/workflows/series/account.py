@@ -24,6 +24,7 @@ def accounts(reading: Reading, scaling: Scaling) -> tuple[str, str]:
         "Subjects": _subjects(reading),
         "Values": _values(records, columns),
         "Doses": _doses(reading),
+        "Inputs": _inputs(records, columns),
         "Times": [_times(reading)],
         "Time origin": [_origin(records, columns, scaling)],
         "Covariates": [_covariate(name, records, columns, scaling) for name in columns.covariates],
@@ -84,16 +85,32 @@ def _doses(reading: Reading) -> list[str]:
     columns = reading.columns
     if not columns.dose:
         return ["none"]
-    amounts = _span(doses.amount, columns.conventions.units.get(columns.dose))
-    parts = [f"{counted(len(doses), 'dose')} from {columns.dose}, of {amounts}"]
-    counts = {
-        "of them by ADDL": (doses.row == len(reading.rows.table)).sum(),
-        "of the values just before a dose": reading.records.observations.before.sum(),
-    }
-    parts += [f"{count:,} {what}" for what, count in counts.items() if count]
-    if reading.rows.compartment:
-        parts.append(f"all into compartment {reading.rows.compartment}")
-    return ["; ".join(parts)]
+    lines = []
+    for k, name in enumerate(columns.dose):
+        own = doses[doses.kind % len(columns.dose) == k]
+        amounts = _span(own.amount, columns.conventions.units.get(name))
+        lines.append([f"{counted(len(own), 'dose')} from {name}, of {amounts}"])
+        infused = own.duration[own.duration > 0]
+        counts = {
+            "of them by ADDL": (own.row == len(reading.rows.table)).sum(),
+            f"of them infused over {_span(infused, columns.conventions.time_unit)}": len(infused),
+            "of them at steady state": (own.interval > 0).sum(),
+        }
+        for j, route in enumerate(columns.conventions.routes):
+            counts[f"into compartment {route}" if route.isdigit() else f"by the route {route}"] = (
+                own.kind // len(columns.dose) == j
+            ).sum()
+        lines[-1] += [f"{count:,} {what}" for what, count in counts.items() if count]
+    troughs = reading.records.observations.before.sum()
+    lines[-1] += [f"{troughs:,} of the values just before a dose"] if troughs else []
+    return ["; ".join(parts) for parts in lines]
+
+
+def _inputs(records: Records, columns: Columns) -> list[str]:
+    return [
+        f"{counted(len(frame), 'value')} of {name}, {_span(frame.value, columns.conventions.units.get(name))}"
+        for name, (_, frame) in zip(columns.inputs, records.inputs.groupby("input"), strict=True)
+    ]
 
 
 def _times(reading: Reading) -> str:

@@ -1,55 +1,68 @@
-"""Calibrates 90% bands on held-out errors, and states forecasts in the table's own units."""
+"""Joins the members' forecasts into one mean and one 90% band, in the table's own units.
+
+Each quantile of the pool is the weighted mean of the members' quantiles.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from odeflow.workflows.series.scaling import Transform
+from odeflow.workflows.series.members import NORMAL_WIDTH, Link
+from odeflow.workflows.series.pool import Forecasts, Pool
 
-COVERAGE = 0.9
-NORMAL_WIDTH = 1.645  # the half-width of a normal's 90% band, in standard deviations
-_PRIOR_ERRORS = 60  # a variable's own width counts for half once it has this many errors
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(15)
 
 
-def calibrate(errors: np.ndarray, variable: np.ndarray, variables: int) -> np.ndarray:
-    """Returns each variable's half-width, from errors in predicted standard deviations.
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """What held-out forecasts chose.
 
-    It is the split-conformal quantile of the variable's own errors, drawn toward that of all errors.
+    Attributes:
+        weights: `(2, V, M)`: the members' weights in a familiar forecast, and in an unfamiliar one.
+        widths: `(2, V)`: a band's half-width in standard deviations, with a history and without.
     """
-    if not len(errors):
-        return np.full(variables, NORMAL_WIDTH)
-    common = _quantile(errors)
-    widths = np.full(variables, common)
-    for k in np.unique(variable):
-        own = errors[variable == k]
-        widths[k] += (_quantile(own) - common) * len(own) / (len(own) + _PRIOR_ERRORS)
-    return widths
+
+    weights: np.ndarray
+    widths: np.ndarray
+
+    def bands(self, pool: Pool, forecasts: Forecasts) -> pd.DataFrame:
+        """Returns the columns mean, lower, upper and median."""
+        result = np.empty((len(forecasts.variable), 4))
+        for variable, index, own in forecasts.by_variable():
+            weights = shares(self.weights[:, variable], own, list(pool.members))
+            width = np.maximum(
+                np.where(own.informed, *self.widths[:, variable]) * own.deviation, own.least_width
+            )
+            result[index] = _band(own, pool.links(variable), weights, width)
+        return pd.DataFrame(result, columns=["mean", "lower", "upper", "median"])
 
 
-def _quantile(errors: np.ndarray) -> float:
-    return float(np.quantile(np.abs(errors), min(COVERAGE * (1 + 1 / len(errors)), 1)))
+def shares(weights: np.ndarray, forecasts: Forecasts, names: list[str]) -> np.ndarray:
+    """The members' weights `(M, N)` in each of one variable's cells."""
+    near, far = weights[..., None]
+    familiar = forecasts.familiar
+    if "drug" in names and far[names.index("drug")] == 1:
+        familiar = familiar * (forecasts.centre[names.index("drug")] != 0)  # a network would invent some drug
+    mixed = (familiar * near + (1 - familiar) * far) * forecasts.given
+    for fallback in (forecasts.given, 1):
+        mixed = np.where(mixed.any(0), mixed, fallback)
+    return mixed / mixed.sum(0)
 
 
-def floors(least: np.ndarray) -> np.ndarray:
-    """A variable that has never been negative stays so; `least` is its smallest value seen."""
-    return np.where(least >= 0, least / 100, -np.inf)
+def means(forecasts: Forecasts, links: list[Link], width: np.ndarray) -> np.ndarray:
+    """Each member's mean `(M, N)`, by quadrature: its centre would map to the median."""
+    nodes = forecasts.around(links, _NODES[:, None] / NORMAL_WIDTH * width[:, None])
+    return _WEIGHTS @ np.maximum(nodes, forecasts.floor) / _WEIGHTS.sum()
 
 
-def in_own_units(
-    transforms: list[Transform],
-    variable: np.ndarray,
-    centre: np.ndarray,
-    width: np.ndarray,
-    floor: np.ndarray,
-) -> pd.DataFrame:
-    """Maps bands `centre ± width` back through their transforms, to the columns mean, lower and upper.
-
-    The mean is that of the whole distribution, by quadrature: the centre would map to the median.
-    """
-    result = np.empty((len(centre), 3))
-    for k, transform in enumerate(transforms):
-        rows = np.flatnonzero(variable == k)
-        offsets = np.append(_NODES / NORMAL_WIDTH, [-1, 1])[:, None] * width[rows]
-        *nodes, lower, upper = np.maximum(transform.inverse(centre[rows] + offsets), floor[rows])
-        result[rows] = np.stack([np.clip(_WEIGHTS @ nodes / _WEIGHTS.sum(), lower, upper), lower, upper], 1)
-    return pd.DataFrame(result, columns=["mean", "lower", "upper"])
+def _band(forecasts: Forecasts, links: list[Link], weights: np.ndarray, width: np.ndarray) -> np.ndarray:
+    offsets = np.array([-1, 1, 0])[:, None] * (width * forecasts.widening)[:, None]
+    quantiles = (weights[:, None] * forecasts.around(links, offsets)).sum(0)
+    # Where there is no drug, the scatter above 0 is the assay's alone.
+    is_nothing = quantiles[2] == 0
+    lower, upper, median = np.maximum(
+        quantiles, np.where(is_nothing, np.minimum(forecasts.floor, 0), forecasts.floor)
+    )
+    mean = np.where(is_nothing, 0, np.clip((weights * means(forecasts, links, width)).sum(0), lower, upper))
+    return np.stack([mean, lower, upper, median], 1)

@@ -1,38 +1,175 @@
-"""The simple forecasts that a model has to beat."""
+"""What an analyst would try in five minutes, and a model has to beat.
+
+Each function forecasts one variable in its own units. Its frames have the columns subject, time and value,
+and are sorted by the first two.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 
+from odeflow.workflows.series.cycles import find_periods, usual_gap
+
+LABELS = {
+    "last_value": "the last value",
+    "mean_curve": "the mean curve",
+    "shifted_curve": "the shifted mean curve",
+    "scaled_curve": "the scaled mean curve",
+    "mixed_model": "a linear mixed model",
+    "seasonal_mean": "the seasonal mean",
+    "autoregression": "an autoregression",
+}
 _MAX_BINS = 40
+_MOST_SUBJECTS = 2000
+_MOST_COVARIATES = 30
+_EM_STEPS = 100
+_MOST_LAGS = 60
+_MOST_SLOTS = 20_000
 
 
 def mean_curve(times: np.ndarray, values: np.ndarray, subjects: int, at: np.ndarray) -> np.ndarray:
     """Interpolates between the means of equally full bins of time, which never split a repeated time."""
-    if not len(times):
-        return np.full(len(at), np.nan)
+    return _binned(times, values, subjects)(at)
+
+
+def _binned(times: np.ndarray, values: np.ndarray, subjects: int) -> Callable[[np.ndarray], np.ndarray]:
     bins = int(np.clip(len(times) // np.clip(subjects, 2, 10), 1, _MAX_BINS))
     _, inverse, counts = np.unique(times, return_inverse=True, return_counts=True)
     middle_rank = np.cumsum(counts) - counts / 2
     _, label = np.unique((middle_rank * bins / len(times)).astype(int), return_inverse=True)
     label = label[inverse]
     sizes = np.bincount(label)
-    return np.interp(at, np.bincount(label, times) / sizes, np.bincount(label, values) / sizes)
+    points = np.bincount(label, times) / sizes, np.bincount(label, values) / sizes
+    return lambda at: np.interp(at, *points)
 
 
-def mean_curves(training: pd.DataFrame, targets: pd.DataFrame) -> np.ndarray:
-    """Each target's value on its variable's mean curve. Both frames have the columns of observations."""
-    forecast = np.full(len(targets), np.nan)
-    places = targets.groupby("variable").indices
-    for variable, rows in training.groupby("variable"):
-        if variable in places:
-            at = targets.time.to_numpy()[places[variable]]
-            subjects = rows.subject.nunique()
-            forecast[places[variable]] = mean_curve(rows.time.to_numpy(), rows.value.to_numpy(), subjects, at)
-    return forecast
+class Population:
+    """The baselines for new subjects. `covariates` has a row for every subject, new or not."""
+
+    def __init__(self, training: pd.DataFrame, covariates: np.ndarray):
+        self._curve = _binned(training.time.to_numpy(), training.value.to_numpy(), training.subject.nunique())
+        self._covariates = covariates[:, :_MOST_COVARIATES]
+        self._moments = {
+            name: (training[name].mean(), training[name].std(ddof=0) or 1) for name in ("time", "value")
+        }
+        self._fit(training[training.subject.isin(training.subject.unique()[:_MOST_SUBJECTS])])
+
+    def forecast(self, history: pd.DataFrame, targets: pd.DataFrame) -> dict[str, np.ndarray]:
+        """A subject whose variable was not yet measured gets the mean curve."""
+        curve = self._curve(targets.time.to_numpy())
+        latest = history.drop_duplicates("subject", keep="last").set_index("subject").reindex(targets.subject)
+        last = latest.value.to_numpy()
+        then = self._curve(latest.time.to_numpy())
+        shifted = curve + last - then
+        scaled = np.where(then * last > 0, curve * last / np.where(then == 0, 1, then), shifted)
+        forecasts = {
+            "last_value": last,
+            "mean_curve": curve,
+            "shifted_curve": shifted,
+            "scaled_curve": scaled,
+        }
+        forecasts = {name: np.where(np.isnan(last), curve, forecast) for name, forecast in forecasts.items()}
+        return forecasts | {"mixed_model": self._mixed(history, targets)}
+
+    def _standard(self, name: str, values: np.ndarray) -> np.ndarray:
+        mean, deviation = self._moments[name]
+        return (values - mean) / deviation
+
+    def _columns(self, frame: pd.DataFrame) -> np.ndarray:
+        """The fixed effects: a line, the mean curve and the covariates. The first two are also random."""
+        time = frame.time.to_numpy()
+        line = [np.ones(len(time)), self._standard("time", time), self._standard("value", self._curve(time))]
+        return np.column_stack([*line, self._covariates[frame.subject]])
+
+    def _sums(self, frame: pd.DataFrame, subject: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The fixed effects beside the value, and each subject's products of the random effects with them."""
+        rows = np.column_stack([self._columns(frame), self._standard("value", frame.value.to_numpy())])
+        sums = [[np.bincount(subject, rows[:, k] * column, count) for column in rows.T] for k in range(2)]
+        return rows, np.moveaxis(np.array(sums, float), -1, 0)
+
+    def _random_effects(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their posterior mean and covariance."""
+        covariance = np.linalg.inv(sums[..., :2] / self._noise + np.linalg.inv(self._spread))
+        return (covariance @ (sums @ np.append(-self._fixed, 1))[..., None])[..., 0] / self._noise, covariance
+
+    def _fit(self, training: pd.DataFrame) -> None:
+        """Maximum likelihood: generalised least squares in turn with EM for the variances (Laird and Ware 1982)."""
+        subject, names = pd.factorize(training.subject)
+        rows, sums = self._sums(training, subject, len(names))
+        products = rows.T @ rows
+        self._noise = 0.3
+        self._spread = 0.3 * np.eye(2)
+        for _ in range(_EM_STEPS):
+            shrunk = np.linalg.solve(sums[..., :2] + self._noise * np.linalg.inv(self._spread), sums)
+            left = products - np.tensordot(sums, shrunk, ((0, 1), (0, 1)))
+            self._fixed = np.linalg.lstsq(left[:-1, :-1], left[:-1, -1], rcond=1e-10)[0]
+            mean, covariance = self._random_effects(sums)
+            second = covariance + mean[:, :, None] * mean[:, None]
+            weights = np.append(-self._fixed, 1)
+            squares = (
+                weights @ products @ weights
+                - 2 * np.sum(mean * (sums @ weights))
+                + np.sum(second * sums[..., :2])
+            )
+            self._noise = max(squares / len(rows), 1e-8)
+            self._spread = second.mean(0) + 1e-8 * np.eye(2)
+
+    def _mixed(self, history: pd.DataFrame, targets: pd.DataFrame) -> np.ndarray:
+        subject, names = pd.factorize(pd.concat([history.subject, targets.subject]))
+        own = self._random_effects(self._sums(history, subject[: len(history)], len(names))[1])[0]
+        columns = self._columns(targets)
+        mean, deviation = self._moments["value"]
+        return mean + deviation * (
+            columns @ self._fixed + (columns[:, :2] * own[subject[len(history) :]]).sum(1)
+        )
 
 
-def last_values(history: pd.DataFrame, targets: pd.DataFrame) -> np.ndarray:
-    """Each target's latest value in a history sorted by time; NaN where its variable was not yet seen."""
-    keys = ["subject", "variable"]
-    latest = history.drop_duplicates(keys, keep="last")
-    return targets[keys].merge(latest, on=keys, how="left").value.to_numpy()
+def alone(history: pd.DataFrame, targets: pd.DataFrame) -> dict[str, np.ndarray]:
+    """The baselines for the later times of a single series."""
+    time, value, at = history.time.to_numpy(), history.value.to_numpy(), targets.time.to_numpy()
+    gap = usual_gap(np.zeros(len(time)), time)
+    period = next(iter(find_periods(np.zeros(len(time)), time, value)), gap)
+    return {
+        "last_value": np.full(len(at), value[-1]),
+        "seasonal_mean": seasonal_mean(time, value, period, gap, at),
+        "autoregression": autoregression(time, value, period, gap, at),
+    }
+
+
+def seasonal_mean(
+    time: np.ndarray, value: np.ndarray, period: float, gap: float, at: np.ndarray
+) -> np.ndarray:
+    """The mean of the values at each phase of the cycle."""
+    phases = int(np.clip(round(period / gap), 1, _MOST_LAGS))
+    phase = np.rint((time - time[0]) / period * phases) % phases
+    means = pd.Series(value).groupby(phase).mean()
+    return np.interp((at - time[0]) / period * phases, means.index, means.to_numpy(), period=phases)
+
+
+def autoregression(
+    time: np.ndarray, value: np.ndarray, period: float, gap: float, at: np.ndarray
+) -> np.ndarray:
+    """Least squares on evenly spaced values. AIC chooses the order, and whether there is a linear trend."""
+    gap = max(gap, (at.max() - time[0]) / _MOST_SLOTS)
+    y = np.interp(time[-1] - gap * np.arange(round((time[-1] - time[0]) / gap), -1, -1), time, value)
+    ahead = int(np.ceil((at.max() - time[-1]) / gap))
+    most = int(min(max(10 * np.log10(len(y)), 2 * period / gap + 1), _MOST_LAGS, len(y) // 4))
+    lagged = np.lib.stride_tricks.sliding_window_view(y - y.mean(), most + 1)[:, ::-1]
+    columns = np.column_stack([np.ones(len(lagged)), np.arange(-len(lagged), 0) / len(y), lagged[:, 1:]])
+
+    def fitted(order: int, trend: bool) -> tuple[float, np.ndarray]:
+        used = columns[:, : 2 + order] * [1, trend, *[1] * order]
+        weights = np.linalg.lstsq(used, lagged[:, 0])[0]
+        squares = np.sum((lagged[:, 0] - used @ weights) ** 2)
+        return len(used) * np.log(squares + 1e-300) + 2 * (order + trend), weights
+
+    _, weights = min(
+        (fitted(p, trend) for p in range(most + 1) for trend in (False, True)), key=lambda fit: fit[0]
+    )
+    path = np.append(y - y.mean(), np.zeros(ahead))
+    bound = 1e6 * np.abs(path).max()  # on an explosive fit
+    for k in range(len(y), len(path)):
+        step = weights @ [1, (k - len(y)) / len(y), *path[k - len(weights) + 2 : k][::-1]]
+        path[k] = np.clip(step, -bound, bound)
+    return y.mean() + np.interp((at - time[-1]) / gap, np.arange(len(path)) - len(y) + 1, path)

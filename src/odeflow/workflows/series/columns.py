@@ -11,7 +11,9 @@ from odeflow.workflows.tables.names import fold, rejoin, some
 
 MAX_VARIABLES = 500
 MAX_COVARIATES = 500
-_LISTS = ("id", "time", "values", "covariates", "variables")  # the roles that take several names
+MAX_INPUTS = 50
+MAX_KINDS = 8  # of dose
+_LISTS = ("id", "time", "values", "covariates", "dose", "variables", "inputs")  # roles with several names
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Conventions:
         ranges: The least and the greatest value of each variable and numeric covariate.
         placeholders: For each variable with values on the rows of doses, whether those were mere zeros.
         troughs: Whether most samples at the time of a dose came before it.
-        compartments: The CMT of the doses, under "dose"; that of the samples, under "cmt", and their "dvid".
+        compartments: The samples' CMT, under "cmt", and their "dvid".
+        routes: The doses' CMT, ADM or ROUTE, if the table had such a column.
     """
 
     time_unit: str | None = None
@@ -43,6 +46,7 @@ class Conventions:
     placeholders: dict[str, bool] = field(default_factory=dict)
     troughs: bool = False
     compartments: dict[str, str] = field(default_factory=dict)
+    routes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class Columns:
     Attributes:
         id: The columns that together name a series; none for a single series.
         time: One column, or a date and a time of day.
+        dose: The columns of amounts. Each of them, by each route, is a kind of dose.
         variables: What is modelled: the `values` columns, or entries of the `names` column.
+        inputs: What acts on the system and is known in advance.
         origin: The column that holds each subject's time 0.
         ignored: The other entries of the `names` column.
         text: The covariates that are text.
@@ -65,8 +71,9 @@ class Columns:
     values: Sequence[str]
     names: str | None = None
     covariates: Sequence[str] = ()
-    dose: str | None = None
+    dose: Sequence[str] = ()
     variables: Sequence[str] = ()
+    inputs: Sequence[str] = ()
     origin: str | None = None
     ignored: Sequence[str] = ()
     text: Sequence[str] = ()
@@ -87,9 +94,18 @@ class Columns:
         return replace(self, conventions=replace(self.conventions, **conventions))
 
     def all(self) -> list[str]:
-        """Every name with a role. With `names`, a covariate may be one of the names instead of a column."""
-        single = [name for name in (self.names, self.dose, self.origin) if name]
-        return [*self.id, *self.time, *self.values, *self.covariates, *single]
+        """Every name with a role."""
+        single = [name for name in (self.names, self.origin) if name]
+        return [*self.id, *self.time, *self.values, *self.explaining, *self.dose, *single]
+
+    @property
+    def explaining(self) -> list[str]:
+        """The covariates and inputs. With `names`, each may be one of the names instead of a column."""
+        return [*self.covariates, *self.inputs]
+
+    @property
+    def kinds(self) -> int:
+        return len(self.dose) * max(len(self.conventions.routes), 1)
 
     def taken(self, table: Table) -> set[str]:
         """The table's columns that have a role."""
@@ -103,6 +119,7 @@ class Columns:
     def check_counts(self) -> None:
         """Refuses, before any file is read, more columns than a model takes."""
         limits = {"values": MAX_VARIABLES, "variables": MAX_VARIABLES, "covariates": MAX_COVARIATES}
+        limits |= {"inputs": MAX_INPUTS, "dose": MAX_KINDS}
         for role, most in limits.items():
             count = len(getattr(self, role))
             if count > most:
@@ -128,7 +145,8 @@ def require(table: Table, columns: Columns) -> None:
     if len(columns.time) not in (1, 2):
         raise InputError("--time takes one column, or two: a date and a time of day.")
     # One column may hold both the date and the time of day that the training table kept apart.
-    optional = [*columns.covariates] if columns.names else []
+    optional = columns.explaining if columns.names else []
+    optional += columns.dose if columns.trained and any(name in table for name in columns.dose) else []
     optional += columns.time if columns.trained and any(name in table for name in columns.time) else []
     seen = set()
     for name in columns.all():
@@ -148,13 +166,13 @@ def with_variables(table: Table, columns: Columns) -> Columns:
     # "Na" is sodium here, not a missing value.
     spelled = table.text(columns.names, keep_na=True).value_counts().sort_values(kind="stable")
     found = {fold(name): str(name) for name in spelled.index}  # the commonest spelling wins
-    for name in (*columns.variables, *(c for c in columns.covariates if c not in table)):
+    for name in (*columns.variables, *(c for c in columns.explaining if c not in table)):
         if fold(name) not in found:
             raise TableError(
                 f"{table.source} has no column or variable {name!r}. Its variables are "
                 f"{some(sorted(found.values()))}. Check the spelling."
             )
-    chosen = {*map(fold, columns.variables or found)} - {*map(fold, [*columns.covariates, *columns.id])}
+    chosen = {*map(fold, columns.variables or found)} - {*map(fold, [*columns.explaining, *columns.id])}
     if not 0 < len(chosen) <= MAX_VARIABLES:
         raise TableError(
             f"the column {columns.names!r} names {len(chosen)} variables, and a model takes 1 to "

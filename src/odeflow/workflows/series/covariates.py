@@ -1,12 +1,11 @@
 """Covariates, which are fixed for each subject."""
 
-import numpy as np
 import pandas as pd
 
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.records import warn
 from odeflow.workflows.series.rows import Rows
-from odeflow.workflows.series.values import code_mask, variable_of_rows
+from odeflow.workflows.series.values import code_mask, numbers_named
 from odeflow.workflows.tables.names import fold, some
 
 
@@ -15,11 +14,10 @@ def read_covariates(rows: Rows, columns: Columns, with_values: bool = True) -> p
     table = rows.table
     found = {}
     for name in columns.covariates:
-        if name in table:
-            values = pd.Series(table.text(name) if name in columns.text else table.numbers(name))
-        elif with_values and columns.names:
-            own = variable_of_rows(table, columns.names, [name]) == 0
-            values = pd.Series(table.rows(own).numbers(columns.values[0]), np.flatnonzero(own))
+        if name in table and name in columns.text:
+            values = pd.Series(table.text(name))
+        elif name in table or with_values:
+            values = numbers_named(table, columns, name)
         else:
             values = pd.Series([], dtype=float)
         if name not in columns.text:
@@ -41,7 +39,7 @@ def _earliest(rows: Rows, name: str, values: pd.Series, text: bool) -> pd.Series
     if len(changing):
         warn(
             f"the covariate {name!r} changes within {some([rows.ids[k] for k in changing])}; "
-            "the earliest value is used. To model its changes, make it a variable."
+            "the earliest value is used. To follow its changes, make it a variable, or one of the --inputs."
         )
     earliest = frame.sort_values(["time", "value"]).drop_duplicates("subject").set_index("subject").value
     return earliest if text else earliest.astype(float)

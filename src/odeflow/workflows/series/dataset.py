@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -18,8 +19,24 @@ from odeflow.workflows.series.timing import show_time
 from odeflow.workflows.tables.names import some
 
 _CHUNK_CELLS = 250_000
+_PIECES = 4  # of an infusion, for the latent ODE
 _LARGEST = 1e6  # a value in model units, well within float32
 _MOMENT = 1e-6  # how long before a dose its trough is, in model units
+
+
+def moment(clock: np.ndarray) -> np.ndarray:
+    """A time too short to matter, which float32 can still tell apart at `clock`."""
+    return _MOMENT * np.maximum(np.abs(clock), 1)
+
+
+def like_sized(sizes: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """Splits items into batches that hold about `most` when padded to their largest. Yields positions."""
+    order = np.argsort(-sizes, kind="stable")
+    start = 0
+    while start < len(order):
+        stop = start + max(most // sizes[order[start]], 1)
+        yield order[start:stop]
+        start = stop
 
 
 class Ragged:
@@ -41,7 +58,8 @@ class Dataset:
     """Scaled records.
 
     Attributes:
-        time: Each observation's time; `value` and `censored` likewise.
+        time: Each observation's time; `subject`, `variable`, `value` and `censored` likewise.
+        first_dose: The time from which each subject has been dosed; infinite if it never is.
         row: Each observation's row in its series. A time takes several rows if a variable repeats at it.
         visit: Which of its subject's distinct times each observation is at.
         rows: How many rows each subject has; `visits` likewise.
@@ -55,6 +73,7 @@ class Dataset:
         size = len(records.ids)
         frame = records.observations
         subject = frame.subject.to_numpy()
+        self.subject = subject
         self.variable = frame.variable.to_numpy()
         self.observations = Ragged(subject, size)
         self.doses = Ragged(records.doses.subject.to_numpy(), size)
@@ -69,6 +88,11 @@ class Dataset:
         np.maximum.at(self.visits, subject, self.visit + 1)
         self.dose_time = self.clock(records.doses.subject.to_numpy(), records.doses.time.to_numpy())
         self.dose = records.doses.amount.to_numpy() / scaling.dose
+        self.first_dose = np.full(size, np.inf)
+        steady = records.doses.interval.to_numpy() > 0
+        np.minimum.at(
+            self.first_dose, records.doses.subject, self.dose_time - 2 * steady * moment(self.dose_time)
+        )
         self.covariates = scaling.covariates(records)
         if (self.dose_time < 0).any():
             early = records.doses.subject.iloc[int(self.dose_time.argmin())]
@@ -80,6 +104,30 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def of_variable(self, variable: int) -> np.ndarray:
+        """The indices of its observations."""
+        return np.flatnonzero(self.variable == variable)
+
+    @cached_property
+    def floors(self) -> np.ndarray:
+        """`(subjects, V)`: a variable that was never negative, in training or in a subject's history, stays so."""
+        least = np.tile(self.scaling.least, (len(self), 1))
+        np.minimum.at(least, (self.subject, self.variable), self.records.observations.value.to_numpy())
+        return np.where(least >= 0, least / 100, -np.inf)
+
+    @cached_property
+    def _inputs(self) -> tuple[Ragged, np.ndarray, np.ndarray]:
+        subject, k, time, value = (column.to_numpy() for _, column in self.records.inputs.items())
+        centre, scale = np.array(self.scaling.inputs)[k].T
+        ragged = Ragged(subject * len(self.scaling.inputs) + k, len(self) * len(self.scaling.inputs))
+        return ragged, self.clock(subject, time).astype(float), (value - centre) / scale
+
+    def steps(self, subject: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """The times and scaled values of a subject's input `k`. If it has none, it is average."""
+        ragged, clock, value = self._inputs
+        index = ragged.take(np.array([subject * len(self.scaling.inputs) + k]))[0]
+        return (clock[index], value[index]) if len(index) else (np.zeros(1), np.zeros(1))
 
     def part(self, **kept: pd.DataFrame) -> "Dataset":
         """The same subjects with only some `observations` or `doses`. It repeats none of the warnings."""
@@ -93,7 +141,7 @@ class Dataset:
         """
         clock = ((time - self.origins[subject]) / self.scaling.span).astype(np.float32)
         if before is not None:
-            clock[before] -= _MOMENT * np.maximum(np.abs(clock[before]), 1)
+            clock[before] -= moment(clock[before])
         return clock
 
     def batch(self, subjects: np.ndarray, device: torch.device) -> tuple[SeriesBatch, Tensor]:
@@ -115,23 +163,28 @@ class Dataset:
             arrays["censored"][row, column, self.variable[index]] = self.censored[index]
         index, rank, column = self.doses.take(subjects)
         if len(index):
-            arrays["dose_times"] = np.full((rank.max() + 1, len(subjects)), np.nan, np.float32)
-            arrays["dose_times"][rank, column] = self.dose_time[index]
-            arrays["doses"] = np.zeros_like(arrays["dose_times"])
-            arrays["doses"][rank, column] = self.dose[index]
+            arrays |= self._boluses(index, (rank, column), len(subjects))
         series = SeriesBatch(**{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
         return series, torch.from_numpy(visit).to(device)
+
+    def _boluses(
+        self, index: np.ndarray, cells: tuple[np.ndarray, np.ndarray], size: int
+    ) -> dict[str, np.ndarray]:
+        """The `dose_times` and `doses` of a batch."""
+        duration = self.records.doses.duration.to_numpy()[index, None] / self.scaling.span
+        pieces = np.where(duration > 0, _PIECES, 1)
+        piece = np.arange(pieces.max())
+        times = np.full((cells[0].max() + 1, len(piece), size), np.nan, np.float32)
+        amounts = np.zeros_like(times)
+        middles = self.dose_time[index, None] + duration * (piece + 0.5) / _PIECES
+        times[cells[0], :, cells[1]] = np.where(piece < pieces, middles, np.nan)
+        amounts[cells[0], :, cells[1]] = self.dose[index, None] * (piece < pieces) / pieces
+        return {"dose_times": times.reshape(-1, size), "doses": amounts.reshape(-1, size)}
 
     def chunks(self, subjects: np.ndarray, extra_rows: np.ndarray | int = 0) -> Iterator[np.ndarray]:
         """Splits `subjects` into batches of like length and bounded size. Yields positions in `subjects`."""
         rows = self.rows[subjects] + self.doses.counts[subjects] + extra_rows + 1
-        cells = rows * max(len(self.scaling.variables), 16)
-        order = np.argsort(-cells, kind="stable")
-        start = 0
-        while start < len(order):
-            stop = start + max(_CHUNK_CELLS // cells[order[start]], 1)
-            yield order[start:stop]
-            start = stop
+        return like_sized(rows * max(len(self.scaling.variables), 16), _CHUNK_CELLS)
 
     def _scaled_values(self, history: bool) -> np.ndarray:
         """Outliers are drawn in to their transform's fences. In a history, two in a row are believed."""

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from odeflow.workflows.series import unmodelled
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.items import Items, is_zero
 from odeflow.workflows.tables import Table
@@ -18,32 +17,35 @@ def with_dose(table: Table, columns: Columns) -> Columns:
     name = items.name("amt")
     if columns.dose or not (name and items.is_nonmem and table.is_numeric(name)):
         return columns
-    return replace(columns, dose=name) if (table.numbers(name) > 0).any() else columns
+    return replace(columns, dose=[name]) if (table.numbers(name) > 0).any() else columns
 
 
-def read_events(table: Table, columns: Columns) -> tuple[np.ndarray, dict[str, np.ndarray], str | None]:
-    """Returns the `amount`, `unmeasured` and `compartment` of `Rows`."""
+def read_events(table: Table, columns: Columns) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Returns the `amounts` and `unmeasured` of `Rows`."""
     items = Items(table, columns)
     evid = items.numbers("evid")
     name = items.name("evid")
     if name:
         table.refuse(name, ~np.isin(np.nan_to_num(evid), range(5)), "is not an EVID from 0 to 4. Correct it.")
     marked = (evid == 1) | (evid == 4)
-    if columns.dose and columns.dose in table:
-        amount = _amounts(table, columns.dose, marked, unmarked=~marked & ~np.isnan(evid))
-        compartment = unmodelled.check_doses(items, columns, marked | (amount > 0))
+    amounts = np.zeros((len(table), len(columns.dose)))
+    present = [k for k, name in enumerate(columns.dose) if name in table]
+    for k in present:
+        amounts[:, k] = _amounts(table, columns.dose[k], marked, unmarked=~marked & ~np.isnan(evid))
+    if present:
+        empty = np.all([np.isnan(table.numbers(columns.dose[k])) for k in present], axis=0)
+        table.refuse(
+            columns.dose[present[0]], marked & empty, "gives no amount, though EVID marks a dose. Fill it in."
+        )
     else:
         _check_no_dose_is_lost(items, columns, marked)
-        amount = np.broadcast_to(0.0, len(table))
-        compartment = None
-    return amount, _unmeasured(items, columns, evid, amount > 0), compartment
+    return amounts, _unmeasured(items, columns, evid, amounts.any(1))
 
 
 def _amounts(table: Table, name: str, marked: np.ndarray, unmarked: np.ndarray) -> np.ndarray:
     """`marked` are the rows that EVID calls doses, and `unmarked` those that it calls something else."""
     amount = table.numbers(name)
     table.refuse(name, amount < 0, "is a negative dose. Correct it.")
-    table.refuse(name, marked & np.isnan(amount), "gives no amount, though EVID marks a dose. Fill it in.")
     # Some tables repeat a dose on the rows of its samples. Any other amount there contradicts EVID.
     repeated = unmarked & (amount > 0)
     problem = "is an amount on a row that EVID says is no dose. Give it EVID 1, or empty it."
@@ -73,7 +75,7 @@ def _check_no_dose_is_lost(items: Items, columns: Columns, marked: np.ndarray) -
     name = items.name(*names)
     dosed = marked | (table.numbers(name) > 0) if name and table.is_numeric(name) else marked
     if columns.dose and dosed.any():
-        problem = f"marks a dose, but the model reads doses from a column {columns.dose!r}. Use that name."
+        problem = f"marks a dose, but the model reads doses from a column {columns.dose[0]!r}. Use that name."
         table.refuse(name or items.found["evid"], dosed, problem)
     cause = "the model has no doses" if columns.trained else "--dose names no column"
     table.leave_out(dosed, f"its dose, since {cause}", surprising=True)

@@ -3,28 +3,34 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from odeflow.workflows import folders
+from odeflow.workflows.series import holdout
 from odeflow.workflows.series.account import accounts
+from odeflow.workflows.series.choosing import Outcomes, choose
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
-from odeflow.workflows.series.ensemble import Ensemble, assign_folds, held_out_score, training_loss
 from odeflow.workflows.series.forecaster import Forecaster
+from odeflow.workflows.series.holdout import Split
+from odeflow.workflows.series.members import Member
+from odeflow.workflows.series.mixed.member import MixedMember, suitable_links
+from odeflow.workflows.series.networks import Networks, is_windowed, suitable_networks
+from odeflow.workflows.series.novelty import Experience
 from odeflow.workflows.series.pictures import held_out_picture
+from odeflow.workflows.series.pool import Pool
 from odeflow.workflows.series.reading import read_training_table
 from odeflow.workflows.series.report import evaluate
 from odeflow.workflows.series.scaling import Scaling
 from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.training.loop import Plan, ResumeFile, seeded, train
 from odeflow.workflows.training.processes import choose_device, is_main, process_group
-
-_BATCH_CELLS = 4_000_000
 
 
 def fit(
@@ -36,7 +42,8 @@ def fit(
     names: str | None = None,
     variables: str | Sequence[str] = (),
     covariates: str | Sequence[str] = (),
-    dose: str | None = None,
+    dose: str | Sequence[str] | None = None,
+    inputs: str | Sequence[str] = (),
     origin: object = None,
     encoder: str = "rnn",
     poisson: bool = False,
@@ -51,7 +58,7 @@ def fit(
     table_format: TableFormat | None = None,
     on_read: Callable[[str], object] | None = None,
 ) -> Forecaster:
-    """Fits latent ODEs to irregular records, and measures them on held-out subjects.
+    """Fits mixed models and neural ODEs to irregular records, and blends them by their held-out errors.
 
     Args:
         table: A DataFrame, or the path of a CSV, Parquet or xlsx file.
@@ -61,15 +68,16 @@ def fit(
         names: The column that names each row's variable.
         variables: With `names`, the variables to model; by default all.
         covariates: What is fixed for each subject, numbers or text.
-        dose: The column of amounts given at a row's time.
+        dose: The column of amounts given at a row's time; or one for each kind of dose.
+        inputs: The columns that act on the system and are known in advance.
         origin: Where clocks start: a column with each subject's time 0, one time for all, or `"first"` for
             each subject's first row. By default it is chosen from the records.
-        encoder: `"rnn"` or `"ode-rnn"`.
-        poisson: Also model when observations are made.
-        steps: Train for this many steps and keep the best. By default it stops once it no longer improves.
-        batch_size: Series in a step, over all processes.
+        encoder: The latent ODE's: `"rnn"` or `"ode-rnn"`.
+        poisson: Let the latent ODE also model when observations are made.
+        steps: The networks' training steps. By default they follow from the table's size.
+        batch_size: Series, or windows of them, in a step, over all processes.
         seed: The same seed repeats the run.
-        device: Where to train.
+        device: Where to train the networks.
         out: A folder to save the model in. Training is then checkpointed beside it.
         resume: Go on from that checkpoint.
         overwrite: Replace a model, or an unfinished run, at `out`.
@@ -80,17 +88,29 @@ def fit(
     device = choose_device(device)
     if out is not None:
         folders.check_run(out, resume, overwrite)
-    roles = Columns(id, time, values, names, covariates, dose, variables)
+    roles = Columns(id, time, values, names, covariates, dose or (), variables, inputs)
     data, brief, whole = _read(table, roles, table_format, origin)
-    plan = _plan(data, steps, batch_size, seed, progress)
-    settings = _settings(data) | {"encoder": encoder, "poisson": poisson}
-    arrays = (data.rows, data.time, data.variable, data.value, data.dose_time, data.dose, data.covariates)
-    options = (asdict(data.columns), settings, seed, plan.batch_size)
-    checkpoint = folders.checkpoint_for(out, resume, *arrays, data.censored, *options)
+    chosen: dict[str, Any] = {"steps": steps, "batch_size": batch_size, "seed": seed}
+    chosen = {name: value for name, value in chosen.items() if value is not None}
+    replace(Plan(1, 1), **chosen)  # checks them, even if there is no network to train
+    split = holdout.split(data, seed)
+    with seeded(seed):
+        networks = suitable_networks(data, split, encoder=encoder, poisson=poisson)
+    arrays = (data.rows, data.time, data.variable, data.value, data.censored, data.covariates)
+    events = (
+        frame.to_numpy(float) for frame in (data.records.doses.drop(columns="row"), data.records.inputs)
+    )
+    options = (asdict(data.columns), networks and networks.settings, seed, batch_size)
+    checkpoint = folders.checkpoint_for(out, resume, *arrays, *events, *options)
+    training: dict[str, Any] = {"subjects": len(data), "observations": len(data.value), "seed": seed}
+    training |= {"steps": 0, "backend": "", "backend_reason": ""}
     with process_group(device):
         if is_main() and (on_read or progress):
             (on_read or partial(print, file=sys.stderr))(brief)
-        forecaster = _train(data, settings, plan, device, checkpoint)
+        if networks:
+            chosen["label"] = "fitting" if progress else None
+            training |= _train(networks.to(device), data, split, chosen, checkpoint)
+        forecaster = _judged(data, split, networks, training)
         forecaster.reading = whole
         if out is not None and is_main():
             forecaster.save(out, overwrite=overwrite)
@@ -111,59 +131,49 @@ def _read(
     return Dataset(records, columns, scaling), brief, whole
 
 
-def _settings(data: Dataset) -> dict[str, Any]:
-    """The `LatentODE`'s arguments. Few distinct sizes are used, so that compiled kernels are reused."""
-    features = len(data.scaling.variables)
-    latent, hidden = (8, 32) if features <= 8 else (16, 64)
-    return {
-        "features": features,
-        "latent": latent,
-        "hidden": hidden,
-        "encoder_hidden": hidden,
-        "covariates": data.scaling.width,
-        "correlated": True,
-        "tails": 8.0,
-        "fastest": data.scaling.fastest,
-    }
-
-
-def _plan(data: Dataset, steps: int | None, batch_size: int | None, seed: int, progress: bool) -> Plan:
-    usual = 32 if len(data) < 100 else 64
-    widest = int(data.rows.max()) * max(len(data.scaling.variables), 32)
-    return Plan(
-        steps=(2000 if (data.visits > 1).sum() > 1 else 600) if steps is None else steps,
-        batch_size=int(np.clip(_BATCH_CELLS // widest, 2, usual)) if batch_size is None else batch_size,
-        seed=seed,
-        learning_rate=1e-2,
-        schedule=lambda step: min((step + 1) / 10, 1, (300 / (step + 1)) ** 0.5),
-        clip=1.0,
-        average=20,
-        check_every=25,
-        patience=100 if steps is None else None,
-        tolerance=0.01,
-        label="fitting" if progress else None,
-    )
-
-
 def _train(
-    data: Dataset, settings: dict[str, Any], plan: Plan, device: torch.device, checkpoint: ResumeFile | None
-) -> Forecaster:
-    folds = assign_folds(data, plan.seed)
-    with seeded(plan.seed):
-        ensemble = Ensemble(max(int(folds.max()) + 1, 1), settings).to(device)
-    subjects = np.flatnonzero((data.visits > 0) & ((folds < 0) | (len(ensemble.members) > 1)))
-    loss = partial(training_loss, ensemble, data, folds, subjects)
-    validate = partial(held_out_score, ensemble, data, folds) if folds.max() >= 0 else None
-    progress = train(ensemble, loss, len(subjects), plan, validate=validate, checkpoint=checkpoint)
-    report, widths = evaluate(ensemble, data, folds)
-    training = {
-        "subjects": len(data),
-        "observations": len(data.value),
-        "seed": plan.seed,
-        "steps": progress.step,
-        "best_step": progress.best_step or progress.step,
-        "backend": ensemble.members[0].backend,
-        "backend_reason": ensemble.members[0].backend_reason,
-    }
-    picture = partial(held_out_picture, ensemble, data, folds, widths)
-    return Forecaster(ensemble, data.columns, data.scaling, widths, report, training, picture)
+    networks: Networks, data: Dataset, split: Split, chosen: dict[str, Any], checkpoint: ResumeFile | None
+) -> dict[str, Any]:
+    """Trains for a fixed number of steps, so that no held-out value has a say in them. Returns an account."""
+    loss, rows, usual, optimizer = networks.training_run(data, split, chosen.get("steps"))
+    progress = train(
+        networks, loss, rows, replace(usual, **chosen), optimizer=optimizer, checkpoint=checkpoint
+    )
+    last = networks.members[-1]
+    return {"steps": progress.step, "backend": last.backend, "backend_reason": last.backend_reason}
+
+
+def _pools(data: Dataset, split: Split, networks: Networks | None) -> tuple[list[Pool], Pool]:
+    """The members of each fold, and those that forecast."""
+    links = suitable_links(data)
+
+    def pool(fold: int | None) -> Pool:
+        trains = split.trains(fold)
+        members: dict[str, Member] = {
+            form: MixedMember.fit(data, trains, form, links[form]) for form in links
+        }
+        if networks:
+            members[networks.kind] = networks.member(fold, data.scaling.variables)
+        return Pool(members, Experience.of(data, trains, bounded=not is_windowed(data, split)))
+
+    return [pool(fold) for fold in range(split.folds)], pool(None)
+
+
+def _judged(data: Dataset, split: Split, networks: Networks | None, training: dict[str, Any]) -> Forecaster:
+    """Fits the mixed models, and blends all members by how they forecast what was held out."""
+    pools, final = _pools(data, split, networks)
+    variables = len(data.columns.variables)
+    outcomes = Outcomes.of(data, split, pools) if split.trials else None
+    blend = choose(final, outcomes, variables)
+    report = pd.DataFrame()
+    blends = {}
+    if outcomes:
+        group = outcomes.frame.group.to_numpy()
+        judged = np.unique(group[np.array([trial.reported for trial in split.trials])[outcomes.frame.trial]])
+        blends = {
+            int(k): choose(pools[0], outcomes.take(np.flatnonzero(group != k)), variables) for k in judged
+        }
+        report = evaluate(data, split, final, outcomes, blends)
+    picture = partial(held_out_picture, data, split, pools or [final], blends or {-1: blend})
+    kept = networks and networks.kept()
+    return Forecaster(final, blend, kept, data.columns, data.scaling, report, training, picture)

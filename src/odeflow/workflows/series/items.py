@@ -31,6 +31,7 @@ class Items:
         meant = {"evid", "mdv", "blq", "bql", "lloq", "loq"}
         if self.has_dosing:
             meant |= {"c", "cens", "cmt", "dvid", "adm", "addl", "ii", "rate", "dur", "tinf", "ss"}
+            meant |= {"route", "duration"}
         return [name for name in self._unused if not short_names(name) & meant]
 
     def numbers(self, *items: str) -> np.ndarray:
@@ -64,6 +65,10 @@ def without_comments(table: Table, columns: Columns) -> Table:
 
 def matching(texts: pd.Categorical, pattern: str) -> np.ndarray:
     return by_spelling(texts, lambda text: bool(re.fullmatch(pattern, text)), False)
+
+
+def says_something(texts: pd.Categorical) -> np.ndarray:
+    return ~(texts.isna() | is_zero(texts) | matching(texts, "(?i)-|no?|false"))
 
 
 def is_zero(texts: pd.Categorical) -> np.ndarray:

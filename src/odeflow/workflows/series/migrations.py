@@ -7,10 +7,13 @@ from odeflow.workflows.series.columns import Conventions
 
 
 def migrated(config: dict[str, Any]) -> dict[str, Any]:
+    config = config if "conventions" in config["columns"] else _from_format_1(config)
+    return config if "mixed" in config else _from_format_2(config)
+
+
+def _from_format_1(config: dict[str, Any]) -> dict[str, Any]:
     """Format 1 kept no conventions, but its transforms know the range of the training values."""
     columns = config["columns"]
-    if "conventions" in columns:
-        return config
     scaling = config["scaling"]
     variables = dict(zip(columns["variables"], scaling["variables"], strict=True))
     conventions = Conventions(
@@ -20,3 +23,19 @@ def migrated(config: dict[str, Any]) -> dict[str, Any]:
     )
     columns = columns | {"conventions": asdict(conventions), "trained": True}
     return config | {"columns": columns, "scaling": scaling | {"lead": 0.0}}
+
+
+def _from_format_2(config: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 had latent ODEs alone, no inputs, and doses into one compartment."""
+    conventions = config["columns"]["conventions"]
+    compartments = dict(conventions["compartments"])
+    routes = [compartments.pop("dose")] if "dose" in compartments else []
+    return config | {
+        "columns": config["columns"]
+        | {"conventions": conventions | {"compartments": compartments, "routes": routes}},
+        "scaling": config["scaling"] | {"inputs": []},
+        "mixed": {},
+        "network": {"kind": "latent", "count": config["members"], "settings": config["network"]},
+        "experience": None,
+        "weights": [[[1.0]] * len(config["columns"]["variables"])] * 2,
+    }

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from odeflow.workflows.series.bands import Blend
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
-from odeflow.workflows.series.ensemble import Ensemble, history_length
+from odeflow.workflows.series.holdout import Split
+from odeflow.workflows.series.pool import Pool
 from odeflow.workflows.series.prediction import Predictor
 from odeflow.workflows.tables.dates import from_days
 from odeflow.workflows.tables.durations import time_unit
@@ -19,35 +21,49 @@ if TYPE_CHECKING:
 
 _MAX_VARIABLES = 4
 _POINTS = 150
+_MOST_POINTS = 2000
 _CONCENTRATION = re.compile(r"(?<![a-z])(conc|concentration|cp|dv)(?![a-z])|(g|mol|iu|copies) ?/ ?[mdμu]?l\b")
 
 
-def held_out_picture(ensemble: Ensemble, data: Dataset, folds: np.ndarray, widths: np.ndarray) -> bytes:
-    """Forecasts from the first half of some subjects' visits, each by the member that never saw it."""
+def held_out_picture(data: Dataset, split: Split, pools: list[Pool], blends: dict[int, Blend]) -> bytes:
+    """Forecasts of a series' end, or from the first half of some subjects' visits, as the report has them."""
     frame = data.records.observations
-    candidates = np.flatnonzero(folds >= 0 if folds.max() >= 0 else data.visits > 1)
-    long_enough = candidates[data.visits[candidates] >= np.median(data.visits[candidates])]
-    shown = _shown(long_enough, data.columns)
-    early = data.visit < history_length(data.visits, 0.5)[frame.subject]
-    own = frame.subject.isin(shown).to_numpy()
+    held = np.isin(split.group, list(blends)) & (data.visits[data.subject] > 1)
+    candidates = np.unique(data.subject[held])
+    shown = _shown(candidates[data.visits[candidates] >= np.median(data.visits[candidates])], data.columns)
+    own = np.isin(data.subject, shown)
+    early = (
+        ~held
+        if split.in_time and split.trials
+        else data.visit < np.maximum(data.visits // 2, 1)[data.subject]
+    )
     history = data.part(observations=frame[own & early])
     curves = []
     for k in shown:
-        times = np.linspace(data.records.first[k], frame.time[own & (frame.subject == k)].max(), _POINTS)
-        member = ensemble.members[max(folds[k], 0)]
-        curves.append(Predictor([member], widths, history).at(np.full(_POINTS, k), times))
-    title = "Held-out subjects" if folds.max() >= 0 else "Training data (no subject could be held out)"
+        last = np.flatnonzero(data.subject == k)[-1]
+        predictor = Predictor(pools[split.fold[last]], blends[split.group[last]], history)
+        curves.append(_curve(predictor, k, frame.time[(data.subject == k) & ~early].to_numpy()))
+    title = "Held-out end" if split.in_time else "Held-out subjects"
+    title = title if split.trials else "Training data (too little to hold any out)"
     return _draw(title, pd.concat(curves), history, frame[own & ~early], None)
 
 
 def forecast_picture(predictor: Predictor, result: pd.DataFrame, log_axis: bool | None) -> bytes:
     """The first few subjects of a forecast, over their history and the times asked for."""
     shown = _shown(result.subject.unique(), predictor.data.columns)
-    frame = predictor.data.records.observations
-    ends = pd.concat([result, frame]).groupby("subject").time.agg(["min", "max"]).loc[shown]
-    times = np.linspace(ends["min"], ends["max"], _POINTS, axis=1).ravel()
-    curves = predictor.at(np.repeat(shown, _POINTS), times)
-    return _draw("Forecasts", curves, predictor.data, frame[:0], log_axis)
+    curves = [_curve(predictor, k, result.time[result.subject == k].to_numpy()) for k in shown]
+    return _draw(
+        "Forecasts", pd.concat(curves), predictor.data, predictor.data.records.observations[:0], log_axis
+    )
+
+
+def _curve(predictor: Predictor, subject: int, asked: np.ndarray) -> pd.DataFrame:
+    """A forecast dense enough to show cycles. It also runs through a history, unless that is long."""
+    data = predictor.data
+    known = data.records.observations.time[data.subject == subject].to_numpy()
+    ends = [*asked, *known, data.records.first[subject]] if data.visits[subject] < _POINTS // 2 else asked
+    times = np.linspace(np.min(ends), np.max(ends), np.clip(2 * len(asked), _POINTS, _MOST_POINTS))
+    return predictor.at(np.full(len(times), subject), times)
 
 
 def _shown(subjects: np.ndarray, columns: Columns) -> np.ndarray:
@@ -135,7 +151,8 @@ def _panel(axes: "Axes", frames: list[pd.DataFrame], dates: bool) -> None:
         for side, marker, name in ((0, "o", label), (-1, "v", "below a limit"), (1, "^", "above a limit")):
             points = frame[frame.censored == side]
             if len(points):
-                axes.plot(points.time, points.value, marker, label=name, **style)
+                size = {"ms": style["ms"] / (1 if len(known) + len(later) < _POINTS else 2.5)}
+                axes.plot(points.time, points.value, marker, label=name, **style | size)
     if len(doses):
         on_axis = axes.get_xaxis_transform()
         heights = np.full(len(doses), 0.02)

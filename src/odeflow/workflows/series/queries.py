@@ -7,7 +7,7 @@ import pandas as pd
 from pandas.api import types
 
 from odeflow.problem.errors import InputError, TableError
-from odeflow.workflows.series import dosing, origins
+from odeflow.workflows.series import dosing, inputs, origins
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.covariates import read_covariates
 from odeflow.workflows.series.reading import Reading
@@ -29,7 +29,7 @@ class Queries:
     """What to forecast.
 
     Attributes:
-        records: The history, with any further subjects and planned doses.
+        records: The history, with any further subjects, planned doses and inputs.
         subject: Each query's index into the records' ids; `time` is in the model's unit.
         before: Whether it precedes a dose at the same time.
         labels: Its id and time as the user's table has them, so that the forecast joins with that table.
@@ -51,8 +51,11 @@ def at_table(source: TableSource, form: TableFormat | None, history: Reading, or
     asked = pd.DataFrame({"subject": known[rows.subject], "time": rows.time, "row": range(len(rows.time))})
     planned = rows.doses(columns).assign(subject=lambda doses: known[doses.subject])
     records = _with_planned_doses(records, planned, rows, columns, origin)
+    driving = inputs.read_inputs(rows, columns)[0].assign(subject=lambda given: known[given.subject])
+    inputs.require_future(records, driving, asked, columns)
+    records = inputs.with_planned_inputs(records, driving, rows.table.source, columns)
     rows.table.warn_of_surprises()
-    by_order = _before_by_order(asked, planned, rows.amount > 0)
+    by_order = _before_by_order(asked, planned, rows.dosed)
     asked["before"] = np.where(np.isnan(by_order), _before_by_custom(asked, records, columns), by_order == 1)
     asked = asked.drop_duplicates(["subject", "time"])
     written = rows.written._replace(values=rows.written.values[asked.row])
@@ -83,6 +86,7 @@ def until_time(until: object, history: Reading, from_frame: bool) -> Queries:
         warn(f"the history of {done} already reaches --until {until}, so they get no forecast.")
     times = np.sort(np.linspace(start[subjects], end, GRID + 1, axis=1)[:, 1:]).ravel()
     asked = pd.DataFrame({"subject": np.repeat(subjects, GRID), "time": times})
+    inputs.require_future(records, records.inputs[:0], asked, columns)
     in_model_unit = Times(times, "numbers", columns.conventions.time_unit)
     written = rows.written._replace(values=in_model_unit.to(rows.written.unit))
     labels = _labels(rows, columns, asked.subject.to_numpy(), written, from_frame)
@@ -146,18 +150,22 @@ def _with_planned_doses(
     """A dose that both tables list is given once. If they disagree on it, neither is believed."""
     if planned.empty:
         return records
-    in_history = dosing.coinciding(planned, records.doses).amount.to_numpy()
-    in_table = dosing.coinciding(planned, planned).amount.to_numpy()
-    clashes = ~np.isnan(in_history) & ~np.isclose(in_history, in_table, atol=0)
-    if clashes.any():
-        k = clashes.argmax()
+    details = ["amount", "duration", "interval"]
+    in_history, in_table = (
+        dosing.coinciding(planned, doses, ("subject", "kind"))[details].to_numpy(float)
+        for doses in (records.doses, planned)
+    )
+    new = np.isnan(in_history[:, 0])
+    clashes = np.argwhere(~new[:, None] & ~np.isclose(in_history, in_table, atol=0))
+    if len(clashes):
+        k, detail = clashes[0]
+        what = ("a dose", "an infusion with a duration", "a steady state with an interval")[detail]
         raise TableError(
-            f"{rows.table.source} gives {records.ids[planned.subject.iloc[k]]!r} a dose of {in_table[k]:g} "
-            f"at {show_time(planned.time.iloc[k], columns)}, where the history gives {in_history[k]:g}. "
-            "Correct one of them; if both were given, list both in one table."
+            f"{rows.table.source} gives {records.ids[planned.subject.iloc[k]]!r} {what} of "
+            f"{in_table[k, detail]:g} at {show_time(planned.time.iloc[k], columns)}, where the history gives "
+            f"{in_history[k, detail]:g}. Correct one of them; if both were given, list both in one table."
         )
-    doses = pd.concat([records.doses, planned[np.isnan(in_history)]])
-    doses = doses.sort_values(["subject", "time", "amount"], ignore_index=True)
+    doses = dosing.in_order(pd.concat([records.doses, planned[new]]))
     first = records.first.copy()
     np.minimum.at(first, doses.subject.to_numpy(), doses.time.to_numpy())
     own = origin == origins.FIRST and not columns.origin

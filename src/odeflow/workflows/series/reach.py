@@ -13,13 +13,34 @@ MAX_SPANS = 100
 _NEAR = 0.25  # of the training records' length
 
 
-def check_reach(data: Dataset, subject: np.ndarray, time: np.ndarray) -> None:
+def check_doses(predictor: Predictor) -> None:
+    """A model that is a latent ODE alone has no steady state."""
+    doses = predictor.data.records.doses
+    if predictor.pool.experience is None and doses.interval.any():
+        raise TableError(
+            f"{predictor.data.records.named(doses.subject[doses.interval > 0].unique())} has a dose at steady "
+            "state, which this model's format does not have. Fit it again, or write the earlier doses with ADDL."
+        )
+
+
+def _is_windowed(predictor: Predictor) -> bool:
+    return predictor.pool.experience is not None and not predictor.pool.experience.bounded
+
+
+def check_reach(predictor: Predictor, subject: np.ndarray, time: np.ndarray) -> None:
     """Warns of times well outside what training covered, and refuses absurd ones."""
+    data = predictor.data
     subject = np.append(subject, data.records.observations.subject)
     time = np.append(time, data.records.observations.time)
     share = (time - data.origins[subject]) / (data.scaling.horizon * data.scaling.span)
     beyond = np.abs(share - 0.5) - 0.5
     worst = int(beyond.argmax())
+    if beyond[worst] <= MAX_SPANS and _is_windowed(predictor):
+        # Such a series is meant to go on, so only the way ahead of its history counts, unless inputs lead it.
+        latest = np.ones(len(data))
+        np.maximum.at(latest, data.subject, data.time / data.scaling.horizon)
+        beyond = np.maximum(share - latest[subject], -share) * (not data.columns.inputs)
+        worst = int(beyond.argmax())
     if beyond[worst] <= _NEAR:
         return
     message = (
@@ -42,7 +63,7 @@ def _covered(data: Dataset, subject: int) -> str:
 def check_origins(predictor: Predictor, trained_on: int) -> None:
     """Stops at a history that plainly does not start where its clock does, unless the user said where."""
     data = predictor.data
-    if data.records.origins is not None or trained_on < 2:
+    if data.records.origins is not None or trained_on < 2 or _is_windowed(predictor):
         return
     if data.scaling.origin is None:
         _check_own_origins(predictor, trained_on)

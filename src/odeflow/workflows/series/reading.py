@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 
 from odeflow.problem.errors import InputError, TableError
-from odeflow.workflows.series import dosing, origins, unmodelled, values
+from odeflow.workflows.series import compartments, dosing, origins, values
 from odeflow.workflows.series.columns import Columns, require, with_variables
 from odeflow.workflows.series.covariates import read_covariates
 from odeflow.workflows.series.events import with_dose
+from odeflow.workflows.series.inputs import read_inputs, require_inputs
 from odeflow.workflows.series.records import Records, warn
 from odeflow.workflows.series.rows import Rows, open_table, read_rows, read_units, tidied
 from odeflow.workflows.series.subjects import dividing_column
@@ -75,24 +76,25 @@ def _opened(
 
 def _read(table: Table, columns: Columns, origin: object) -> Reading:
     rows, columns = read_rows(table, columns)
-    cells, columns = _measurements(rows, columns)
+    inputs, driven = read_inputs(rows, columns)
+    cells, columns = _measurements(rows, columns, driven)
     doses = rows.doses(columns)
-    compartments = unmodelled.check_samples(table, columns, cells.row.to_numpy())
-    compartments |= {"dose": rows.compartment} if rows.compartment else {}
+    sampled = compartments.check_samples(table, columns, cells.row.to_numpy())
     repeats = dividing_column(table, columns, cells)
-    before, troughs = _before_doses(cells, doses, rows.amount > 0)
-    records = Records(rows.ids, _sorted(cells, before), doses, read_covariates(rows, columns), rows.first)
+    before, troughs = _before_doses(cells, doses, rows.dosed)
+    covariates = read_covariates(rows, columns)
+    records = Records(rows.ids, _sorted(cells, before), doses, inputs, covariates, rows.first)
     if columns.origin or origin is not None:
         everyone = np.ones(len(rows.ids), bool)
         records = replace(records, origins=origins.stated_origins(origin, rows, columns, everyone))
-    columns = columns.settle(troughs=troughs, compartments=compartments)
+    columns = columns.settle(troughs=troughs, compartments=sampled)
     return Reading(records, columns, rows, repeats)
 
 
-def _measurements(rows: Rows, columns: Columns) -> tuple[pd.DataFrame, Columns]:
+def _measurements(rows: Rows, columns: Columns, driven: np.ndarray) -> tuple[pd.DataFrame, Columns]:
     """Returns the row, subject, time, variable, value and censoring of each measurement."""
     table = rows.table
-    dosed = rows.amount > 0
+    dosed = rows.dosed
     measured = np.ones(len(table), bool)
     for unmeasured in rows.unmeasured.values():
         measured &= ~unmeasured
@@ -101,7 +103,7 @@ def _measurements(rows: Rows, columns: Columns) -> tuple[pd.DataFrame, Columns]:
     cells, placeholders = values.without_placeholders(table, columns, cells, dosed)
     kept = np.bincount(cells.row, minlength=len(table)) > 0
     rows.require_keys(columns, kept)
-    _note_unused_rows(rows, columns, used=dosed | kept, filled=filled)
+    _note_unused_rows(rows, columns, used=dosed | kept | driven, filled=filled)
     cells, limits = values.with_limits(table, columns, values.without_codes(table, columns, cells))
     cells = cells.assign(subject=rows.subject[cells.row], time=rows.time[cells.row])
     return cells, columns.settle(placeholders=placeholders, limits=limits)
@@ -130,7 +132,7 @@ def _note_unused_rows(rows: Rows, columns: Columns, used: np.ndarray, filled: np
     table = rows.table
     reasons = dict(rows.unmeasured)
     if columns.names:
-        variable = values.variable_of_rows(table, columns.names, [*columns.variables, *columns.covariates])
+        variable = values.variable_of_rows(table, columns.names, [*columns.variables, *columns.explaining])
         used = used | (variable >= len(columns.variables))
         reasons["its variable was not chosen"] = variable == values.NOT_WANTED
     reasons |= {"a zero with no variable": filled, "no value": ~used}
@@ -163,11 +165,13 @@ def _check_it_teaches(records: Records, columns: Columns, rows: Rows) -> None:
             f"no subject in {rows.table.source} has values at two different times, so there is no change to "
             f"learn. Check that {subjects}--time {','.join(columns.time)} names their times."
         )
-    if columns.dose and records.doses.empty:
-        raise TableError(f"the column {columns.dose!r} holds no dose above 0. Leave out --dose.")
-    if (rows.amount > 0).all() and (records.doses.groupby("subject").amount.nunique() == 1).all():
+    for name, given in zip(columns.dose, rows.amounts.any(0), strict=True):
+        if not given:
+            raise TableError(f"the column {name!r} holds no dose above 0. Leave it out of --dose.")
+    require_inputs(records, columns, rows.table.source)
+    if rows.dosed.all() and (records.doses.groupby("subject").amount.nunique() == 1).all():
         warn(
-            f"every row repeats its subject's {columns.dose!r}, and each counts as a new dose. "
+            f"every row repeats its subject's {some(columns.dose)}, and each counts as a new dose. "
             "If it was given only once, move it from --dose to --covariates."
         )
 
@@ -179,14 +183,15 @@ def _ranges(records: Records, columns: Columns) -> dict[str, list[float]]:
         given = records.covariates[name].dropna()
         if name not in columns.text and given.size:
             ranges[name] = [float(given.min()), float(given.max())]
-    return ranges
+    extremes = records.inputs.groupby("input").value.agg(["min", "max"])
+    return ranges | dict(zip(columns.inputs, extremes.to_numpy().tolist(), strict=True))
 
 
 def _check_names(table: Table, columns: Columns) -> None:
     if not columns.names:
         return
     names = {fold(name): name for name in table.text(columns.names, keep_na=True).categories}
-    known = {*map(fold, [*columns.variables, *columns.covariates, *columns.ignored])}
+    known = {*map(fold, [*columns.variables, *columns.explaining, *columns.ignored])}
     unknown = [name for key, name in names.items() if key not in known]
     if unknown:
         warn(f"the model does not know {some(unknown)} and skips them. It has {some(columns.variables)}.")

@@ -1,4 +1,4 @@
-"""A table's observations, doses and covariates, sorted into one form whatever the table's layout."""
+"""A table's observations, doses, inputs and covariates, sorted into one form whatever the table's layout."""
 
 import warnings
 from collections.abc import Iterable
@@ -19,7 +19,10 @@ class Records:
         ids: Each subject's id, as it was spelled.
         observations: The columns subject, time, variable and value; censored, which is −1 if the value is an
             upper limit and 1 if it is a lower one; and before, if it precedes a dose at the same time.
-        doses: The columns subject, time, amount, and the row that orders it among the samples of its time.
+        doses: The columns subject, time, kind and amount; duration, which is 0 unless it is an infusion;
+            interval, which is 0 unless it ends an endless series; reset, if that series replaces the earlier
+            doses; and the row that orders it among the samples of its time.
+        inputs: The columns subject, input, time and value.
         covariates: A row for each subject.
         first: The time of each subject's first row.
         origins: Each subject's time 0, if the user stated it.
@@ -28,6 +31,7 @@ class Records:
     ids: list[str]
     observations: pd.DataFrame
     doses: pd.DataFrame
+    inputs: pd.DataFrame
     covariates: pd.DataFrame
     first: np.ndarray
     origins: np.ndarray | None = None

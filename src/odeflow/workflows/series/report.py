@@ -1,110 +1,124 @@
-"""How well a fitted model forecasts subjects that it was not trained on, beside the simple baselines."""
+"""How well a fitted model forecasts what it was not trained on, beside the baselines."""
+
+from collections import defaultdict
 
 import numpy as np
 import pandas as pd
-import torch
 
-from odeflow.workflows.series import bands
-from odeflow.workflows.series.baselines import last_values, mean_curves
+from odeflow.workflows.series import baselines
+from odeflow.workflows.series.bands import Blend
+from odeflow.workflows.series.choosing import Outcomes, beyond
 from odeflow.workflows.series.dataset import Dataset
-from odeflow.workflows.series.ensemble import FOLDS, Ensemble, held_out_forecasts, history_length
+from odeflow.workflows.series.holdout import Split
+from odeflow.workflows.series.pool import NAMES, Pool
 
-REPORT_COLUMNS = ["variable", "subjects", "forecasts", "rmse", "last_value", "mean_curve", "coverage"]
-_BASELINES = {"last_value": "the last value", "mean_curve": "the mean curve"}
-
-
-def evaluate(ensemble: Ensemble, data: Dataset, folds: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
-    """Returns the report, a row for each variable, and the calibrated half-widths of the bands.
-
-    The widths are `(2, V)`: for subjects with a history, and for those with no measurement yet.
-    """
-    names = data.columns.variables
-    if folds.max() < 0:
-        return pd.DataFrame(columns=REPORT_COLUMNS), np.full((2, len(names)), bands.NORMAL_WIDTH)
-    draws = 2 * ensemble.members[0].latent
-    forecasts = held_out_forecasts(ensemble, data, folds, draws)
-    targets = data.records.observations.assign(time=data.time).iloc[forecasts.observation]
-    subject = targets.subject.to_numpy()
-    variable = targets.variable.to_numpy()
-    errors = _errors(data, forecasts)
-    # Bands that were calibrated on the errors that they are judged by would cover 90% by construction.
-    group = folds[subject] if len(ensemble.members) > 1 else pd.factorize(subject, sort=True)[0] % FOLDS
-    width = np.empty(len(errors))
-    for own in (group == k for k in range(FOLDS)):
-        width[own] = bands.calibrate(errors[~own], variable[~own], len(names))[variable[own]]
-    width *= forecasts["deviation"].to_numpy()
-    floor = bands.floors(data.scaling.least)[variable]
-    band = bands.in_own_units(data.scaling.variables, variable, forecasts["mean"].to_numpy(), width, floor)
-    scored = band.join(targets.reset_index(drop=True))
-    scored = scored.assign(**_baselines(data, folds, targets, forecasts.cut.to_numpy()))
-    rows = [[names[k], *_summary(scored[variable == k])] for k in np.unique(variable)]
-    widths = [
-        bands.calibrate(_errors(data, part), data.variable[part.observation], len(names))
-        for part in (forecasts, held_out_forecasts(ensemble, data, folds, draws, cuts=[0]))
-    ]
-    return pd.DataFrame(rows, columns=REPORT_COLUMNS), np.stack(widths)
+_TIE = 0.02  # the share of the error within which neither is said to be ahead
+_MOST_LINES = 8
 
 
-def _errors(data: Dataset, forecasts: pd.DataFrame) -> np.ndarray:
-    """In predicted standard deviations. A censored value's is drawn from the part beyond its limit."""
-    misses = data.value[forecasts.observation] - forecasts["mean"].to_numpy()
-    errors = misses / forecasts["deviation"].to_numpy()
-    side = data.censored[forecasts.observation]
-    limited = side != 0
-    inside = torch.tensor(-side[limited] * errors[limited])
-    share = torch.tensor(1 - np.random.default_rng(0).random(len(inside)))
-    drawn = torch.special.ndtri(share * torch.special.ndtr(inside)).nan_to_num(neginf=torch.inf)
-    errors[limited] = -side[limited] * drawn.minimum(inside).numpy()
-    return errors
+def evaluate(
+    data: Dataset, split: Split, pool: Pool, outcomes: Outcomes, blends: dict[int, Blend]
+) -> pd.DataFrame:
+    """Returns a row for each variable. `blends` has, for each group, what the other groups chose."""
+    reported = np.array([trial.reported for trial in split.trials])[outcomes.frame.trial]
+    parts = []
+    for group, blend in blends.items():
+        own = outcomes.take(np.flatnonzero(reported & (outcomes.frame.group == group)))
+        parts.append(blend.bands(pool, own.forecasts).join(own.frame[["trial", "observation"]]))
+    scored = pd.concat(parts, ignore_index=True)
+    observations = data.records.observations.assign(time=data.time).reset_index(drop=True)
+    scored = scored.join(observations, on="observation")
+    rows = []
+    for variable, targets in scored.groupby("variable"):
+        own_values = observations[data.variable == variable]
+        rivals = _baselines(data, split, own_values, targets)
+        rows.append({"variable": data.columns.variables[variable]} | _summary(targets, rivals))  # type: ignore[call-overload]
+    return pd.DataFrame(rows)
 
 
-def _baselines(
-    data: Dataset, folds: np.ndarray, targets: pd.DataFrame, cuts: np.ndarray
-) -> dict[str, np.ndarray]:
-    observations = data.records.observations.assign(time=data.time)
-    subject = observations.subject.to_numpy()
-    curve = np.empty(len(targets))
-    last = np.empty(len(targets))
-    for fold in range(folds.max() + 1):
-        own = folds[targets.subject] == fold
-        curve[own] = mean_curves(observations[folds[subject] != fold], targets[own])
-    for cut in np.unique(cuts):
-        history = (folds >= 0)[subject] & (data.visit < history_length(data.visits, cut)[subject])
-        last[cuts == cut] = last_values(observations[history], targets[cuts == cut])
-    centres = np.array([t.inverse(np.zeros(1))[0] for t in data.scaling.variables])
-    curve = np.where(np.isnan(curve), centres[targets.variable], curve)  # only the held out have the variable
-    return {"last_value": np.where(np.isnan(last), curve, last), "mean_curve": curve}
+def _baselines(data: Dataset, split: Split, values: pd.DataFrame, targets: pd.DataFrame) -> pd.DataFrame:
+    """One variable's baselines, in the trials that its `targets` come from."""
+    populations: dict[int, baselines.Population] = {}
+    parts = []
+    for k, own in targets.groupby("trial"):
+        trial = split.trials[k]  # type: ignore[call-overload]
+        history = values[np.isin(values.index, trial.known)]
+        training = values[split.trains(trial.fold)[values.index]]
+        # A variable that only the held-out have is taken for 0, for want of anything better.
+        blank = own[:1].assign(value=0.0)
+        if split.in_time:
+            forecasts = baselines.alone(history if len(history) else blank, own)
+        else:
+            if trial.fold not in populations:
+                populations[trial.fold] = baselines.Population(
+                    training if len(training) else blank, data.covariates
+                )
+            forecasts = populations[trial.fold].forecast(history, own)
+        parts.append(pd.DataFrame(forecasts, own.index))
+    return pd.concat(parts).loc[targets.index]
 
 
-def _summary(part: pd.DataFrame) -> list[float]:
-    """A censored value stands for all that lies beyond its limit, so a forecast out there has no error."""
-    low = part.value.mask(part.censored < 0, -np.inf)
-    high = part.value.mask(part.censored > 0, np.inf)
-    misses = [part[name] - part[name].clip(low, high) for name in ("mean", *_BASELINES)]
-    errors = [float(np.sqrt((miss**2).mean())) for miss in misses]
-    covered = (part.lower <= high) & (part.upper >= low)
-    return [part.subject.nunique(), len(part), *errors, float(covered.mean())]
+def _summary(targets: pd.DataFrame, rivals: pd.DataFrame) -> dict[str, float]:
+    value = targets.value.to_numpy()
+    side = targets.censored.to_numpy()
+    forecasts = {"rmse": targets["mean"]} | dict(rivals.items())
+    errors = {
+        str(name): float(np.sqrt(np.mean(beyond(f.to_numpy(), value, side) ** 2)))
+        for name, f in forecasts.items()
+    }
+    covered = ((targets.lower <= value) | (side > 0)) & ((targets.upper >= value) | (side < 0))
+    counts = {"subjects": targets.subject.nunique(), "forecasts": len(targets)}
+    return counts | errors | {"coverage": float(covered.mean())}
 
 
 def describe(report: pd.DataFrame) -> str:
     """The report as text, with a plain verdict."""
     if report.empty:
-        return "No subject could be held out, so the error is unknown and the bands are not calibrated."
-    header = ["variable", "subjects", "forecasts", "model", "last value", "mean curve", "in 90% band"]
-    shown = report.set_axis(header, axis=1)
+        return "Too little to hold any out, so the error is unknown and the bands are not calibrated."
+    rivals = [name for name in baselines.LABELS if name in report]
+    is_single = "seasonal_mean" in rivals
+    names = {"rmse": "model", "coverage": "in 90% band"} | {name: name.replace("_", " ") for name in rivals}
+    shown = report.drop(columns=["subjects"] * is_single).rename(columns=names)
     lines = [
-        "Held-out subjects, forecast from the first 1/4, 1/2 and 3/4 of their visits (RMSE, own units):",
-        shown.to_string(index=False, float_format="{:.4g}".format, formatters={header[-1]: "{:.0%}".format}),
+        "The last fifth of the series, held out and forecast from the rest (RMSE, own units):"
+        if is_single
+        else "Held-out subjects, forecast from the first 1/4, 1/2 and 3/4 of their visits (RMSE, own units):",
+        shown.to_string(
+            index=False, float_format="{:.4g}".format, formatters={"in 90% band": "{:.0%}".format}
+        ),
+        *_verdicts(report, rivals),
     ]
-    verdicts = [
-        f"The model loses to {label} on: {', '.join(report.variable[report.rmse > report[name]])}."
-        for name, label in _BASELINES.items()
-        if (report.rmse > report[name]).any()
-    ]
-    lines += verdicts or ["The model is ahead of both baselines."]
-    narrow = report.variable[report.coverage < 0.8]
-    if len(narrow):
-        lines.append(f"The bands are too narrow for: {', '.join(narrow)}.")
-    if report.subjects.max() < 30:
+    for verdict, wrong in (("narrow", report.coverage < 0.8), ("wide", report.coverage > 0.98)):
+        if wrong.any():
+            lines.append(f"The bands are too {verdict} for: {', '.join(report.variable[wrong])}.")
+    if is_single:
+        lines.append("One stretch of one series makes these figures rough.")
+    elif report.subjects.max() < 30:
         lines.append(f"With {report.subjects.max()} subjects, these figures are rough.")
+    return "\n".join(lines)
+
+
+def _verdicts(report: pd.DataFrame, rivals: list[str]) -> list[str]:
+    """Each variable against its best baseline."""
+    found = defaultdict[str, list[str]](list)
+    for _, row in report.iterrows():
+        best = min(rivals, key=lambda name: row[name])
+        if row.rmse > (1 + _TIE) * row[best]:
+            found[f"loses to {baselines.LABELS[best]}"].append(row.variable)
+        elif row.rmse >= (1 - _TIE) * row[best]:
+            found[f"does no better than {baselines.LABELS[best]}"].append(row.variable)
+    lines = [
+        f"The model {verdict} on: {', '.join(variables)}."
+        for verdict, variables in sorted(found.items())[::-1]
+    ]
+    return lines or ["The model is ahead of every baseline."]
+
+
+def make_up(pool: Pool, blend: Blend, variables: list[str]) -> str:
+    """Which members the forecasts come from."""
+    lines = []
+    for variable, weights in zip(variables[:_MOST_LINES], blend.weights[0], strict=False):
+        ranked = sorted(zip(weights, pool.members, strict=True), reverse=True)
+        parts = ", ".join(f"{weight:.0%} from {NAMES[name]}" for weight, name in ranked if weight)
+        lines.append(f"Forecasts of {variable} come {parts}.")
     return "\n".join(lines)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from odeflow.problem.errors import TableError
-from odeflow.workflows.series import dosing, timing, unmodelled
+from odeflow.workflows.series import compartments, dosing, timing
 from odeflow.workflows.series.columns import Columns, rejoined
 from odeflow.workflows.series.events import read_events
 from odeflow.workflows.series.items import without_comments
@@ -34,9 +34,9 @@ class Rows:
         time: In the model's unit.
         written: The times as the table has them.
         first: Each subject's earliest time.
-        amount: Each row's dose, 0 where there is none.
+        amounts: Each row's dose from each column of doses, 0 where there is none.
         unmeasured: Masks of the rows whose value is no measurement, by the reason.
-        compartment: Where the doses go, if the table says.
+        route: Where each row's doses go, as an index into the model's routes.
     """
 
     table: Table
@@ -46,9 +46,13 @@ class Rows:
     time: np.ndarray
     written: Times
     first: np.ndarray
-    amount: np.ndarray
+    amounts: np.ndarray
     unmeasured: dict[str, np.ndarray]
-    compartment: str | None
+    route: np.ndarray
+
+    @property
+    def dosed(self) -> np.ndarray:
+        return self.amounts.any(1)
 
     def require_keys(self, columns: Columns, needed: np.ndarray) -> None:
         """Raises if one of the `needed` rows lacks an id or a time."""
@@ -64,15 +68,15 @@ class Rows:
 
     def doses(self, columns: Columns) -> pd.DataFrame:
         """The doses, as `Records` has them."""
-        dosed = self.amount > 0
-        self.require_keys(columns, dosed)
-        unmodelled.check_resets(self.table, columns, self.subject, self.time)
-        rows = np.flatnonzero(dosed)
-        written = pd.DataFrame({"subject": self.subject[rows], "time": self.time[rows]})
-        written = written.assign(amount=self.amount[rows], row=rows)
-        written = written[~self._listed_twice(written, columns)]
-        doses = pd.concat([written, dosing.implied_doses(self.table, columns, written)])
-        return doses.sort_values(["subject", "time", "amount"], ignore_index=True)
+        self.require_keys(columns, self.dosed)
+        compartments.check_resets(self.table, columns, self.subject, self.time)
+        rows, column = np.nonzero(self.amounts)
+        written = pd.DataFrame({"subject": self.subject[rows], "time": self.time[rows], "row": rows})
+        written["kind"] = self.route[rows] * len(columns.dose) + column
+        written["amount"] = self.amounts[rows, column]
+        return dosing.scheduled(
+            self.table, columns, written[~self._listed_twice(written, columns)], self.dosed
+        )
 
     def _listed_twice(self, doses: pd.DataFrame, columns: Columns) -> np.ndarray:
         """A table with a row for each variable repeats a time's dose on each of those rows."""
@@ -80,7 +84,7 @@ class Rows:
             return np.zeros(len(doses), bool)
         variable = variable_of_rows(self.table, columns.names, [*columns.variables, *columns.ignored])
         doses = doses.assign(variable=variable[doses.row])
-        keys = ["subject", "time", "amount"]
+        keys = ["subject", "time", "kind", "amount"]
         doses["nth"] = doses.groupby([*keys, "variable"]).cumcount()
         return (doses.duplicated([*keys, "nth"]) & (doses.variable != NAMELESS)).to_numpy()
 
@@ -127,12 +131,14 @@ def read_rows(table: Table, columns: Columns) -> tuple[Rows, Columns]:
     owner = ids.codes.astype(np.int32)
     subject = owner if timed.all() else np.where(timed, owner, np.int32(-1))
     first = pd.Series(time).groupby(subject).min().drop(-1, errors="ignore").to_numpy()
-    events = read_events(table, columns)
-    return Rows(table, list(ids.categories), subject, owner, time, written, first, *events), columns
+    amounts, unmeasured = read_events(table, columns)
+    route, routes = compartments.read_routes(table, columns, amounts.any(1))
+    rows = Rows(table, list(ids.categories), subject, owner, time, written, first, amounts, unmeasured, route)
+    return rows, columns.settle(routes=routes)
 
 
 def read_units(table: Table, columns: Columns) -> dict[str, str]:
-    names = [*columns.values, *columns.covariates, *filter(None, [columns.dose])]
+    names = [*columns.values, *columns.explaining, *columns.dose]
     units = {name: table.unit(name) for name in names if name in table}
     return {name: unit for name, unit in units.items() if unit}
 

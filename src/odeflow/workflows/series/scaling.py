@@ -53,6 +53,9 @@ class Transform:
         above = np.maximum(g - bend, 0) * np.hypot(self.top, self.knee)
         return self.knee * (np.sinh(np.clip(g, 0, bend)) + np.minimum(g, 0)) + above
 
+    def around(self, centre: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        return self.inverse(centre + offsets)
+
     @classmethod
     def fit(cls, y: np.ndarray, times: np.ndarray, subjects: int, straight: bool = False) -> "Transform":
         bottom, top = map(float, np.quantile(y, [0.005, 0.995]))
@@ -100,6 +103,7 @@ class Scaling:
         numbers: A transform for each numeric covariate.
         levels: The known values of each text covariate.
         entry: The transform of a subject's own origin, if the values depend on it. It becomes a covariate.
+        inputs: Each input's mean and standard deviation.
     """
 
     origin: float | None
@@ -112,6 +116,7 @@ class Scaling:
     numbers: dict[str, Transform]
     levels: dict[str, list[str]]
     entry: Transform | None
+    inputs: list[list[float]]
 
     @classmethod
     def fit(cls, records: Records, columns: Columns, origin: object = None) -> "Scaling":
@@ -139,7 +144,10 @@ class Scaling:
         numbers, levels = _fit_covariates(records.covariates, columns)
         common = None if own else float(origins[0])
         horizon = float(ends.max() / span)
-        return cls(common, lead, span, horizon, fastest, dose, variables, numbers, levels, entry)
+        inputs = [
+            [float(u.mean()), float(u.std(ddof=0)) or 1.0] for _, u in records.inputs.groupby("input").value
+        ]
+        return cls(common, lead, span, horizon, fastest, dose, variables, numbers, levels, entry, inputs)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Scaling":
@@ -151,9 +159,10 @@ class Scaling:
         return cls(**(config | transforms))
 
     @property
-    def width(self) -> int:
-        """The number of covariates that the model sees."""
-        return len(self.numbers) + sum(map(len, self.levels.values())) + (self.entry is not None)
+    def sources(self) -> list[int]:
+        """For each column of `covariates`, which covariate it comes from."""
+        widths = [1] * (len(self.numbers) + (self.entry is not None)) + [*map(len, self.levels.values())]
+        return np.repeat(np.arange(len(widths)), np.array(widths, int)).tolist()
 
     @property
     def least(self) -> np.ndarray:

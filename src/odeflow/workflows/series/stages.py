@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from odeflow.workflows.series.bands import NORMAL_WIDTH
 from odeflow.workflows.series.dataset import Dataset
+from odeflow.workflows.series.members import NORMAL_WIDTH
 from odeflow.workflows.series.prediction import Predictor
 
 _STAGES = 41
@@ -57,8 +57,10 @@ def _expected(predictor: Predictor, subjects: np.ndarray) -> np.ndarray:
     records = predictor.data.records
     blank = predictor.data.part(observations=records.observations[:0], doses=records.doses[:0])
     queries = np.repeat(subjects, _STAGES), np.tile(stage_times(blank), len(subjects))
-    centre, width = replace(predictor, data=blank).scaled_bands(*queries)
-    return np.stack([centre, width / NORMAL_WIDTH], -1).reshape(len(subjects), _STAGES, -1, 2)
+    bands = replace(predictor, data=blank).bands(*queries)[["median", "upper"]]
+    own_units = bands.to_numpy().reshape(len(subjects), _STAGES, -1, 2)
+    scaled = np.stack([t.forward(own_units[:, :, k]) for k, t in enumerate(blank.scaling.variables)], 2)
+    return np.stack([scaled[..., 0], np.maximum(np.diff(scaled)[..., 0], 1e-6) / NORMAL_WIDTH], -1)
 
 
 def _better_shift(

@@ -29,6 +29,16 @@ def variable_of_rows(table: Table, names: str, wanted: Sequence[str]) -> np.ndar
     return by_spelling(entries, lambda name: np.int16(index.get(fold(name), NOT_WANTED)), np.int16(NAMELESS))
 
 
+def numbers_named(table: Table, columns: Columns, name: str) -> pd.Series:
+    """A covariate's or an input's numbers, by row: those of its column, or of the rows that name it."""
+    if name in table:
+        return pd.Series(table.numbers(name))
+    if not (columns.names and columns.names in table and columns.values[0] in table):
+        return pd.Series([], dtype=float)
+    own = variable_of_rows(table, columns.names, [name]) == 0
+    return pd.Series(table.rows(own).numbers(columns.values[0]), np.flatnonzero(own))
+
+
 def read_cells(table: Table, columns: Columns, measured: np.ndarray) -> pd.DataFrame:
     """Returns the row, variable, value and side of censoring of each cell that is not empty.
 

@@ -28,10 +28,11 @@ def lengthened(table: Table, columns: Columns) -> Table:
     slots = list(dict.fromkeys(slot for _, slot in cells))
     if len({time for time, _ in slots}) < (1 if columns.trained else 2):
         return table
-    if columns.dose and columns.dose in table:
+    timeless = [name for name in [*columns.dose, *columns.inputs] if name in table]
+    if timeless:
         raise TableError(
-            f"{table.source} has its times across the columns, so {columns.dose!r} has no time. If it was "
-            "given once, at the start, name it in --covariates. Otherwise give the table a row for each time."
+            f"{table.source} has its times across the columns, so {timeless[0]!r} has no time. If it was "
+            "set once, at the start, name it in --covariates. Otherwise give the table a row for each time."
         )
     _check_no_time_is_missed(table, columns, sorted(cells.values()))
     others = np.setdiff1d(np.arange(len(table.columns)), list(cells.values()))

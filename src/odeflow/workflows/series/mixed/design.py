@@ -1,0 +1,229 @@
+"""Which terms a mixed model has. There are many, and the data choose among them by their variances."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from odeflow.workflows.series.cycles import harmonics
+from odeflow.workflows.series.mixed.kinetics import Dosing, Kinetics
+from odeflow.workflows.series.mixed.terms import Block, Places, Terms, single
+
+LAGS = 6
+_FEW = 12  # covariates or inputs, up to which each has a variance of its own
+
+
+class Points(NamedTuple):
+    """All that is known in advance at `(B, n)` times.
+
+    Attributes:
+        covariates: `(B, C)`.
+        lags: `(B, n, inputs, 1 + LAGS)`.
+    """
+
+    clock: np.ndarray
+    covariates: np.ndarray
+    lags: np.ndarray
+    dosing: Dosing | None
+
+
+@dataclass(frozen=True)
+class Design:
+    """
+    Attributes:
+        gap: The usual time between a subject's values.
+        warp: The time after which samples thin out.
+        knots: Where the mean curve may bend. A single series has none, since its own course takes that part.
+        anchor: The time from which random walks start.
+        periods: Those of its cycles.
+        sources: For each covariate's column, the covariate. `centres` has its mean.
+        zero: Where the link puts 0, if it is no logarithm.
+        pilot: The coefficients of an earlier estimate of the mean curve.
+    """
+
+    gap: float
+    warp: float
+    knots: list[float]
+    anchor: float
+    periods: list[float]
+    sources: list[int]
+    centres: list[float]
+    zero: float | None
+    kinetics: Kinetics | None = None
+    pilot: list[float] = field(default_factory=list)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Design":
+        return cls(**config | {"kinetics": config["kinetics"] and Kinetics(**config["kinetics"])})
+
+    @property
+    def is_drug(self) -> bool:
+        return self.kinetics is not None and self.kinetics.knee is not None
+
+    @property
+    def lag_rates(self) -> np.ndarray:
+        return np.geomspace(1 / self.gap, max(1 / (200 * self.gap), 1), LAGS)
+
+    def warped(self, clock: np.ndarray) -> np.ndarray:
+        return np.arcsinh(clock / self.warp) / np.arcsinh(1 / self.warp)
+
+    def curve_blocks(self, clock: np.ndarray) -> list[Block]:
+        """A spline that goes on as a straight line. Beside doses, it is a last resort."""
+        blocks = [single(np.ones_like(clock), 4.0, learned=False), single(clock - self.anchor, 1.0)]
+        if len(self.knots) < 3:
+            return blocks
+        knots = np.array(self.knots)
+        t = clock[..., None]
+        bends = np.maximum(t - knots[1:-1], 0)
+        warped_bends = np.maximum(self.warped(t) - self.warped(knots[1:-1]), 0)
+        steps = np.clip((t - knots[:-1]) / np.diff(knots), 0, 1)
+        size = (0.01 if self.kinetics else 1.0) / len(knots)
+        splines = [Block(bends, 3 * size), Block(warped_bends, 3 * size), Block(steps, 0.1 * size)]
+        return [*blocks, single(self.warped(clock), size), *splines]
+
+    def _pilot(self, clock: np.ndarray) -> np.ndarray:
+        if not self.pilot:
+            return np.zeros_like(clock)
+        return np.concatenate([block.columns for block in self.curve_blocks(clock)], -1) @ self.pilot
+
+    def terms(self, points: Points, parameters: np.ndarray | None) -> Terms:
+        """With kinetics, the terms are linearised at each window's `parameters`, and those of doses come first."""
+        clock = points.clock
+        ones = np.ones_like(clock)
+        offset = 0 * ones
+        places = Places(clock, self.warped(clock), offset, offset, ones)
+        shared: list[Block] = []
+        own: list[Block] = []
+        noise = [single(ones, 0.003 if self.is_drug else 0.03)]
+        if self.kinetics and points.dosing and parameters is not None:
+            response, jacobian = self.kinetics.linearised(parameters, points.dosing, clock)
+            offset = response - (jacobian * (parameters - self.kinetics.start)[:, None]).sum(-1)
+            shared = [
+                block._replace(columns=jacobian @ block.columns) for block in self.loadings(points.covariates)
+            ]
+            own = [single(jacobian @ direction, 0.02) for direction in self.kinetics.own_directions]
+            # Absorption is erratic, and a drug's error is part proportional and part additive.
+            noise.append(single(np.tanh(own[-1].columns[..., 0]), 0.01))
+            if self.is_drug:
+                places = places._replace(gate=np.tanh(response))
+                noise += [
+                    single(places.gate, 0.01),
+                    single(places.gate / np.cosh(response.clip(max=30)) ** 0.5, 0.01),
+                ]
+        elif self.knots:
+            places, own, more_noise = self._along_the_curve(places)
+            noise += more_noise
+        if not self.is_drug:
+            shared += self.curve_blocks(clock) + self._covariate_blocks(points.covariates, places)
+            own += self._level_and_slope(places)
+        common, private = self._driven_blocks(points, places.gate)
+        return Terms(offset, shared + common, own + private, noise, places, self._processes)
+
+    def loadings(self, covariates: np.ndarray) -> list[Block]:
+        """How the shared coefficients move each window's kinetic parameters; the columns are `(B, p, k)`."""
+        assert self.kinetics is not None
+        prior = np.diag(self.kinetics.doubt)
+        blocks = [Block(np.broadcast_to(prior, (len(covariates), *prior.shape)), 1.0, learned=False)]
+        for group in self._covariate_groups(covariates):
+            blocks += [Block(way[:, None] * group[:, None], 0.01) for way in self.kinetics.common_directions]
+        return blocks
+
+    def _covariate_groups(self, covariates: np.ndarray) -> list[np.ndarray]:
+        sources = np.array(self.sources, int)
+        sources = sources * (sources.max(initial=0) < _FEW)
+        return [(covariates - self.centres)[:, sources == source] for source in np.unique(sources)]
+
+    def _covariate_blocks(self, covariates: np.ndarray, places: Places) -> list[Block]:
+        """Each moves the level, the slope and the size of the curve. A few may also bend it."""
+        shapes = [
+            single(np.ones_like(places.clock), 0.05),
+            single(places.clock, 0.02),
+            single(places.height, 0.05),
+        ]
+        if len(self.sources) <= _FEW:
+            shapes.append(
+                Block(np.cos(np.pi * np.clip(places.warped, 0, 1)[..., None] * np.arange(2, 6)), 0.002)
+            )
+        return [
+            Block(
+                (group[:, None, :, None] * shape.columns[:, :, None]).reshape(*places.clock.shape, -1),
+                shape.usual,
+            )
+            for group in self._covariate_groups(covariates)
+            for shape in shapes
+        ]
+
+    def _level_and_slope(self, places: Places) -> list[Block]:
+        """Lines through several points, whose variances together give any correlation of level and slope."""
+        lines = [places.clock - pivot for pivot in ((0, -1, 1) if self.knots else (self.anchor,))]
+        return [single(np.ones_like(places.clock), 0.2), *(single(line, 0.03) for line in lines)]
+
+    def _along_the_curve(self, places: Places) -> tuple[Places, list[Block], list[Block]]:
+        """A subject's curve may be larger, earlier or faster than the mean, and noisier where it is high."""
+        grid = self._pilot(np.array([0, *self.knots]))
+        size = max(np.ptp(grid), 0.3)
+        mean = self._pilot(places.clock)
+        height = np.maximum(mean - grid.min(), 0) / size
+        places = places._replace(growth=(mean - grid[0]) / size, height=height)
+        step = self.gap / 2
+        slope = (self._pilot(places.clock + step) - self._pilot(places.clock - step)) / (2 * step)
+        own = [
+            single(height, 0.1),
+            single(1 - height, 0.02),
+            single(slope, 1e-4),
+            single(places.clock * slope, 0.003),
+        ]
+        if self.zero is not None:
+            own.append(single((mean - self.zero) / np.abs(grid - self.zero).max(initial=0.3), 0.1))
+        return places, own, [single(height, 0.01), single(np.maximum(1 - height, 0) ** 2, 0.01)]
+
+    def _driven_blocks(self, points: Points, gate: np.ndarray) -> tuple[list[Block], list[Block]]:
+        """The shared and the own terms of cycles and inputs."""
+        shared = []
+        own = []
+        for period in self.periods:
+            waves = gate[..., None] * harmonics(points.clock, period, self.gap)
+            blocks = [Block(waves[..., :2], 0.3), Block(waves[..., 2:], 0.02)]
+            shared += blocks
+            own += [block._replace(usual=block.usual / 3) for block in blocks if self.knots]
+        lags = gate[..., None, None] * points.lags
+        inputs = lags.shape[2]
+        for group in np.split(lags, inputs if 0 < inputs <= _FEW else 1, 2) if inputs else ():
+            blocks = [Block(group[..., 0], 0.05), Block(group[..., 1:].reshape(*gate.shape, -1), 0.1)]
+            shared += blocks
+            own += [block._replace(usual=0.003) for block in blocks if self.knots]
+        return shared, own
+
+    def _processes(self, a: Places, b: Places) -> Iterator[tuple[np.ndarray, float]]:
+        """Rough and smooth departures that pass, at several speeds; and a level and a slope that wander."""
+        gate = a.gate * b.gate
+        size = 0.2 if self.is_drug else 1.0
+        lag = np.abs(a.warped - b.warped)
+        for length in np.geomspace(min(1.5 * self.gap, 0.1), 0.5, 2 if self.gap > 0.02 else 4):
+            near = gate * np.exp(-lag / length)
+            smooth = near * (1 + lag / length)
+            yield near, 0.01 * size
+            yield smooth, 0.01 * size
+        if self.is_drug:
+            return
+        walk, drift = _walks(a.clock - self.anchor, b.clock - self.anchor)
+        yield walk, 0.03
+        yield drift, 0.1
+        if self.knots and not self.kinetics:
+            yield smooth * a.height * b.height, 0.02
+            for covariance, usual in zip(_walks(a.growth, b.growth), (0.02, 0.1), strict=True):
+                yield covariance, usual
+        for period in self.periods:
+            turns = np.abs(a.clock - b.clock) / period
+            wave = np.cos(2 * np.pi * turns)
+            yield wave * np.exp(-turns / 0.7), 0.01
+            yield wave * np.exp(-turns / 3), 0.01
+            yield walk * wave, 0.01
+            yield walk * (np.exp(4 * (wave - 1)) - 0.207), 0.01  # any shape; the constant is its mean
+
+
+def _walks(s: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The covariances of a Wiener process, which runs both ways from 0, and of its integral."""
+    shared = np.minimum(np.abs(s), np.abs(t)) * (s * t > 0)
+    return shared, shared**2 * (np.maximum(np.abs(s), np.abs(t)) / 2 - shared / 6)
