@@ -52,7 +52,7 @@ def with_baselines(table, columns, training, history, targets):
     for variable, own in targets.groupby("variable"):
         parts = [part[part.variable == variable] for part in (training, history, own)]
         parts = [part.assign(subject=ids.get_indexer(part.subject)) for part in parts]
-        yield own.assign(**baselines.Population(parts[0], covariates).forecast(*parts[1:]))
+        yield own.assign(**baselines.Population.fit(parts[0], covariates).forecast(*parts[1:], covariates))
 
 
 def timed_fit(table, **options):

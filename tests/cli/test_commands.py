@@ -11,7 +11,7 @@ import pytest
 
 from odeflow.cli import main
 from odeflow.workflows import plots
-from odeflow.workflows.series import fitting
+from odeflow.workflows.series import fitting, latent
 from tests.series.simulated import growth
 
 FIT = "fit table.csv --id animal --time age --values weight --quiet"
@@ -48,10 +48,10 @@ def test_fit_then_forecast(folder, capsys):
 def test_a_single_series_as_excel_saves_it(folder, capsys, monkeypatch):
     text = "Time;Conc, µg/L\r\n0:30;9,05\r\n2:00;6,7\r\n4:00;\r\n12:00;<0,5\r\n"
     (folder / "excel.csv").write_bytes(text.encode("cp1252"))
-    figures, said, train = [], [], fitting.train
+    figures, said, train = [], [], fitting._judged
     monkeypatch.setattr(plots, "png", lambda figure, png=plots.png: figures.append(figure) or png(figure))
     monkeypatch.setattr(
-        fitting, "train", lambda *a, **k: said.append(capsys.readouterr().out) or train(*a, **k)
+        fitting, "_judged", lambda *a, **k: said.append(capsys.readouterr().out) or train(*a, **k)
     )
     (folder / "model").mkdir()
     monkeypatch.chdir(folder / "model")
@@ -97,13 +97,13 @@ def test_the_density_s_picture_shows_the_table_s_own_values(folder, capsys, monk
 
 @pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_then_resume_gives_the_unbroken_run_s_model(folder, capsys, monkeypatch):
-    def interrupting(*arguments, loss=fitting.training_loss):
+    def interrupting(*arguments, loss=latent.training_loss):
         if arguments[-1].step == 1:
             signal.raise_signal(signal.SIGINT)
         return loss(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "training_loss", interrupting)
+        patch.setattr(latent, "training_loss", interrupting)
         status = odeflow(f"{FIT} --steps 6 --out resumed")
     assert status == 130
     assert "--resume" in capsys.readouterr().err

@@ -33,3 +33,14 @@ def dosing(subjects, seed=0):
             conc = np.sum(amounts * (t >= given) * np.exp(-0.15 * (t - given))) / volume
             rows.append((subject, t, np.nan, round(conc * np.exp(0.05 * rng.normal()), 3)))
     return pd.DataFrame(rows, columns=["id", "time", "dose", "conc"])
+
+
+def heated(rows, seed=0):
+    """A body whose heating is the square of a power that is switched now and then."""
+    rng = np.random.default_rng(seed)
+    power = np.repeat(rng.uniform(-1, 2, rows), rng.integers(3, 15, rows))[:rows].round(2)
+    temperature = [25.0]
+    for level in power[:-1]:
+        temperature.append(temperature[-1] + 0.15 * (20 + 5 * level**2 - temperature[-1]))
+    noisy = temperature + 0.05 * rng.normal(size=rows)
+    return pd.DataFrame({"t": range(rows), "power": power, "temperature": noisy.round(3)})

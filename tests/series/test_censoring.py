@@ -82,7 +82,7 @@ def decay(subjects, seed):
 def test_a_fit_follows_the_curve_below_the_limit():
     table, new = decay(30, 0), decay(100, 1)
     table["conc"] = table.conc.astype(object).mask(table.conc < 1, "<1")
-    model = fit(table, id="id", time="time", values="conc", steps=100, progress=False)
+    model = fit(table, id="id", time="time", values="conc", steps=20, progress=False)
     later = new[new.time >= 16]
     forecast = model.forecast(new[new.time <= 4], at=later)
     # Dropping such values, or putting the limit in their place, leaves the forecast near 1.

@@ -87,11 +87,13 @@ def test_ii_is_converted_to_days(dosing, text, form):
 @pytest.mark.parametrize(
     ("header", "dose", "later", "message"),
     [
-        ("RATE", "4", "0", "row 2, column 'RATE': '4' makes the dose an infusion"),
-        ("rate", "-2", "0", "column 'rate'.* an infusion"),
-        ("SS", "1", "0", "column 'SS'.* a steady state"),
-        ("RATE,SS", "4,1", "0,0", "column 'RATE'.*column 'SS'"),
-        ("CMT", "1", "2", "row 5, column 'CMT'.* one kind of dose"),
+        ("rate", "-2", "0", "row 2, column 'rate': '-2' leaves the infusion's length to a model"),
+        ("RATE,DUR", "4,2", "0,0", "row 2, column 'RATE'.* not the amount over the duration"),
+        ("DUR", "-1", "0", "column 'DUR'.* must be above 0"),
+        ("SS", "1", "0", "column 'SS'.* no column II"),
+        ("SS,II", "3,12", "0,0", "column 'SS'.* not 0, 1 or 2"),
+        ("RATE,SS,II", "4,1,12", "0,0,0", "column 'SS'.* before it has ended"),
+        ("ROUTE", "oral", "iv,\n1,8,5,.,", "row 6, column 'ROUTE'.* none of the model's routes"),
         ("EVID", "1", "4", "row 5, column 'EVID'.* resets the subject.*--id ID,OCC"),
         ("EVID", "1", "101", "not an EVID from 0 to 4"),
         ("EVID", "1", "0", "row 5, column 'AMT'.* EVID says is no dose"),
@@ -103,6 +105,45 @@ def test_ii_is_converted_to_days(dosing, text, form):
 def test_what_cannot_be_honoured_is_refused_by_name(dosing, header, dose, later, message):
     with pytest.raises(TableError, match=message):
         dosing(f"ID,TIME,AMT,DV,{header} / 1,0,100,.,{dose} / 1,1,0,2.3 / 1,4,0,2.5 / 1,6,50,.,{later}")
+
+
+def details(reading, *fields):
+    return reading.records.doses[["time", *fields]].to_numpy(float).tolist()
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("RATE", "50"),
+        ("DUR", "2"),
+        ("TINF", "2:00"),
+        ("RATE,DUR", "-2,2"),
+        ("RATE (mg/min)", "0.8333333"),
+        ("Duration (min)", "120"),
+    ],
+)
+def test_an_infusion_s_length_comes_from_its_rate_or_its_duration(dosing, header, cells):
+    reading = dosing(f"ID,TIME (h),AMT,DV,II,ADDL,{header} / 1,0,100,.,6,1,{cells} / 1,1,0,2 / 1,4,0,3 / 1,9,5,.")
+    np.testing.assert_allclose(details(reading, "duration"), [[0, 2], [6, 2], [9, 0]], rtol=1e-6)
+
+
+def test_a_steady_state_belongs_to_its_own_dose_and_not_to_those_added(dosing):
+    reading = dosing("ID,TIME,AMT,DV,SS,II,ADDL / 1,0,100,.,1,12,1 / 1,1,0,2 / 1,4,0,3 / 1,6,50,.,2,24,0")
+    assert details(reading, "interval", "reset") == [[0, 12, 1], [6, 24, 0], [12, 0, 0]]
+
+
+def test_a_constant_infusion_at_steady_state_needs_an_amount(dosing):
+    with pytest.raises(TableError, match="row 5, column 'RATE'.* RATE times II"):
+        dosing("ID,TIME,AMT,DV,RATE,SS / 1,0,100,.,0,0 / 1,1,0,2 / 1,4,0,3 / 1,6,0,.,5,1")
+
+
+def test_kinds_of_dose_come_from_routes_or_from_columns(dosing, tmp_path):
+    routed = dosing("ID,TIME,AMT,DV,Route / 1,0,100,.,Oral / 1,1,0,2 / 1,4,0,3 / 1,6,50,.,IV / 1,7,9,.,oral")
+    apart = dosing("ID,TIME,iv,po,DV / 1,0,.,100,. / 1,1,,,2 / 1,4,,,3 / 1,6,50,, / 1,7,0,9,", dose=["iv", "po"])
+    assert details(routed, "kind", "amount") == details(apart, "kind", "amount") == [[0, 1, 100], [6, 0, 50], [7, 1, 9]]
+    assert details(read_history(typed(tmp_path, "ID,TIME,po,DV / A,0,5,."), apart.columns), "kind") == [[0, 1]]
+    with pytest.raises(TableError, match="does not say where its doses go"):
+        read_history(typed(tmp_path, "ID,TIME,AMT,DV / A,0,5,."), routed.columns)
 
 
 def test_ii_beside_dates_needs_a_unit(dosing):
@@ -120,7 +161,7 @@ def test_samples_of_two_kinds_are_two_variables(dosing, item):
 
 def test_a_history_may_not_dose_another_compartment(dosing, tmp_path):
     history = typed(tmp_path, "ID,TIME,AMT,DV,CMT / A,0,100,.,2", "history.csv")
-    with pytest.raises(TableError, match="elsewhere than compartment 1"):
+    with pytest.raises(TableError, match="none of the model's routes, '1'"):
         read_history(history, dosing(CLEAN).columns)
     second = dosing("ID,TIME,AMT,DV,CMT / 1,0,100,.,2 / 1,1,0,2.3,2 / 1,4,0,2.5,2").columns
     assert doses(read_history(history, second)) == [(0, 100)]

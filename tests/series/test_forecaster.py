@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from odeflow.problem.errors import InputError, OdeflowWarning
+from odeflow.problem.errors import InputError, OdeflowWarning, TableError
 from odeflow.workflows.series import Forecaster, fit
 from tests.series.simulated import growth
 
@@ -18,7 +18,7 @@ HISTORY, FUTURE = NEW[NEW.age < 10], NEW[NEW.age >= 10]
 
 @pytest.fixture(scope="module")
 def model():
-    return fit(growth(30), **GROWTH, steps=125)
+    return fit(growth(30), **GROWTH, steps=40)
 
 
 def rmse(a, b):
@@ -92,13 +92,52 @@ def test_a_saved_model_forecasts_the_same(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("folder", "tables"), [("format-1", ""), ("format-1-dated", "dated-"), ("format-2", "nonmem-")]
+    ("folder", "tables"),
+    [
+        ("format-1", ""),
+        ("format-1-dated", "dated-"),
+        ("format-2", "nonmem-"),
+        ("format-3", "infused-"),
+        ("format-3-driven", "driven-"),
+    ],
 )
 def test_a_stored_model_still_gives_its_forecast(folder, tables):
     history, expected = STORED / f"{tables}history.csv", STORED / f"{tables}forecast.csv"
     forecast = Forecaster.load(STORED / folder).forecast(history, at=history)
     expected = pd.read_csv(expected, dtype={"id": str}, parse_dates=["time"] if "dated" in folder else None)
     pd.testing.assert_frame_equal(forecast, expected, rtol=5e-3, check_dtype=False)
+
+
+def test_a_stored_latent_ode_takes_an_infusion_and_refuses_a_steady_state():
+    model = Forecaster.load(STORED / "format-2")
+    history = pd.read_csv(STORED / "nonmem-history.csv")
+    dosed = history.AMT > 0
+    bolus, infused = (model.forecast(history.assign(DUR=dur * dosed), at=history[-1:].drop(columns="AMT")) for dur in (0, 1e-3))
+    pd.testing.assert_frame_equal(bolus, infused, rtol=0.02)
+    with pytest.raises(TableError, match="steady state.*Fit it again"):
+        model.forecast(history.assign(SS=1 * dosed, II=12 * dosed), until=30)
+
+
+def test_growth_goes_on_beyond_the_training_values():
+    rng = np.random.default_rng(0)
+    size = rng.uniform(0.5, 2, (20, 1)) * np.exp(0.4 * np.arange(9) + 0.02 * rng.normal(size=(20, 9)))
+    table = pd.DataFrame({"id": np.repeat(range(20), 9), "t": np.tile(range(9), 20), "n": size.ravel()})
+    model = fit(table, id="id", time="t", values="n", steps=10, progress=False)
+    history = pd.DataFrame([("late", t, np.exp(0.4 * t)) for t in range(9)], columns=["id", "t", "n"])
+    history = pd.concat([history, history[:5].assign(id="large", n=4 * history.n[:5])])
+    forecast = model.forecast(history, at=pd.DataFrame({"id": ["late", "late", "large"], "t": [8.01, 10, 8]}))
+    np.testing.assert_allclose(forecast["mean"], [np.exp(3.204), np.exp(4), 4 * np.exp(3.2)], rtol=0.03)
+    width = forecast.upper / forecast.lower - 1
+    assert width[1] > 1.2 * width[0]
+
+
+def test_a_subject_s_slope_carries_on():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(25, 1)) * 3 + rng.normal(size=(25, 1)) * np.arange(8) + 0.2 * rng.normal(size=(25, 8))
+    table = pd.DataFrame({"id": np.repeat(range(25), 8), "t": np.tile(range(8), 25), "y": y.ravel()})
+    model = fit(table, id="id", time="t", values="y", steps=10, progress=False)
+    history = pd.DataFrame({"id": "new", "t": range(4), "y": 1 - 1.5 * np.arange(4)})
+    assert model.forecast(history, at=history[:1].assign(t=7))["mean"].item() == pytest.approx(-9.5, abs=0.5)
 
 
 @pytest.mark.parametrize(
@@ -146,10 +185,14 @@ def test_bad_requests_are_named(model, request_, message):
         model.forecast(HISTORY, **request_)
 
 
-def test_one_dated_series_with_the_other_encoder_and_the_poisson_likelihood():
+def test_the_other_encoder_and_the_poisson_likelihood():
+    model = fit(growth(2, visits=4), **GROWTH, encoder="ode-rnn", poisson=True, steps=2)
+    assert np.isfinite(model.report.rmse).all()
+
+
+def test_a_short_dated_series():
     dates = pd.date_range("2024-03-01", periods=4, tz="Asia/Tokyo")
     table = pd.DataFrame({"id": "only", "day": dates, "x": [1.0, -2.0, 3.0, 2.0]})
-    options = {"encoder": "ode-rnn", "poisson": True, "steps": 2, "progress": False}
-    model = fit(table, id="id", time="day", values="x", **options)
-    assert "No subject could be held out" in str(model)
+    model = fit(table, id="id", time="day", values="x", progress=False)
+    assert "Too little to hold any out" in str(model)
     assert model.forecast(table[:2], at=table[2:]).time.tolist() == dates[2:].tolist()

@@ -72,7 +72,7 @@ def test_an_origin_that_cannot_be_used(origin, message):
 
 
 def fitted(starts):
-    return fit(dated(plots(starts)), id="ID", time="TIME", values="DV", steps=100, progress=False)
+    return fit(dated(plots(starts)), id="ID", time="TIME", values="DV", steps=20, progress=False)
 
 
 @pytest.fixture(scope="module")

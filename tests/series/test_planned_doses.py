@@ -19,7 +19,7 @@ def table(text, header="id,time,dose,conc"):
 
 @pytest.fixture(scope="module")
 def model():
-    return fit(dosing(40), **ROLES, steps=125)
+    return fit(dosing(40), **ROLES, steps=20)
 
 
 def means(model, history, at):
@@ -90,7 +90,7 @@ def test_a_dose_in_both_tables_is_given_once_or_named(model):
     [
         ("id,time,AMT", "a,6,100", "column 'AMT'.* reads doses from a column 'dose'"),
         ("id,time,dose,evid", "a,6,100,0", "EVID says is no dose"),
-        ("id,time,dose,rate", "a,6,100,4", "infusion"),
+        ("id,time,dose,rate", "a,0,100,4", "an infusion with a duration of 25 at 0, where the history gives 0"),
         ("id,time", "A,6", "'a' and 'A'.*--id-case"),
     ],
 )

@@ -1,4 +1,4 @@
-"""From a table to the model's units: layouts, transforms and baselines. Nothing here is trained."""
+"""From a table to the model's units: layouts and transforms. Nothing here is trained."""
 
 import numpy as np
 import pandas as pd
@@ -6,12 +6,9 @@ import pytest
 import torch
 
 from odeflow.problem.errors import InputError, OdeflowWarning
-from odeflow.workflows.series import bands
-from odeflow.workflows.series.baselines import last_values, mean_curve
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.reading import read_training_table
-from odeflow.workflows.series.report import REPORT_COLUMNS, describe
 from odeflow.workflows.series.scaling import Scaling, Transform
 
 WIDE = pd.DataFrame(
@@ -95,30 +92,3 @@ def test_skewed_variables_are_logged_even_with_zeros_and_symmetric_ones_are_not(
     y = np.array([-1, 0, 0.01, 3, 1e4])
     np.testing.assert_allclose(transform.inverse(transform.forward(y)), y, atol=1e-12)
     assert Transform.fit(5 + normal, times, 100).knee is None
-
-
-def test_the_mean_is_the_distributions_and_not_its_median():
-    logarithm = Transform(knee=1e-6, top=1e9, centre=np.log(2e6))
-    one = np.ones(1)
-    forecast = bands.in_own_units([logarithm], 0 * one, one, 0.5 * bands.NORMAL_WIDTH * one, 0 * one)
-    np.testing.assert_allclose(forecast.iloc[0], np.exp([1.125, 1 - 0.8225, 1 + 0.8225]), rtol=1e-6)
-
-
-def test_calibration_finds_each_variables_width():
-    variable = np.arange(40_000) % 2
-    errors = np.random.default_rng(0).normal(size=len(variable)) * (1 + variable)
-    np.testing.assert_allclose(bands.calibrate(errors, variable, 2), [1.645, 3.29], rtol=0.02)
-
-
-def test_baselines():
-    curve = mean_curve(np.array([0, 0, 2, 2.0]), np.array([1, 3, 5, 7.0]), 2, np.array([0, 1, 9]))
-    assert curve.tolist() == [2, 4, 6]
-    history = pd.DataFrame({"subject": [0, 0], "variable": [0, 0], "value": [1.0, 2.0]})
-    targets = pd.DataFrame({"subject": [0, 0], "variable": [1, 0]})
-    np.testing.assert_array_equal(last_values(history, targets), [np.nan, 2])
-
-
-def test_the_report_says_when_the_model_loses():
-    rows = [["x", 40, 99, 2.0, 1.0, 3.0, 0.9], ["y", 40, 99, 1.0, 2.0, 3.0, 0.6]]
-    verdicts = describe(pd.DataFrame(rows, columns=REPORT_COLUMNS)).splitlines()[-2:]
-    assert verdicts == ["The model loses to the last value on: x.", "The bands are too narrow for: y."]

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from odeflow.cli import main
 from odeflow.workflows.series.columns import Columns
 from odeflow.workflows.series.dataset import Dataset
-from odeflow.workflows.series.ensemble import Ensemble, training_loss
+from odeflow.workflows.series.latent import LatentODEs, training_loss
 from odeflow.workflows.series.reading import read_training_table
 from odeflow.workflows.series.scaling import Scaling
 from odeflow.workflows.training.loop import Minibatch, Plan, accumulate_gradients, seeded
@@ -23,7 +23,7 @@ def gradient(table):
     read = read_training_table(table, Columns("id", "time", ["conc"], dose="dose"))
     data = Dataset(read.records, read.columns, Scaling.fit(read.records, read.columns))
     with seeded(0):
-        ensemble = Ensemble(1, {"features": 1, "correlated": True, "fastest": 20.0})
+        ensemble = LatentODEs(1, {"features": 1, "correlated": True, "fastest": 20.0})
     steps = []
     ensemble.members[0].dynamics.register_forward_hook(lambda _, __, out: steps.append(out[1].stats.accepted))
     loss = partial(training_loss, ensemble, data, np.full(len(data), -1), np.arange(len(data)))

@@ -4,7 +4,7 @@ Each function forecasts one variable in its own units. Its frames have the colum
 and are sorted by the first two.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -30,37 +30,75 @@ _MOST_SLOTS = 20_000
 
 def mean_curve(times: np.ndarray, values: np.ndarray, subjects: int, at: np.ndarray) -> np.ndarray:
     """Interpolates between the means of equally full bins of time, which never split a repeated time."""
-    return _binned(times, values, subjects)(at)
+    return np.interp(at, *_bins(times, values, subjects))
 
 
-def _binned(times: np.ndarray, values: np.ndarray, subjects: int) -> Callable[[np.ndarray], np.ndarray]:
+def _bins(times: np.ndarray, values: np.ndarray, subjects: int) -> tuple[np.ndarray, np.ndarray]:
     bins = int(np.clip(len(times) // np.clip(subjects, 2, 10), 1, _MAX_BINS))
     _, inverse, counts = np.unique(times, return_inverse=True, return_counts=True)
     middle_rank = np.cumsum(counts) - counts / 2
     _, label = np.unique((middle_rank * bins / len(times)).astype(int), return_inverse=True)
     label = label[inverse]
     sizes = np.bincount(label)
-    points = np.bincount(label, times) / sizes, np.bincount(label, values) / sizes
-    return lambda at: np.interp(at, *points)
+    return np.bincount(label, times) / sizes, np.bincount(label, values) / sizes
 
 
+@dataclass(frozen=True)
 class Population:
-    """The baselines for new subjects. `covariates` has a row for every subject, new or not."""
+    """The baselines for new subjects. Wherever `covariates` are given, they have a row for every subject.
 
-    def __init__(self, training: pd.DataFrame, covariates: np.ndarray):
-        self._curve = _binned(training.time.to_numpy(), training.value.to_numpy(), training.subject.nunique())
-        self._covariates = covariates[:, :_MOST_COVARIATES]
-        self._moments = {
-            name: (training[name].mean(), training[name].std(ddof=0) or 1) for name in ("time", "value")
-        }
-        self._fit(training[training.subject.isin(training.subject.unique()[:_MOST_SUBJECTS])])
+    The linear mixed model has a random level and slope. Its fixed effects are those two, the mean curve and
+    the covariates.
 
-    def forecast(self, history: pd.DataFrame, targets: pd.DataFrame) -> dict[str, np.ndarray]:
+    Attributes:
+        curve: The times and the values of the mean curve.
+        moments: The mean and the standard deviation of the times, and of the values.
+        fixed: The fixed effects, for standardised times and values.
+        spread: The covariance of the random effects, and `noise` the residual variance.
+    """
+
+    curve: list[list[float]]
+    moments: list[list[float]]
+    fixed: list[float]
+    spread: list[list[float]]
+    noise: float
+
+    @classmethod
+    def fit(cls, training: pd.DataFrame, covariates: np.ndarray) -> "Population":
+        """Maximum likelihood: least squares in turn with EM for the variances (Laird and Ware 1982)."""
+        time, value = training.time.to_numpy(float), training.value.to_numpy(float)
+        curve = [points.tolist() for points in _bins(time, value, training.subject.nunique())]
+        moments = [[float(x.mean()), float(x.std()) or 1.0] for x in (time, value)]
+        model = cls(curve, moments, [], [[0.3, 0], [0, 0.3]], 0.3)
+        subject = pd.factorize(training.subject)[0]
+        some = subject < _MOST_SUBJECTS
+        rows, sums = model._sums(training[some], covariates, subject[some], subject[some].max() + 1)
+        products = rows.T @ rows
+        for _ in range(_EM_STEPS):
+            model = model._improved(products, sums, len(rows))
+        return model
+
+    def _improved(self, products: np.ndarray, sums: np.ndarray, count: int) -> "Population":
+        shrunk = np.linalg.solve(sums[..., :2] + self.noise * np.linalg.inv(self.spread), sums)
+        left = products - np.tensordot(sums, shrunk, ((0, 1), (0, 1)))
+        fixed = np.linalg.lstsq(left[:-1, :-1], left[:-1, -1], rcond=1e-10)[0]
+        mean, covariance = replace(self, fixed=fixed.tolist())._random_effects(sums)
+        second = covariance + mean[:, :, None] * mean[:, None]
+        weights = np.append(-fixed, 1)
+        squares = weights @ products @ weights - 2 * np.sum(mean * (sums @ weights))
+        noise = max(float(squares + np.sum(second * sums[..., :2])) / count, 1e-8)
+        return replace(
+            self, fixed=fixed.tolist(), spread=(second.mean(0) + 1e-8 * np.eye(2)).tolist(), noise=noise
+        )
+
+    def forecast(
+        self, history: pd.DataFrame, targets: pd.DataFrame, covariates: np.ndarray
+    ) -> dict[str, np.ndarray]:
         """A subject whose variable was not yet measured gets the mean curve."""
-        curve = self._curve(targets.time.to_numpy())
+        curve = self._mean(targets)
         latest = history.drop_duplicates("subject", keep="last").set_index("subject").reindex(targets.subject)
         last = latest.value.to_numpy()
-        then = self._curve(latest.time.to_numpy())
+        then = self._mean(latest)
         shifted = curve + last - then
         scaled = np.where(then * last > 0, curve * last / np.where(then == 0, 1, then), shifted)
         forecasts = {
@@ -70,59 +108,41 @@ class Population:
             "scaled_curve": scaled,
         }
         forecasts = {name: np.where(np.isnan(last), curve, forecast) for name, forecast in forecasts.items()}
-        return forecasts | {"mixed_model": self._mixed(history, targets)}
+        return forecasts | {"mixed_model": self._mixed(history, targets, covariates)}
 
-    def _standard(self, name: str, values: np.ndarray) -> np.ndarray:
-        mean, deviation = self._moments[name]
-        return (values - mean) / deviation
+    def _mean(self, frame: pd.DataFrame) -> np.ndarray:
+        return np.interp(frame.time.to_numpy(float), self.curve[0], self.curve[1])
 
-    def _columns(self, frame: pd.DataFrame) -> np.ndarray:
-        """The fixed effects: a line, the mean curve and the covariates. The first two are also random."""
-        time = frame.time.to_numpy()
-        line = [np.ones(len(time)), self._standard("time", time), self._standard("value", self._curve(time))]
-        return np.column_stack([*line, self._covariates[frame.subject]])
+    def _columns(self, frame: pd.DataFrame, covariates: np.ndarray) -> np.ndarray:
+        (start, span), (level, scale) = self.moments
+        line = [
+            np.ones(len(frame)),
+            (frame.time.to_numpy(float) - start) / span,
+            (self._mean(frame) - level) / scale,
+        ]
+        return np.column_stack([*line, covariates[frame.subject, :_MOST_COVARIATES]])
 
-    def _sums(self, frame: pd.DataFrame, subject: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def _sums(
+        self, frame: pd.DataFrame, covariates: np.ndarray, subject: np.ndarray, count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The fixed effects beside the value, and each subject's products of the random effects with them."""
-        rows = np.column_stack([self._columns(frame), self._standard("value", frame.value.to_numpy())])
+        level, scale = self.moments[1]
+        rows = np.column_stack([self._columns(frame, covariates), (frame.value.to_numpy() - level) / scale])
         sums = [[np.bincount(subject, rows[:, k] * column, count) for column in rows.T] for k in range(2)]
         return rows, np.moveaxis(np.array(sums, float), -1, 0)
 
     def _random_effects(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their posterior mean and covariance."""
-        covariance = np.linalg.inv(sums[..., :2] / self._noise + np.linalg.inv(self._spread))
-        return (covariance @ (sums @ np.append(-self._fixed, 1))[..., None])[..., 0] / self._noise, covariance
+        covariance = np.linalg.inv(sums[..., :2] / self.noise + np.linalg.inv(self.spread))
+        residuals = sums[..., -1:] - sums[..., :-1] @ np.array(self.fixed)[:, None]
+        return (covariance @ residuals)[..., 0] / self.noise, covariance
 
-    def _fit(self, training: pd.DataFrame) -> None:
-        """Maximum likelihood: generalised least squares in turn with EM for the variances (Laird and Ware 1982)."""
-        subject, names = pd.factorize(training.subject)
-        rows, sums = self._sums(training, subject, len(names))
-        products = rows.T @ rows
-        self._noise = 0.3
-        self._spread = 0.3 * np.eye(2)
-        for _ in range(_EM_STEPS):
-            shrunk = np.linalg.solve(sums[..., :2] + self._noise * np.linalg.inv(self._spread), sums)
-            left = products - np.tensordot(sums, shrunk, ((0, 1), (0, 1)))
-            self._fixed = np.linalg.lstsq(left[:-1, :-1], left[:-1, -1], rcond=1e-10)[0]
-            mean, covariance = self._random_effects(sums)
-            second = covariance + mean[:, :, None] * mean[:, None]
-            weights = np.append(-self._fixed, 1)
-            squares = (
-                weights @ products @ weights
-                - 2 * np.sum(mean * (sums @ weights))
-                + np.sum(second * sums[..., :2])
-            )
-            self._noise = max(squares / len(rows), 1e-8)
-            self._spread = second.mean(0) + 1e-8 * np.eye(2)
-
-    def _mixed(self, history: pd.DataFrame, targets: pd.DataFrame) -> np.ndarray:
+    def _mixed(self, history: pd.DataFrame, targets: pd.DataFrame, covariates: np.ndarray) -> np.ndarray:
         subject, names = pd.factorize(pd.concat([history.subject, targets.subject]))
-        own = self._random_effects(self._sums(history, subject[: len(history)], len(names))[1])[0]
-        columns = self._columns(targets)
-        mean, deviation = self._moments["value"]
-        return mean + deviation * (
-            columns @ self._fixed + (columns[:, :2] * own[subject[len(history) :]]).sum(1)
-        )
+        own = self._random_effects(self._sums(history, covariates, subject[: len(history)], len(names))[1])[0]
+        columns = self._columns(targets, covariates)
+        level, scale = self.moments[1]
+        return level + scale * (columns @ self.fixed + (columns[:, :2] * own[subject[len(history) :]]).sum(1))
 
 
 def alone(history: pd.DataFrame, targets: pd.DataFrame) -> dict[str, np.ndarray]:

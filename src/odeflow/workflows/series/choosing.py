@@ -19,7 +19,7 @@ _PRIOR_ERRORS = 60  # a variable's own width counts for half once it has this ma
 _PRIOR_UNITS = 4  # the measured widths count for half against the nominal one with this many subjects
 _RIDGE = 2.0  # subjects' worth of belief that the members' errors are independent
 _LEAST_WEIGHT = 0.03
-_NO_DRUG = 1.5  # how much smaller an effect's squared error must be than a drug's to be believed instead
+_CLEARLY_WORSE = 1.5  # a ratio of squared errors
 _MOST_EVIDENCE = 10  # subjects, in telling which mixed model to go on with
 _LADDER = np.array([-8, -4, -3, -2.3, -NORMAL_WIDTH, -1, 0, 1, NORMAL_WIDTH, 2.3, 3, 4, 8])
 
@@ -56,7 +56,7 @@ class Outcomes:
         misses, surprises = np.empty((2, *forecasts.centre.shape))
         for variable, places, own in forecasts.by_variable():
             links = pools[0].links(variable)
-            value[places] = data.scaling.variables[variable].inverse(data.value[index[places]].astype(float))
+            value[places] = data.in_own_units(variable, index[places])
             misses[:, places] = beyond(
                 bands.means(own, links, NORMAL_WIDTH * own.deviation), value[places], side[places]
             )
@@ -118,11 +118,13 @@ def _weights(outcomes: Outcomes, names: list[str]) -> np.ndarray:
     usable = {name for name, share in zip(names, given.mean(1), strict=True) if share > 0.5}
     misses = np.where(given, outcomes.misses, np.average(outcomes.misses, 0, given + 1e-300))
     squares = dict(zip(names, (misses**2).mean(1), strict=True))
-    if "drug" in usable and squares["drug"] <= _NO_DRUG * squares["effect"]:
+    if "drug" in usable and squares["drug"] <= _CLEARLY_WORSE * squares["effect"]:
         usable -= FORMS.keys() - {"drug"}
     else:
         usable -= {"drug"}
     reaching = usable & {"effect"} or usable & FORMS.keys() or usable
+    least = min(squares[name] for name in reaching)
+    reaching = {name for name in reaching if squares[name] <= _CLEARLY_WORSE * least}
     units = outcomes.frame.unit.nunique()
     evidence = np.where(np.isin(names, [*reaching]), -outcomes.surprises.mean(1), -np.inf)
     far = np.exp(min(units, _MOST_EVIDENCE) * (evidence - evidence.max()))

@@ -105,6 +105,15 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def in_own_units(self, variable: int, index: np.ndarray) -> np.ndarray:
+        """These observations of one variable as the table has them, but with outliers drawn in."""
+        given = self.records.observations.value.to_numpy()[index]
+        transform = self.scaling.variables[variable]
+        is_kept = np.abs(transform.forward(given) - self.value[index]) <= 1e-5 * (
+            1 + np.abs(self.value[index])
+        )
+        return np.where(is_kept, given, transform.inverse(self.value[index].astype(float)))
+
     def of_variable(self, variable: int) -> np.ndarray:
         """The indices of its observations."""
         return np.flatnonzero(self.variable == variable)

@@ -28,6 +28,7 @@ from odeflow.workflows.series.pool import Pool
 from odeflow.workflows.series.reading import read_training_table
 from odeflow.workflows.series.report import evaluate
 from odeflow.workflows.series.scaling import Scaling
+from odeflow.workflows.series.simple import simple_members
 from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.training.loop import Plan, ResumeFile, seeded, train
 from odeflow.workflows.training.processes import choose_device, is_main, process_group
@@ -152,6 +153,7 @@ def _pools(data: Dataset, split: Split, networks: Networks | None) -> tuple[list
         members: dict[str, Member] = {
             form: MixedMember.fit(data, trains, form, links[form]) for form in links
         }
+        members |= simple_members(data, trains, split.in_time)
         if networks:
             members[networks.kind] = networks.member(fold, data.scaling.variables)
         return Pool(members, Experience.of(data, trains, bounded=not is_windowed(data, split)))

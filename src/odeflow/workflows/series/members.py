@@ -37,7 +37,7 @@ class Link(Protocol):
 
     def forward(self, y: np.ndarray) -> np.ndarray: ...
 
-    def around(self, centre: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def around(self, centre: np.ndarray, deviation: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """The values, in own units, at `offsets` from the centres of forecasts."""
 
 

@@ -35,6 +35,7 @@ def _from_format_2(config: dict[str, Any]) -> dict[str, Any]:
         | {"conventions": conventions | {"compartments": compartments, "routes": routes}},
         "scaling": config["scaling"] | {"inputs": []},
         "mixed": {},
+        "simple": [],
         "network": {"kind": "latent", "count": config["members"], "settings": config["network"]},
         "experience": None,
         "weights": [[[1.0]] * len(config["columns"]["variables"])] * 2,

@@ -62,14 +62,15 @@ class Experience:
             bounded,
         )
 
-    def judge(self, history: Dataset, cells: Cells, value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns how familiar each forecast of a `value` is, from 0 to 1, and a factor on its band's width."""
+    def judge(
+        self, history: Dataset, cells: Cells, lower: np.ndarray, upper: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns how familiar a value between `lower` and `upper` is, from 0 to 1, and a factor on its band's width."""
         regimen = self._regimen(history, cells)
         time = self.bounded * np.maximum(np.abs(cells.clock / self.horizon - 0.5) - 0.5, 0)
         low, high = self.values[cells.variable].T
-        size = self.bounded * np.clip(
-            (np.clip(value, low, high) - value) / np.maximum(high - low, 1e-30), -9, 9
-        )
+        excess = np.maximum(lower - high, low - upper)
+        size = self.bounded * np.clip(excess / np.maximum(high - low, 1e-30), 0, 9)
         familiar = np.exp(-(regimen**2 + time**2 + size**2) / _TRUSTED**2)
         return familiar, np.minimum(1 + regimen / 2 + time, _MOST_WIDENING)
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
+from odeflow.workflows.series.baselines import LABELS
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.members import Cells, Link, Member
+from odeflow.workflows.series.mixed.links import SURE
 from odeflow.workflows.series.mixed.member import FORMS
 from odeflow.workflows.series.novelty import Experience
 
-NAMES = FORMS | {"latent": "a latent ODE", "simulator": "a neural ODE"}
+NAMES = FORMS | LABELS | {"latent": "a latent ODE", "simulator": "a neural ODE"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +55,8 @@ class Forecasts:
 
     def around(self, links: Sequence[Link], offsets: np.ndarray) -> np.ndarray:
         """One variable's values at `offsets` `(M, Q, N)` from the members' centres, in own units."""
-        return np.stack(
-            [link.around(*member) for link, *member in zip(links, self.centre, offsets, strict=True)]
-        )
+        members = zip(links, self.centre, self.deviation, offsets, strict=True)
+        return np.stack([link.around(*member) for link, *member in members])
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,14 +85,25 @@ class Pool:
         )
         if self.experience is None:
             return forecasts
-        familiar, widening = self.experience.judge(history, cells, self._rough(forecasts))
-        return replace(forecasts, familiar=familiar, widening=widening)
+        lower, upper, scatter = self._mixed_summary(forecasts)
+        familiar, widening = self.experience.judge(history, cells, lower, upper)
+        deviation = np.where(deviation > 0, deviation, scatter)
+        return replace(forecasts, deviation=deviation, familiar=familiar, widening=widening)
 
-    def _rough(self, forecasts: Forecasts) -> np.ndarray:
-        """The mixed models' mean median, since a network's would stay within the training values."""
-        rough = np.empty(len(forecasts.variable))
+    def _mixed_summary(self, forecasts: Forecasts) -> np.ndarray:
+        """`(3, N)` in own units: what some mixed model is sure that a value is above, and below.
+
+        The third is their least standard deviation, which the members that have none of their own borrow.
+        """
+        summary = np.empty((3, len(forecasts.variable)))
         is_mixed = np.array([name in FORMS for name in self.members])[:, None]
         for variable, index, own in forecasts.by_variable():
-            medians = own.around(self.links(variable), np.zeros((len(is_mixed), 1, 1)))[:, 0]
-            rough[index] = np.average(medians, 0, (own.given & is_mixed) + 1e-300)
-        return rough
+            offsets = np.array([-SURE, SURE, -1, 1])[:, None] * own.deviation[:, None]
+            low, high, below, above = own.around(self.links(variable), offsets).swapaxes(0, 1)
+            counted = own.given & is_mixed
+            summary[0, index] = low.max(0, initial=-np.inf, where=counted)
+            summary[1, index] = high.min(0, initial=np.inf, where=counted)
+            summary[2, index] = np.clip(
+                ((above - below) / 2).min(0, initial=1e30, where=counted), 1e-100, 1e30
+            )
+        return summary

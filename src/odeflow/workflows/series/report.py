@@ -50,10 +50,10 @@ def _baselines(data: Dataset, split: Split, values: pd.DataFrame, targets: pd.Da
             forecasts = baselines.alone(history if len(history) else blank, own)
         else:
             if trial.fold not in populations:
-                populations[trial.fold] = baselines.Population(
+                populations[trial.fold] = baselines.Population.fit(
                     training if len(training) else blank, data.covariates
                 )
-            forecasts = populations[trial.fold].forecast(history, own)
+            forecasts = populations[trial.fold].forecast(history, own, data.covariates)
         parts.append(pd.DataFrame(forecasts, own.index))
     return pd.concat(parts).loc[targets.index]
 

@@ -53,7 +53,7 @@ class Transform:
         above = np.maximum(g - bend, 0) * np.hypot(self.top, self.knee)
         return self.knee * (np.sinh(np.clip(g, 0, bend)) + np.minimum(g, 0)) + above
 
-    def around(self, centre: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def around(self, centre: np.ndarray, deviation: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return self.inverse(centre + offsets)
 
     @classmethod

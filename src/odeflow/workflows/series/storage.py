@@ -1,5 +1,6 @@
 """A forecaster's members and their blend, as a model folder holds them."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,21 @@ from odeflow.workflows.series.networks import KINDS, Networks
 from odeflow.workflows.series.novelty import Experience
 from odeflow.workflows.series.pool import Pool
 from odeflow.workflows.series.scaling import Scaling
+from odeflow.workflows.series.simple import SimpleMember
 
 _ARRAYS = ("values", "exposures", "doses")  # of an `Experience`
 
 
 def stored(pool: Pool, blend: Blend, networks: Networks | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Returns their part of the config, and the tensors."""
-    config: dict[str, Any] = {"mixed": {}, "network": None, "experience": None}
+    config: dict[str, Any] = {"mixed": {}, "simple": [], "network": None, "experience": None}
     tensors = {}
     for form, member in pool.members.items():
         if isinstance(member, MixedMember):
             config["mixed"][form], own = member.stored(form)
             tensors |= own
+        elif isinstance(member, SimpleMember):
+            config["simple"].append(asdict(member))
     if networks:
         config["network"] = {
             "kind": networks.kind,
@@ -44,6 +48,7 @@ def restored(
     members: dict[str, Member] = {
         form: MixedMember.restored(form, models, tensors) for form, models in config["mixed"].items()
     }
+    members |= {entry["name"]: SimpleMember.from_config(entry) for entry in config["simple"]}
     networks = None
     if entry := config["network"]:
         with torch.random.fork_rng(devices=[]):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+SURE = 2.5  # standard deviations
 _MOST = 300.0  # whose sinh and its square are still finite
 
 
@@ -42,12 +43,12 @@ class MixedLink:
         g = x * self.scale + self.centre
         return g if self.knee is None else self.knee * (np.sinh(np.clip(g, 0, _MOST)) + np.minimum(g, 0))
 
-    def around(self, centre: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """The centre may grow exponentially. Far above it and the data, the tail of its uncertainty does not."""
+    def around(self, centre: np.ndarray, deviation: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Growth beyond the training values is exponential as far as it is sure, and linear from there on."""
         y = self.inverse(centre + offsets)
         if self.knee is None:
             return y
-        bend = np.maximum(self.top, 2 * self.inverse(centre))
+        bend = np.maximum(self.top, self.inverse(centre - SURE * deviation))
         return np.where(y > bend, bend * (1 + np.log(np.maximum(y / bend, 1))), y)
 
 

@@ -33,8 +33,7 @@ def suitable_links(data: Dataset) -> dict[str, list[MixedLink | None]]:
 def _links_of(data: Dataset, variable: int) -> dict[str, MixedLink]:
     index = data.of_variable(variable)
     transform = data.scaling.variables[variable]
-    y = transform.inverse(data.value[index].astype(float))
-    y[np.abs(y) < 1e-6 * np.abs(y).max()] = 0  # as it was before the rounding to float32
+    y = data.in_own_units(variable, index)
     links = {"additive": MixedLink.standard(y, logarithmic=False)}
     if transform.least >= 0 and len(np.unique(y)) > 2:
         links["proportional"] = MixedLink.standard(y, logarithmic=True)

@@ -199,6 +199,5 @@ class MixedModel:
             points, implied(self.design, points, self.mean) if self.design.kinetics else None
         )
         root = np.linalg.cholesky(terms.within(terms.spread(self.variances)))
-        return self.link.around(
-            self._centre(terms), (root @ random.normal(size=(*root.shape[:2], 1)))[..., 0]
-        )
+        offsets = (root @ random.normal(size=(*root.shape[:2], 1)))[..., 0]
+        return self.link.around(self._centre(terms), np.linalg.norm(root, axis=-1), offsets)

@@ -31,7 +31,7 @@ class Track:
     def __init__(self, data: Dataset, variable: int, index: np.ndarray):
         self.subject = data.subject[index]
         self.clock = data.time[index].astype(float)
-        self.value = data.scaling.variables[variable].inverse(data.value[index].astype(float))
+        self.value = data.in_own_units(variable, index)
         self.side = data.censored[index]
         self.ragged = Ragged(self.subject, len(data))
 
