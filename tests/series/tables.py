@@ -5,7 +5,9 @@ import textwrap
 import pandas as pd
 
 from odeflow.workflows.series.columns import Columns
+from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.reading import read_training_table
+from odeflow.workflows.series.scaling import Scaling
 from odeflow.workflows.tables import TableFormat
 
 
@@ -17,6 +19,11 @@ def typed(folder, text, name="table.csv"):
 
 def read(source, id="ID", time="TIME", values="DV", form=None, origin=None, **roles):
     return read_training_table(source, Columns(id, time, values, **roles), TableFormat(**form or {}), origin)
+
+
+def dataset(source, *roles, origin=None, **more):
+    reading = read(source, *roles, origin=origin, **more)
+    return Dataset(reading.records, reading.columns, Scaling.fit(reading.records, reading.columns, origin))
 
 
 def observations(reading, *fields):

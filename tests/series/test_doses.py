@@ -21,7 +21,10 @@ def one_compartment(doses, at, volume=35.0, absorption=1.2, elimination=0.1):
         matrix = np.array([[-absorption, 0], [absorption, -elimination]])
         since = np.maximum(at - start, 0)
         state = 0 * into if duration else into
-        for begin, end, flow in [(0, duration, into / (duration or 1)), (duration, since.max() + 1, 0 * into)]:
+        for begin, end, flow in [
+            (0, duration, into / (duration or 1)),
+            (duration, since.max() + 1, 0 * into),
+        ]:
             if end > begin:
                 field = lambda t, y, flow=flow, matrix=matrix: matrix @ y + flow  # noqa: E731
                 piece = solve_ivp(field, (begin, end), state, dense_output=True, rtol=1e-9, atol=1e-9)
@@ -55,7 +58,9 @@ def test_the_closed_form_is_the_solver_s(rows, written_out):
 def test_a_lag_follows_a_held_input():
     found = lagged(np.array([0.0, 1, 3]), np.array([2.0, 5, -1]), np.array([0.5]), np.array([-1.0, 2, 4]))
     at_three = 5 - 3 * np.exp(-1)
-    np.testing.assert_allclose(found, [[2, 2], [5, 5 - 3 * np.exp(-0.5)], [-1, -1 + (at_three + 1) * np.exp(-0.5)]])
+    np.testing.assert_allclose(
+        found, [[2, 2], [5, 5 - 3 * np.exp(-0.5)], [-1, -1 + (at_three + 1) * np.exp(-0.5)]]
+    )
 
 
 def study(regimens, seed=0, bend=0.0):
@@ -66,9 +71,16 @@ def study(regimens, seed=0, bend=0.0):
         amount, oral = regimens[subject % len(regimens)]
         volume, absorption, elimination = np.array([35, 1.2, 0.1]) * rng.lognormal(0, 0.1, 3)
         decay = np.exp(-elimination * TIMES)
-        shape = 0.7 * absorption / (absorption - elimination) * (decay - np.exp(-absorption * TIMES)) if oral else decay
+        shape = (
+            0.7 * absorption / (absorption - elimination) * (decay - np.exp(-absorption * TIMES))
+            if oral
+            else decay
+        )
         conc = amount * (amount / 100) ** -bend / volume * shape * rng.lognormal(0, 0.08, len(TIMES))
-        rows += [(subject, 0, amount, np.nan, 2 - oral), *((subject, t, 0, c, 2) for t, c in zip(TIMES, conc, strict=True))]
+        rows += [
+            (subject, 0, amount, np.nan, 2 - oral),
+            *((subject, t, 0, c, 2) for t, c in zip(TIMES, conc, strict=True)),
+        ]
     return pd.DataFrame(rows, columns=["ID", "TIME", "AMT", "DV", "CMT"])
 
 
@@ -94,12 +106,15 @@ REGIMENS = {
 
 
 @pytest.mark.parametrize(("doses", "truth"), REGIMENS.values(), ids=REGIMENS)
-def test_a_drug_seen_at_one_dose_adds_up_and_its_band_widens(one_dose, doses, truth):
+def test_a_drug_seen_at_one_dose_adds_up(one_dose, doses, truth):
     found = forecast(one_dose, doses, AT)
     np.testing.assert_allclose(found["mean"], one_compartment(truth, AT), rtol=0.15)
-    usual = forecast(one_dose, [(0, 100, 0, 0, 0, 1)], [8.0])
-    peak = found.loc[found["mean"].idxmax()]
-    assert peak.upper / peak.lower > 1.05 * (usual.upper / usual.lower).item()
+
+
+@pytest.mark.parametrize("regimen", ["doubled", "a tenth", "repeated", "steady"])
+def test_the_band_widens_for_a_new_regimen(one_dose, regimen):
+    usual, new = (forecast(one_dose, doses, [8.0]) for doses in ([(0, 100, 0, 0, 0, 1)], REGIMENS[regimen][0]))
+    assert (new.upper / new.lower).item() > 1.08 * (usual.upper / usual.lower).item()
 
 
 def test_with_no_dose_there_is_no_drug(one_dose):
@@ -117,7 +132,9 @@ def test_each_route_has_its_own_response():
     model = fit(study([(100, True), (100, False)]), **ROLES)
     at = np.array([0.3, 4, 12.1, 14])
     found = forecast(model, [(0, 100, 0, 0, 0, 1), (12, 50, 0, 0, 0, 2)], at)
-    np.testing.assert_allclose(found["mean"][1:], one_compartment([(0, 100, 0, True), (12, 50, 0, False)], at[1:]), rtol=0.1)
+    np.testing.assert_allclose(
+        found["mean"][1:], one_compartment([(0, 100, 0, True), (12, 50, 0, False)], at[1:]), rtol=0.1
+    )
     assert found["mean"][0] < 0.5 * forecast(model, [(0, 100, 0, 0, 0, 2)], at[:1])["mean"].item()
 
 

@@ -123,7 +123,9 @@ def details(reading, *fields):
     ],
 )
 def test_an_infusion_s_length_comes_from_its_rate_or_its_duration(dosing, header, cells):
-    reading = dosing(f"ID,TIME (h),AMT,DV,II,ADDL,{header} / 1,0,100,.,6,1,{cells} / 1,1,0,2 / 1,4,0,3 / 1,9,5,.")
+    reading = dosing(
+        f"ID,TIME (h),AMT,DV,II,ADDL,{header} / 1,0,100,.,6,1,{cells} / 1,1,0,2 / 1,4,0,3 / 1,9,5,."
+    )
     np.testing.assert_allclose(details(reading, "duration"), [[0, 2], [6, 2], [9, 0]], rtol=1e-6)
 
 
@@ -139,9 +141,17 @@ def test_a_constant_infusion_at_steady_state_needs_an_amount(dosing):
 
 def test_kinds_of_dose_come_from_routes_or_from_columns(dosing, tmp_path):
     routed = dosing("ID,TIME,AMT,DV,Route / 1,0,100,.,Oral / 1,1,0,2 / 1,4,0,3 / 1,6,50,.,IV / 1,7,9,.,oral")
-    apart = dosing("ID,TIME,iv,po,DV / 1,0,.,100,. / 1,1,,,2 / 1,4,,,3 / 1,6,50,, / 1,7,0,9,", dose=["iv", "po"])
-    assert details(routed, "kind", "amount") == details(apart, "kind", "amount") == [[0, 1, 100], [6, 0, 50], [7, 1, 9]]
-    assert details(read_history(typed(tmp_path, "ID,TIME,po,DV / A,0,5,."), apart.columns), "kind") == [[0, 1]]
+    apart = dosing(
+        "ID,TIME,iv,po,DV / 1,0,.,100,. / 1,1,,,2 / 1,4,,,3 / 1,6,50,, / 1,7,0,9,", dose=["iv", "po"]
+    )
+    assert (
+        details(routed, "kind", "amount")
+        == details(apart, "kind", "amount")
+        == [[0, 1, 100], [6, 0, 50], [7, 1, 9]]
+    )
+    assert details(read_history(typed(tmp_path, "ID,TIME,po,DV / A,0,5,."), apart.columns), "kind") == [
+        [0, 1]
+    ]
     with pytest.raises(TableError, match="does not say where its doses go"):
         read_history(typed(tmp_path, "ID,TIME,AMT,DV / A,0,5,."), routed.columns)
 

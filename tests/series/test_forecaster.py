@@ -110,9 +110,12 @@ def test_a_stored_model_still_gives_its_forecast(folder, tables):
 
 def test_a_stored_latent_ode_takes_an_infusion_and_refuses_a_steady_state():
     model = Forecaster.load(STORED / "format-2")
-    history = pd.read_csv(STORED / "nonmem-history.csv")
+    history = pd.DataFrame({"ID": "a", "OCC": 1, "TIME": [0, 6], "AMT": [100, 0], "DV": np.nan, "HER2": "+"})
     dosed = history.AMT > 0
-    bolus, infused = (model.forecast(history.assign(DUR=dur * dosed), at=history[-1:].drop(columns="AMT")) for dur in (0, 1e-3))
+    bolus, infused = (
+        model.forecast(history.assign(DUR=dur * dosed), at=history[-1:].drop(columns="AMT"))
+        for dur in (0, 1e-3)
+    )
     pd.testing.assert_frame_equal(bolus, infused, rtol=0.02)
     with pytest.raises(TableError, match="steady state.*Fit it again"):
         model.forecast(history.assign(SS=1 * dosed, II=12 * dosed), until=30)
@@ -133,7 +136,11 @@ def test_growth_goes_on_beyond_the_training_values():
 
 def test_a_subject_s_slope_carries_on():
     rng = np.random.default_rng(0)
-    y = rng.normal(size=(25, 1)) * 3 + rng.normal(size=(25, 1)) * np.arange(8) + 0.2 * rng.normal(size=(25, 8))
+    y = (
+        rng.normal(size=(25, 1)) * 3
+        + rng.normal(size=(25, 1)) * np.arange(8)
+        + 0.2 * rng.normal(size=(25, 8))
+    )
     table = pd.DataFrame({"id": np.repeat(range(25), 8), "t": np.tile(range(8), 25), "y": y.ravel()})
     model = fit(table, id="id", time="t", values="y", steps=10, progress=False)
     history = pd.DataFrame({"id": "new", "t": range(4), "y": 1 - 1.5 * np.arange(4)})

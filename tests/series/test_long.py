@@ -1,5 +1,7 @@
 """Long series and driven systems: cycles, trends, inputs, and windows that do not grow."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,11 +10,10 @@ from odeflow.cli import main
 from odeflow.problem.errors import TableError
 from odeflow.workflows.series import Forecaster, fit
 from odeflow.workflows.series.cycles import find_periods
-from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.mixed.windows import Track
-from odeflow.workflows.series.scaling import Scaling
+from odeflow.workflows.series.simulator import network
 from tests.series.simulated import heated
-from tests.series.tables import read, typed
+from tests.series.tables import dataset, read, typed
 
 
 def rmse(a, b):
@@ -44,8 +45,7 @@ def test_periods_are_found_through_gaps_noise_and_drift(periods):
 
 @pytest.mark.parametrize("anchor", [0, 10, 2500, 4990, 5000])
 def test_a_window_holds_all_that_is_near_and_reaches_the_ends(anchor):
-    reading = read(pd.DataFrame({"ID": 0, "TIME": range(5000), "DV": range(5000)}))
-    data = Dataset(reading.records, reading.columns, Scaling.fit(reading.records, reading.columns))
+    data = dataset(pd.DataFrame({"ID": 0, "TIME": range(5000), "DV": range(5000)}))
     (values,) = Track(data, 0, np.arange(5000)).windows(np.zeros(1, int), np.array([anchor]), 64).value
     assert len(set(values)) == 64
     assert set(values) >= set(range(max(anchor - 16, 0), min(anchor + 16, 5000)))
@@ -56,9 +56,10 @@ def test_a_window_holds_all_that_is_near_and_reaches_the_ends(anchor):
 def heater(tmp_path_factory):
     folder = tmp_path_factory.mktemp("heater")
     heated(300).to_csv(folder / "table.csv", index=False)
-    flags = "--time t --values temperature --inputs power --steps 60 --quiet --out"
-    assert main(["fit", str(folder / "table.csv"), *flags.split(), str(folder / "model")]) == 0
-    return Forecaster.load(folder / "model")
+    flags = "--time t --values temperature --inputs power --steps 200 --quiet --out"
+    with mock.patch.object(network, "ACTIVATIONS", network.ACTIVATIONS[:1]):  # fewer networks and kernels
+        assert main(["fit", str(folder / "table.csv"), *flags.split(), str(folder / "model")]) == 0
+        yield Forecaster.load(folder / "model")
 
 
 NEW = heated(400, seed=1)
@@ -66,7 +67,7 @@ NEW = heated(400, seed=1)
 
 def test_a_driven_system_is_simulated_from_a_short_history(heater):
     forecast = heater.forecast(NEW[:20], at=NEW[20:][["t", "power"]])
-    # The best linear model's error is a quarter of the spread.
+    # The best linear model's error is two thirds of the spread.
     assert rmse(forecast["mean"], NEW.temperature[20:]) < 0.15 * NEW.temperature.std()
 
 
@@ -80,7 +81,9 @@ def test_future_inputs_may_be_in_either_table_and_hold_until_they_change(heater)
 
 def test_a_forecast_depends_on_no_later_input(heater):
     other = NEW[20:80].assign(power=NEW.power.mask(NEW.t >= 50, 0.5))
-    pd.testing.assert_frame_equal(*(heater.forecast(NEW[:20], at=at)[:30] for at in (NEW[20:80], other)), rtol=1e-4)
+    pd.testing.assert_frame_equal(
+        *(heater.forecast(NEW[:20], at=at)[:30] for at in (NEW[20:80], other)), rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,7 +103,9 @@ def test_inputs_that_are_missing_or_clash_are_named(heater, history, request_, m
 
 def test_an_input_may_be_one_of_the_names_and_have_rows_of_its_own(tmp_path):
     wide = read(typed(tmp_path, "ID,TIME,u,y / 1,0,3,1 / 1,1,3, / 1,1,5, / 1,2,,2"), values="y", inputs="u")
-    long = read(typed(tmp_path, "ID,TIME,N,DV / 1,0,u,3 / 1,0,y,1 / 1,1,u,5 / 1,2,y,2"), names="N", inputs="u")
+    long = read(
+        typed(tmp_path, "ID,TIME,N,DV / 1,0,u,3 / 1,0,y,1 / 1,1,u,5 / 1,2,y,2"), names="N", inputs="u"
+    )
     for reading in (wide, long):
         assert reading.records.inputs[["time", "value"]].to_numpy().tolist() == [[0, 3], [1, 5]]
         assert (reading.columns.variables, reading.rows.table.left_out) == (["y"], [])

@@ -6,9 +6,7 @@ import pytest
 
 from odeflow.problem.errors import InputError, OdeflowWarning, TableError
 from odeflow.workflows.series import fit
-from odeflow.workflows.series.dataset import Dataset
-from odeflow.workflows.series.scaling import Scaling
-from tests.series.tables import read
+from tests.series.tables import dataset
 
 SPRING = pd.Timestamp("2024-03-01")
 
@@ -27,11 +25,6 @@ def dated(table, **more):
     return table.assign(TIME=SPRING + pd.to_timedelta(table.TIME, "D"), **more)
 
 
-def scaled(table, origin=None):
-    reading = read(table, origin=origin)
-    return Dataset(reading.records, reading.columns, Scaling.fit(reading.records, reading.columns, origin))
-
-
 STARTS = np.random.default_rng(1).integers(0, 28, 20)
 STUDIES = {
     "one start": (plots([0] * 20), False, False),
@@ -44,7 +37,7 @@ STUDIES = {
 
 @pytest.mark.parametrize(("table", "own", "entry"), STUDIES.values(), ids=STUDIES)
 def test_the_origin_follows_the_records_and_dates_are_like_numbers(table, own, entry):
-    numbers, dates = scaled(table), scaled(dated(table))
+    numbers, dates = dataset(table), dataset(dated(table))
     assert (numbers.scaling.origin is None, numbers.scaling.entry is not None) == (own, entry)
     np.testing.assert_array_equal(dates.time, numbers.time)
     np.testing.assert_allclose(dates.covariates, numbers.covariates, atol=1e-6)
@@ -54,13 +47,13 @@ def test_a_column_of_origins_gives_the_days_since_it():
     table = plots(STARTS, follows_calendar=True)
     sown = 400 * table.ID
     moved = dated(table.assign(TIME=table.TIME + sown), sown=SPRING + pd.to_timedelta(sown, "D"))
-    np.testing.assert_array_equal(scaled(moved, "sown").time, scaled(table, 0).time)
+    np.testing.assert_array_equal(dataset(moved, origin="sown").time, dataset(table, origin=0).time)
     for change, message in (
         (moved.TIME, "Give each subject one"),
         (moved.sown.mask(moved.ID == 3), "no 'sown' for '3'"),
     ):
         with pytest.raises(TableError, match=message):
-            scaled(moved.assign(sown=change), "sown")
+            dataset(moved.assign(sown=change), origin="sown")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +61,7 @@ def test_a_column_of_origins_gives_the_days_since_it():
 )
 def test_an_origin_that_cannot_be_used(origin, message):
     with pytest.raises(InputError, match=message):
-        scaled(dated(plots([0, 0])), origin)
+        dataset(dated(plots([0, 0])), origin=origin)
 
 
 def fitted(starts):

@@ -90,7 +90,11 @@ def test_a_dose_in_both_tables_is_given_once_or_named(model):
     [
         ("id,time,AMT", "a,6,100", "column 'AMT'.* reads doses from a column 'dose'"),
         ("id,time,dose,evid", "a,6,100,0", "EVID says is no dose"),
-        ("id,time,dose,rate", "a,0,100,4", "an infusion with a duration of 25 at 0, where the history gives 0"),
+        (
+            "id,time,dose,rate",
+            "a,0,100,4",
+            "an infusion with a duration of 25 at 0, where the history gives 0",
+        ),
         ("id,time", "A,6", "'a' and 'A'.*--id-case"),
     ],
 )

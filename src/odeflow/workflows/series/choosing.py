@@ -17,9 +17,10 @@ from odeflow.workflows.series.pool import Forecasts, Pool
 COVERAGE = 0.9
 _PRIOR_ERRORS = 60  # a variable's own width counts for half once it has this many errors
 _PRIOR_UNITS = 4  # the measured widths count for half against the nominal one with this many subjects
-_RIDGE = 2.0  # subjects' worth of belief that the members' errors are independent
+_RIDGE = 6.0  # subjects' worth of belief that the members' errors are independent
 _LEAST_WEIGHT = 0.03
 _CLEARLY_WORSE = 1.5  # a ratio of squared errors
+_HOPELESS = 3.0  # likewise
 _MOST_EVIDENCE = 10  # subjects, in telling which mixed model to go on with
 _LADDER = np.array([-8, -4, -3, -2.3, -NORMAL_WIDTH, -1, 0, 1, NORMAL_WIDTH, 2.3, 3, 4, 8])
 
@@ -74,7 +75,7 @@ def beyond(forecast: np.ndarray, value: np.ndarray, side: np.ndarray) -> np.ndar
 
 
 def _surprises(forecasts: Forecasts, links: list[Link], value: np.ndarray) -> np.ndarray:
-    step = 1e-3 * (value.std() or 1)
+    step = 1e-3 * forecasts.scatter
     x, above = np.array([link.forward(np.stack([value, value + step])) for link in links]).swapaxes(0, 1)
     z = (x - forecasts.centre) / forecasts.deviation
     # Student's t, so that no single value decides.
@@ -127,8 +128,12 @@ def _weights(outcomes: Outcomes, names: list[str]) -> np.ndarray:
     reaching = {name for name in reaching if squares[name] <= _CLEARLY_WORSE * least}
     units = outcomes.frame.unit.nunique()
     evidence = np.where(np.isin(names, [*reaching]), -outcomes.surprises.mean(1), -np.inf)
+    # Halfway between absolute and relative errors, or a few large values would choose for all.
+    weighed = misses / np.sqrt(outcomes.forecasts.scatter)
+    spread = dict(zip(names, (weighed**2).mean(1), strict=True))
+    usable = {name for name in usable if spread[name] <= _HOPELESS * min(map(spread.__getitem__, usable))}
     far = np.exp(min(units, _MOST_EVIDENCE) * (evidence - evidence.max()))
-    return np.stack([_rounded(stacked(misses, np.isin(names, [*usable]), _RIDGE / units)), _rounded(far)])
+    return np.stack([_rounded(stacked(weighed, np.isin(names, [*usable]), _RIDGE / units)), _rounded(far)])
 
 
 def stacked(misses: np.ndarray, usable: np.ndarray, ridge: float) -> np.ndarray:

@@ -22,6 +22,7 @@ class Forecasts:
     Attributes:
         centre: `(M, N)`, on the scale of each member's link; `deviation` and `least_width` likewise.
         given: False where a member has no forecast.
+        scatter: The least of the mixed models' standard deviations, in own units.
         familiar: From 0 to 1, how like training each cell is.
         widening: A factor on the band, for a cell that is not.
         floor: The least that the variable can be.
@@ -33,6 +34,7 @@ class Forecasts:
     least_width: np.ndarray
     given: np.ndarray
     variable: np.ndarray
+    scatter: np.ndarray
     familiar: np.ndarray
     widening: np.ndarray
     floor: np.ndarray
@@ -81,19 +83,19 @@ class Pool:
         floor = history.floors[cells.subject, cells.variable]
         informed = history.visits[cells.subject] > 0
         forecasts = Forecasts(
-            centre, deviation, least_width, given, cells.variable, ones, ones, floor, informed
+            centre, deviation, least_width, given, cells.variable, ones, ones, ones, floor, informed
         )
         if self.experience is None:
             return forecasts
         lower, upper, scatter = self._mixed_summary(forecasts)
         familiar, widening = self.experience.judge(history, cells, lower, upper)
         deviation = np.where(deviation > 0, deviation, scatter)
-        return replace(forecasts, deviation=deviation, familiar=familiar, widening=widening)
+        return replace(forecasts, deviation=deviation, scatter=scatter, familiar=familiar, widening=widening)
 
     def _mixed_summary(self, forecasts: Forecasts) -> np.ndarray:
         """`(3, N)` in own units: what some mixed model is sure that a value is above, and below.
 
-        The third is their least standard deviation, which the members that have none of their own borrow.
+        The third is the scatter, which members with no deviation of their own borrow.
         """
         summary = np.empty((3, len(forecasts.variable)))
         is_mixed = np.array([name in FORMS for name in self.members])[:, None]

@@ -61,6 +61,7 @@ def read_history(
     if not reading.records.ids:
         raise InputError(f"no row of {table.source} has both an id and a time. Fill them in.")
     _check_names(table, columns)
+    require_inputs(reading.records, columns, table.source)
     table.warn_of_surprises()
     return replace(reading, columns=columns)  # the model's conventions, not the history's
 

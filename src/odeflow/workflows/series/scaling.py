@@ -135,7 +135,9 @@ class Scaling:
         fastest = float(np.clip(0.5 * span / np.quantile(gaps[gaps > 0], 0.1), 4, 30))
         groups = records.observations.groupby("variable").indices.values()
         value = records.observations.value.to_numpy()
-        variables = [Transform.fit(value[k], time[k], len(np.unique(subject[k]))) for k in groups]
+        # A driven variable is skewed if its inputs are, which says nothing of its errors.
+        straight = bool(columns.inputs)
+        variables = [Transform.fit(value[k], time[k], len(np.unique(subject[k])), straight) for k in groups]
         dose = float(records.doses.groupby("subject").amount.max().median()) if len(records.doses) else 1.0
         entry = None
         if own and origin is None and entry_matters(records):

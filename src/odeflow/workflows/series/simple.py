@@ -16,7 +16,7 @@ from odeflow.workflows.series.members import Cells
 from odeflow.workflows.series.mixed.links import MixedLink
 
 FOR_SUBJECTS = ("shifted_curve", "scaled_curve", "mixed_model")
-FOR_ONE_SERIES = ("seasonal_mean", "autoregression")
+FOR_ONE_SERIES = ("last_value", "seasonal_mean", "autoregression")
 
 
 def values_of(data: Dataset, variable: int, index: np.ndarray) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from odeflow.workflows.series.mixed.kinetics import Dosing, Kinetics
 from odeflow.workflows.series.mixed.terms import Block, Places, Terms, single
 
 LAGS = 6
+_MEAN_OF_BUMP = 0.207  # of exp(4 (cos − 1)), the covariance of a cycle of any shape
 _FEW = 12  # covariates or inputs, up to which each has a variance of its own
 
 
@@ -212,15 +213,14 @@ class Design:
         yield drift, 0.1
         if self.knots and not self.kinetics:
             yield smooth * a.height * b.height, 0.02
-            for covariance, usual in zip(_walks(a.growth, b.growth), (0.02, 0.1), strict=True):
-                yield covariance, usual
+            yield from zip(_walks(a.growth, b.growth), (0.02, 0.1), strict=True)
         for period in self.periods:
             turns = np.abs(a.clock - b.clock) / period
             wave = np.cos(2 * np.pi * turns)
             yield wave * np.exp(-turns / 0.7), 0.01
             yield wave * np.exp(-turns / 3), 0.01
             yield walk * wave, 0.01
-            yield walk * (np.exp(4 * (wave - 1)) - 0.207), 0.01  # any shape; the constant is its mean
+            yield walk * (np.exp(4 * (wave - 1)) - _MEAN_OF_BUMP), 0.01
 
 
 def _walks(s: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -29,7 +29,7 @@ _MOST_DOSES = 10_000
 _OUTLIER = 3.5  # standard deviations
 # The prior of log v is v^_FROM_ZERO / (v + c)^(_FROM_ZERO + _FROM_INFINITY). So a variance that few subjects
 # cannot rule out stays, where maximum likelihood would set it to 0 and be sure of it.
-_FROM_ZERO = 0.1
+_FROM_ZERO = 0.15
 _FROM_INFINITY = 0.5
 
 

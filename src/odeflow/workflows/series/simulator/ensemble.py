@@ -13,15 +13,15 @@ from odeflow.workflows.series.dataset import Dataset, Ragged, like_sized
 from odeflow.workflows.series.holdout import Split
 from odeflow.workflows.series.members import Cells, Run
 from odeflow.workflows.series.scaling import Transform
-from odeflow.workflows.series.simulator import grid
-from odeflow.workflows.series.simulator.network import ACTIVATIONS, StateSpaceODE
+from odeflow.workflows.series.simulator import grid, network
+from odeflow.workflows.series.simulator.network import StateSpaceODE
 from odeflow.workflows.training.loop import Minibatch, Plan, one_cycle
 from odeflow.workflows.training.soap import Soap
 
 MOST_VARIABLES = 16
 HISTORY = 50  # nodes that a forecast reads
 _WINDOW = 160
-_SPARSITY = 10.0  # the weight of the L1 norm, against the log-likelihood of all nodes
+_SPARSITY = 20.0  # the weight of the L1 norm, against the log-likelihood of all nodes
 _MOST_NODES = 1_000_000  # in one solve
 _SATURATED = 0.01  # the share of values at an extreme that shows a limit
 
@@ -61,9 +61,9 @@ class Simulators(nn.Module):
             "hidden": 16 if features < 3 else 32,
         }
         limits = [_limits(data.value[data.of_variable(k)]) for k in range(features)]
-        each = len(ACTIVATIONS) if data.columns.inputs or data.columns.dose else 1
+        each = len(network.ACTIVATIONS) if data.columns.inputs or data.columns.dose else 1
         # The final networks come first, so that they keep their activations when the others are dropped.
-        folds = [None] * (2 * each) * split.in_time + [k for k in range(split.folds) for _ in range(each)]
+        folds = [None] * (3 * each) * split.in_time + [k for k in range(split.folds) for _ in range(each)]
         simulators = cls(len(folds), {"step": grid.choose_step(data), "limits": limits, "sizes": sizes})
         simulators.folds = folds
         return simulators
@@ -81,7 +81,7 @@ class Simulators(nn.Module):
     ) -> Tensor:
         """Each network reads the start of some windows, and is scored on its free run through the rest."""
         losses = []
-        for network, fold in zip(self.members, self.folds, strict=True):
+        for net, fold in zip(self.members, self.folds, strict=True):
             place, share = batch.rand(2).double().numpy().T
             inputs, values, length = _windows(
                 records[fold], starts[fold][(place * len(starts[fold])).astype(int)]
@@ -91,21 +91,21 @@ class Simulators(nn.Module):
                 < (share * np.minimum(length / 2, HISTORY) + 0.9).astype(int)[:, None]
             )
             given = (inputs, np.where(read, values, np.nan), np.where(read, np.nan, values))
-            u, known, hidden = (torch.from_numpy(array).to(network.rate.device) for array in given)
+            u, known, hidden = (torch.from_numpy(array).to(net.rate.device) for array in given)
             low, high = u.new_tensor(self.settings["limits"]).T
-            forecast = network(u, known)
+            forecast = net(u, known)
             # At a limit, any forecast beyond it is right.
             forecast = torch.where((hidden <= low) | (hidden >= high), forecast.clamp(low, high), forecast)
-            surprise = ((forecast - hidden.nan_to_num()) / network.noise) ** 2 / 2 + network.noise.log()
+            surprise = ((forecast - hidden.nan_to_num()) / net.noise) ** 2 / 2 + net.noise.log()
             scored = ~hidden.isnan()
-            penalty = _SPARSITY * network.size() / max(len(starts[fold]), 500)
+            penalty = _SPARSITY * net.size() / max(len(starts[fold]), 500)
             losses.append(
                 (surprise * scored).sum((0, 2)) / scored.sum((0, 2)).clamp(min=len(values) // 4 + 1) + penalty
             )
         return torch.stack(losses).sum(0)
 
     def member(self, fold: int | None, links: list[Transform]) -> "SimulatorMember":
-        own = [network for network, owner in zip(self.members, self.folds, strict=True) if owner == fold]
+        own = [net for net, owner in zip(self.members, self.folds, strict=True) if owner == fold]
         return SimulatorMember(
             own or self.members, links, self.settings["step"], np.array(self.settings["limits"])
         )
@@ -199,7 +199,7 @@ class SimulatorMember:
             )
         device = self.networks[0].rate.device
         given = [torch.from_numpy(np.stack(arrays, 1)).to(device) for arrays in zip(*grids, strict=True)]
-        return np.stack([network(*given).cpu().numpy() for network in self.networks]).clip(*self.limits.T)
+        return np.stack([net(*given).cpu().numpy() for net in self.networks]).clip(*self.limits.T)
 
     def _moments(
         self, runs: np.ndarray, place: np.ndarray, column: np.ndarray, variable: np.ndarray
@@ -207,6 +207,6 @@ class SimulatorMember:
         node = place.astype(int)
         share = place - node
         means = (1 - share) * runs[:, node, column, variable] + share * runs[:, node + 1, column, variable]
-        noise = np.mean([network.noise.detach().cpu().numpy() ** 2 for network in self.networks], 0)
+        noise = np.mean([net.noise.detach().cpu().numpy() ** 2 for net in self.networks], 0)
         spread = means.var(0) * len(means) / max(len(means) - 1, 1)
         return np.stack([means.mean(0), np.sqrt(noise[variable] + spread), 0 * share])
