@@ -21,7 +21,7 @@ LABELS = {
     "autoregression": "an autoregression",
 }
 _MAX_BINS = 40
-_MOST_SUBJECTS = 2000
+_MOST_SUBJECTS = 500
 _MOST_COVARIATES = 30
 _EM_STEPS = 100
 _MOST_LAGS = 60

@@ -158,7 +158,9 @@ def _pools(data: Dataset, split: Split, networks: Networks | None) -> tuple[list
             members[networks.kind] = networks.member(fold, data.scaling.variables)
         return Pool(members, Experience.of(data, trains, bounded=not is_windowed(data, split)))
 
-    return [pool(fold) for fold in range(split.folds)], pool(None)
+    pools = [pool(fold) for fold in range(split.folds)]
+    # A table with one fold is so large that the rest of it would add little.
+    return pools, pools[0] if split.folds == 1 else pool(None)
 
 
 def _judged(data: Dataset, split: Split, networks: Networks | None, training: dict[str, Any]) -> Forecaster:

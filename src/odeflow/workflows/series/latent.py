@@ -63,7 +63,7 @@ class LatentODEs(nn.Module):
         subjects = np.flatnonzero((data.visits > 0) & ((folds < 0) | (len(self.members) > 1)))
         widest = int(data.rows.max()) * max(len(data.scaling.variables), 32)
         plan = Plan(
-            steps=steps or int(np.clip(len(subjects) // 6, 200, 600)),
+            steps=steps or int(np.clip(len(subjects) // 10, 200, 600)),
             batch_size=int(np.clip(_BATCH_CELLS // widest, 2, 32 if len(data) < 100 else 64)),
             schedule=lambda step: min((step + 1) / 10, 1, (300 / (step + 1)) ** 0.5),
             clip=1.0,

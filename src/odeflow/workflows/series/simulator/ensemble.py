@@ -20,8 +20,10 @@ from odeflow.workflows.training.soap import Soap
 
 MOST_VARIABLES = 16
 HISTORY = 50  # nodes that a forecast reads
-_WINDOW = 160
-_SPARSITY = 20.0  # the weight of the L1 norm, against the log-likelihood of all nodes
+_WINDOW = (80, 160)  # the least and the most nodes
+_SWINGS = 16  # in a window
+_SPARSITY = 0.6  # the weight of the L1 norm, against the log-likelihood of one node in each swing
+_LEAST_NODES = 500  # that the penalty is spread over
 _MOST_NODES = 1_000_000  # in one solve
 _SATURATED = 0.01  # the share of values at an extreme that shows a limit
 
@@ -54,17 +56,19 @@ class Simulators(nn.Module):
     def suiting(cls, data: Dataset, split: Split) -> "Simulators":
         """Without inputs or doses the mixed models do most of the work, so there are fewer networks."""
         features = len(data.columns.variables)
+        step, swing = grid.choose_step(data)
         sizes = {
+            "swing": swing,
             "features": features,
             "inputs": grid.channels(data),
-            "states": features + 2,
-            "hidden": 16 if features < 3 else 32,
+            "states": features + 4,
+            "hidden": 32,
         }
         limits = [_limits(data.value[data.of_variable(k)]) for k in range(features)]
         each = len(network.ACTIVATIONS) if data.columns.inputs or data.columns.dose else 1
         # The final networks come first, so that they keep their activations when the others are dropped.
         folds = [None] * (3 * each) * split.in_time + [k for k in range(split.folds) for _ in range(each)]
-        simulators = cls(len(folds), {"step": grid.choose_step(data), "limits": limits, "sizes": sizes})
+        simulators = cls(len(folds), {"step": step, "limits": limits, "sizes": sizes})
         simulators.folds = folds
         return simulators
 
@@ -74,35 +78,48 @@ class Simulators(nn.Module):
         nodes = max(map(len, starts.values()))
         steps = steps or int(np.clip(nodes, 200, 1000))
         plan = Plan(steps, batch_size=16, schedule=one_cycle(steps), clip=len(self.members) ** 0.5 / 2)
-        return Run(partial(self._loss, records, starts), _WINDOW, plan, Soap(self.parameters(), decay=0.01))
+        loss = partial(self._loss, records, starts, steps)
+        return Run(loss, plan.batch_size, plan, Soap(self.parameters(), decay=0.01))
 
     def _loss(
-        self, records: dict[int | None, _Record], starts: dict[int | None, np.ndarray], batch: Minibatch
+        self,
+        records: dict[int | None, _Record],
+        starts: dict[int | None, np.ndarray],
+        steps: int,
+        batch: Minibatch,
     ) -> Tensor:
-        """Each network reads the start of some windows, and is scored on its free run through the rest."""
+        swing = self.settings["sizes"]["swing"]
+        size = int(np.clip(_SWINGS * swing, *_WINDOW))
+        # At full strength from the start, the penalty would empty the networks before they had learned anything.
+        sparsity = _SPARSITY * swing * min(3 * batch.step / steps, 1)
         losses = []
         for net, fold in zip(self.members, self.folds, strict=True):
             place, share = batch.rand(2).double().numpy().T
-            inputs, values, length = _windows(
-                records[fold], starts[fold][(place * len(starts[fold])).astype(int)]
-            )
-            read = (
-                np.arange(len(values))[:, None, None]
-                < (share * np.minimum(length / 2, HISTORY) + 0.9).astype(int)[:, None]
-            )
-            given = (inputs, np.where(read, values, np.nan), np.where(read, np.nan, values))
-            u, known, hidden = (torch.from_numpy(array).to(net.rate.device) for array in given)
-            low, high = u.new_tensor(self.settings["limits"]).T
-            forecast = net(u, known)
-            # At a limit, any forecast beyond it is right.
-            forecast = torch.where((hidden <= low) | (hidden >= high), forecast.clamp(low, high), forecast)
-            surprise = ((forecast - hidden.nan_to_num()) / net.noise) ** 2 / 2 + net.noise.log()
-            scored = ~hidden.isnan()
-            penalty = _SPARSITY * net.size() / max(len(starts[fold]), 500)
-            losses.append(
-                (surprise * scored).sum((0, 2)) / scored.sum((0, 2)).clamp(min=len(values) // 4 + 1) + penalty
-            )
+            windows = _windows(records[fold], starts[fold][(place * len(starts[fold])).astype(int)], size)
+            penalty = sparsity * net.size() / max(len(starts[fold]), _LEAST_NODES)
+            losses.append(self._surprise(net, *windows, share) + penalty)
         return torch.stack(losses).sum(0)
+
+    def _surprise(
+        self,
+        net: StateSpaceODE,
+        inputs: np.ndarray,
+        values: np.ndarray,
+        length: np.ndarray,
+        share: np.ndarray,
+    ) -> Tensor:
+        """The network reads a `share` of each window's first half, and is scored on its free run through the rest."""
+        known = np.floor(share * np.minimum(length / 2, HISTORY) + 0.9)
+        read = np.arange(len(values))[:, None, None] < known[:, None]
+        given = (inputs, np.where(read, values, np.nan), np.where(read, np.nan, values))
+        u, history, hidden = (torch.from_numpy(array).to(net.rate.device) for array in given)
+        low, high = u.new_tensor(self.settings["limits"]).T
+        forecast = net(u, history)
+        # At a limit, any forecast beyond it is right.
+        forecast = torch.where((hidden <= low) | (hidden >= high), forecast.clamp(low, high), forecast)
+        surprise = ((forecast - hidden.nan_to_num()) / net.noise) ** 2 / 2 + net.noise.log()
+        scored = ~hidden.isnan()
+        return (surprise * scored).sum((0, 2)) / scored.sum((0, 2)).clamp(min=len(values) // 4)
 
     def member(self, fold: int | None, links: list[Transform]) -> "SimulatorMember":
         own = [net for net, owner in zip(self.members, self.folds, strict=True) if owner == fold]
@@ -144,9 +161,9 @@ def _record(data: Dataset, trains: np.ndarray, step: float) -> _Record:
     return _Record(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _windows(record: _Record, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _windows(record: _Record, starts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The inputs and the values `(T, B, ·)` from each start on, and how many nodes of each are its subject's."""
-    wanted = starts + np.arange(_WINDOW)[:, None]
+    wanted = starts + np.arange(size)[:, None]
     index = np.minimum(wanted, len(record.subject) - 1)
     real = (index == wanted) & (record.subject[index] == record.subject[starts])
     return record.inputs[index], np.where(real[..., None], record.values[index], np.nan), real.sum(0)

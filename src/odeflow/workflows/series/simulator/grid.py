@@ -15,8 +15,11 @@ def channels(data: Dataset) -> int:
     return max(len(data.columns.inputs) + data.columns.kinds + data.covariates.shape[1], 1)
 
 
-def choose_step(data: Dataset) -> float:
-    """The usual gap between values; or a multiple, if they change so slowly that a window would show little."""
+def choose_step(data: Dataset) -> tuple[float, float]:
+    """Returns the step, and the swing: the number of steps over which the values' autocorrelation halves.
+
+    The step is the usual gap; or a multiple, if the values change so slowly that a window would show little.
+    """
     index = data.of_variable(int(np.bincount(data.variable).argmax()))
     subject = data.subject[index]
     gap = usual_gap(subject, data.records.observations.time.to_numpy()[index]) / data.scaling.span
@@ -27,7 +30,8 @@ def choose_step(data: Dataset) -> float:
     correlation = np.fft.irfft(spectrum)
     swing = np.argmax(correlation < correlation[0] / 2)
     stride = min(swing // _NODES_PER_SWING, nodes // _LEAST_NODES)
-    return gap * float(max(stride, np.ceil(nodes / _MOST_NODES / data.visits.sum()), 1))
+    stride = float(max(stride, np.ceil(nodes / _MOST_NODES / data.visits.sum()), 1))
+    return gap * stride, float(np.clip(swing / stride, 1, 2 * _NODES_PER_SWING))
 
 
 def ends(data: Dataset) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,8 @@ from odeflow.solve import solve
 ACTIVATIONS: list[Callable[[Tensor], Tensor]] = [partial(functional.softplus, beta=3), torch.tanh, torch.relu]
 _BOUND = 8.0  # standard deviations; the state can then not run away
 _OBSERVER = 0.3
+_SWING_RATE = 8.0  # the first guess at the fastest rate, times the swing
+_MOST_RATE = 1.8  # in a step; beyond 2 the midpoint rule is unstable
 _GAIN = 3.0  # on the noise's size, which has far to go
 _NOISE_FLOOR = 0.01
 
@@ -25,12 +27,13 @@ class StateSpaceODE(nn.Module):
         dz/dt = r ⊙ (f(z, u) − z) + K (y − g(z, u)),   forecast = g(z, u).
 
     f and g are each linear plus a small network. The last term acts only while y is known.
+    `swing` is the number of steps over which the variables' autocorrelation halves.
 
     Attributes:
         backend: The backend of the latest solve, and `backend_reason` why.
     """
 
-    def __init__(self, features: int, inputs: int, states: int, hidden: int, activation: int):
+    def __init__(self, features: int, inputs: int, states: int, hidden: int, swing: float, activation: int):
         super().__init__()
         self.sizes = [inputs, features, features]
         self.activation = ACTIVATIONS[activation % len(ACTIVATIONS)]
@@ -42,7 +45,11 @@ class StateSpaceODE(nn.Module):
         self.readout = nn.Linear(hidden, features)
         self.start = nn.Linear(inputs + 2 * features, states)
         self.observer = nn.Parameter(torch.eye(features, states))
-        self.rate = nn.Parameter(torch.linspace(math.log(0.2), math.log(0.02), states))
+        fastest = min(_SWING_RATE / swing, _MOST_RATE / 3)
+        slowest = min(1 / swing, fastest / 2)
+        self.rate = nn.Parameter(
+            (torch.logspace(math.log10(fastest), math.log10(slowest), states) / _MOST_RATE).logit()
+        )
         self.log_noise = nn.Parameter(torch.full((features,), math.log(0.5) / _GAIN))
         with torch.no_grad():
             self.outer.weight.mul_(0.3)
@@ -70,7 +77,7 @@ class StateSpaceODE(nn.Module):
         x = torch.cat([z.clamp(-_BOUND, _BOUND), u], -1)
         target = self.outer(self.activation(self.inner(x))) + self.linear(x)
         miss = (y - self.read(z, u)).clamp(-_BOUND, _BOUND)
-        return self.rate.sigmoid() * (target - z) + _OBSERVER * (known * miss) @ self.observer
+        return _MOST_RATE * self.rate.sigmoid() * (target - z) + _OBSERVER * (known * miss) @ self.observer
 
     def forward(self, inputs: Tensor, values: Tensor) -> Tensor:
         """Forecasts `(T, B, V)` from `inputs` `(T, B, I)` and the `values` that are known; the rest are NaN."""
