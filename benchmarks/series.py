@@ -2,8 +2,9 @@
 
     python -m benchmarks.series DATA [CASE ...]
 
-What is tested plays no part in `fit`. Every subject of a small table is tested once, in three folds; PhysioNet
-has one 80/20 split, and a single series keeps back its last fifth. The best baseline is picked with hindsight.
+What is tested plays no part in `fit`. Every subject of a small table is tested once, in three folds.
+PhysioNet has one 80/20 split, and a single series keeps back its last fifth. The best baseline is picked
+with hindsight.
 """
 
 import argparse
@@ -117,7 +118,7 @@ def oral_drug(time, doses, rng, subjects):
 
 
 def regimens(seed):
-    """A drug seen only after 100 mg once. Returns each regimen's largest error, as a share of the true mean."""
+    """A drug seen only after 100 mg once. Returns each regimen's largest error, relative to the true mean."""
     rng = np.random.default_rng(seed)
     times = np.array([0.5, 1, 2, 4, 6, 8, 12, 24])
     conc = oral_drug(times, [(0, 100)], rng, 40) * rng.lognormal(0, 0.1, (40, len(times)))

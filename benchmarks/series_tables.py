@@ -1,4 +1,4 @@
-"""The tables of benchmarks/series.py, how each is fitted, and which of a test subject's values are its history."""
+"""The tables of benchmarks/series.py: how each is fitted, and what a test subject's history is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

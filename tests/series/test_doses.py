@@ -113,7 +113,8 @@ def test_a_drug_seen_at_one_dose_adds_up(one_dose, doses, truth):
 
 @pytest.mark.parametrize("regimen", ["doubled", "a tenth", "repeated", "steady"])
 def test_the_band_widens_for_a_new_regimen(one_dose, regimen):
-    usual, new = (forecast(one_dose, doses, [8.0]) for doses in ([(0, 100, 0, 0, 0, 1)], REGIMENS[regimen][0]))
+    usual = forecast(one_dose, [(0, 100, 0, 0, 0, 1)], [8.0])
+    new = forecast(one_dose, REGIMENS[regimen][0], [8.0])
     assert (new.upper / new.lower).item() > 1.08 * (usual.upper / usual.lower).item()
 
 
@@ -121,6 +122,11 @@ def test_with_no_dose_there_is_no_drug(one_dose):
     found = forecast(one_dose, [(0, 0, 0, 0, 0, 1)], AT)
     assert (found[["mean", "lower"]] == 0).all(axis=None)
     assert (found.upper < 0.1).all()
+
+
+@pytest.mark.parametrize("amount", [10, 100, 1000])
+def test_an_absorbed_dose_starts_from_nothing(one_dose, amount):
+    assert forecast(one_dose, [(0, amount, 0, 0, 0, 1)], [0.0])["mean"].item() == 0
 
 
 def test_drug_that_was_measured_before_any_dose_is_eliminated(one_dose):

@@ -135,7 +135,7 @@ def test_a_steady_state_belongs_to_its_own_dose_and_not_to_those_added(dosing):
 
 
 def test_a_constant_infusion_at_steady_state_needs_an_amount(dosing):
-    with pytest.raises(TableError, match="row 5, column 'RATE'.* RATE times II"):
+    with pytest.raises(TableError, match=r"row 5, column 'RATE'.* RATE times II"):
         dosing("ID,TIME,AMT,DV,RATE,SS / 1,0,100,.,0,0 / 1,1,0,2 / 1,4,0,3 / 1,6,0,.,5,1")
 
 

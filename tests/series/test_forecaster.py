@@ -117,7 +117,7 @@ def test_a_stored_latent_ode_takes_an_infusion_and_refuses_a_steady_state():
         for dur in (0, 1e-3)
     )
     pd.testing.assert_frame_equal(bolus, infused, rtol=0.02)
-    with pytest.raises(TableError, match="steady state.*Fit it again"):
+    with pytest.raises(TableError, match=r"steady state.*Fit it again"):
         model.forecast(history.assign(SS=1 * dosed, II=12 * dosed), until=30)
 
 

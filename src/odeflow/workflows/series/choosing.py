@@ -11,7 +11,7 @@ from odeflow.workflows.series.bands import Blend
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.holdout import Split
 from odeflow.workflows.series.members import NORMAL_WIDTH, Cells, Link
-from odeflow.workflows.series.mixed.member import FORMS
+from odeflow.workflows.series.mixed.member import DOSED_FORMS, FORMS, MixedMember
 from odeflow.workflows.series.pool import Forecasts, Pool
 
 COVERAGE = 0.9
@@ -21,7 +21,8 @@ _RIDGE = 6.0  # subjects' worth of belief that the members' errors are independe
 _LEAST_WEIGHT = 0.03
 _CLEARLY_WORSE = 1.5  # a ratio of squared errors
 _HOPELESS = 3.0  # likewise
-_MOST_EVIDENCE = 10  # subjects, in telling which mixed model to go on with
+_NO_DRUG = 0.25  # in log-likelihood, for each value
+_STRAIGHT = 0.02  # a bend that hardly counts
 _LADDER = np.array([-8, -4, -3, -2.3, -NORMAL_WIDTH, -1, 0, 1, NORMAL_WIDTH, 2.3, 3, 4, 8])
 
 
@@ -92,8 +93,8 @@ def choose(pool: Pool, outcomes: Outcomes | None, variables: int) -> Blend:
     errors = np.empty(len(forecasts.variable))
     for variable, index, own in forecasts.by_variable():
         tried = outcomes.take(index[own.informed] if own.informed.any() else index)
-        if (tried.forecasts.given.mean(1) > 0.5)[[name in FORMS for name in names]].any():
-            weights[:, variable] = _weights(tried, names)
+        if (tried.forecasts.given.mean(1) > 0.5)[[name in FORMS.keys() - {"drug"} for name in names]].any():
+            weights[:, variable] = _weights(tried, pool, variable)
         shares = bands.shares(weights[:, variable], own, names)
         errors[index] = _standard_errors(
             own, pool.links(variable), shares, outcomes.frame.value.to_numpy()[index]
@@ -113,27 +114,37 @@ def _untried(pool: Pool, variable: int) -> np.ndarray:
     return np.tile([(name in trusted) / len(trusted) for name in pool.members], (2, 1))
 
 
-def _weights(outcomes: Outcomes, names: list[str]) -> np.ndarray:
-    """Where all is familiar, the weights that stack the members best. Elsewhere, the likeliest mixed models."""
+def _weights(outcomes: Outcomes, pool: Pool, variable: int) -> np.ndarray:
+    """Where all is familiar, the weights that stack the members best. Elsewhere, mixed models alone."""
+    names = np.array(list(pool.members))
     given = outcomes.forecasts.given
-    usable = {name for name, share in zip(names, given.mean(1), strict=True) if share > 0.5}
+    usable = _compatible(names, given.mean(1) > 0.5, outcomes.surprises.mean(1))
     misses = np.where(given, outcomes.misses, np.average(outcomes.misses, 0, given + 1e-300))
-    squares = dict(zip(names, (misses**2).mean(1), strict=True))
-    if "drug" in usable and squares["drug"] <= _CLEARLY_WORSE * squares["effect"]:
-        usable -= FORMS.keys() - {"drug"}
-    else:
-        usable -= {"drug"}
-    reaching = usable & {"effect"} or usable & FORMS.keys() or usable
-    least = min(squares[name] for name in reaching)
-    reaching = {name for name in reaching if squares[name] <= _CLEARLY_WORSE * least}
-    units = outcomes.frame.unit.nunique()
-    evidence = np.where(np.isin(names, [*reaching]), -outcomes.surprises.mean(1), -np.inf)
     # Halfway between absolute and relative errors, or a few large values would choose for all.
-    weighed = misses / np.sqrt(outcomes.forecasts.scatter)
-    spread = dict(zip(names, (weighed**2).mean(1), strict=True))
-    usable = {name for name in usable if spread[name] <= _HOPELESS * min(map(spread.__getitem__, usable))}
-    far = np.exp(min(units, _MOST_EVIDENCE) * (evidence - evidence.max()))
-    return np.stack([_rounded(stacked(weighed, np.isin(names, [*usable]), _RIDGE / units)), _rounded(far)])
+    misses /= np.sqrt(outcomes.forecasts.scatter)
+    squares = (misses**2).mean(1)
+    near = stacked(misses, _near_the_best(squares, usable, _HOPELESS), _RIDGE / outcomes.frame.unit.nunique())
+    dosed = usable & np.isin(names, DOSED_FORMS)
+    reaching = _near_the_best(
+        squares, dosed if dosed.any() else usable & np.isin(names, [*FORMS]), _CLEARLY_WORSE
+    )
+    # A curve that goes straight on within the records is likelier to do so beyond them.
+    bends = np.array(
+        [member.bend(variable) if isinstance(member, MixedMember) else 0 for member in pool.members.values()]
+    )
+    return np.stack([_rounded(near), _rounded(reaching / (bends**2 + _STRAIGHT**2))])
+
+
+def _compatible(names: np.ndarray, usable: np.ndarray, surprises: np.ndarray) -> np.ndarray:
+    """A variable is a drug unless an effect explains it much better. Then no other mixed model has a say."""
+    drug = usable & (names == "drug")
+    if drug.any() and surprises[drug] < surprises[names == "effect"] + _NO_DRUG:
+        return drug | (usable & ~np.isin(names, [*FORMS]))
+    return usable & ~drug
+
+
+def _near_the_best(squares: np.ndarray, usable: np.ndarray, factor: float) -> np.ndarray:
+    return usable & (squares <= factor * squares[usable].min())
 
 
 def stacked(misses: np.ndarray, usable: np.ndarray, ridge: float) -> np.ndarray:
@@ -160,7 +171,7 @@ def _rounded(weights: np.ndarray) -> np.ndarray:
 def _standard_errors(
     forecasts: Forecasts, links: list[Link], shares: np.ndarray, value: np.ndarray
 ) -> np.ndarray:
-    """The half-width, in standard deviations and with its sign, at which each band would just reach its value."""
+    """The signed half-width, in standard deviations, at which each band would just reach its value."""
     offsets = _LADDER[:, None] * (forecasts.deviation * forecasts.widening)[:, None]
     rungs = (shares[:, None] * forecasts.around(links, offsets)).sum(0)
     climbed = np.clip((value - rungs[:-1]) / np.maximum(np.diff(rungs, axis=0), 1e-200), 0, 1)

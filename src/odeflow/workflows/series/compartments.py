@@ -27,7 +27,8 @@ def read_routes(table: Table, columns: Columns, dosed: np.ndarray) -> tuple[np.n
     routes = (known or [_DEFAULT]) if columns.trained else sorted(set(labels))
     if len(routes) * len(columns.dose) > MAX_KINDS:
         raise TableError(f"{table.source} has over {MAX_KINDS} kinds of dose. Group those of {name!r}.")
-    route = np.full(len(table), 0 if len(routes) < 2 else pd.Index(routes).get_indexer([_DEFAULT])[0])
+    unnamed = routes.index(_DEFAULT) if _DEFAULT in routes else -1 if len(routes) > 1 else 0
+    route = np.full(len(table), unnamed)
     route[labels.index] = pd.Index(routes).get_indexer(pd.Index(labels))
     table.refuse(
         name, dosed & (route < 0), f"is none of the model's routes, {some(routes)}. Give one of those."

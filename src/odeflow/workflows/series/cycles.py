@@ -27,7 +27,7 @@ def usual_gap(subject: np.ndarray, clock: np.ndarray) -> float:
 
 
 def find_periods(subject: np.ndarray, clock: np.ndarray, value: np.ndarray) -> list[float]:
-    """The periods that stand out of the records' spectra, strongest first. The arrays are sorted by subject."""
+    """The periods that stand out of the spectra, strongest first. The arrays are sorted by subject."""
     gap = usual_gap(subject, clock)
     edges = np.flatnonzero(np.diff(subject)) + 1
     series = [

@@ -120,7 +120,7 @@ class Dataset:
 
     @cached_property
     def floors(self) -> np.ndarray:
-        """`(subjects, V)`: a variable that was never negative, in training or in a subject's history, stays so."""
+        """`(subjects, V)`: a variable that was never negative, in training or in a history, stays so."""
         least = np.tile(self.scaling.least, (len(self), 1))
         np.minimum.at(least, (self.subject, self.variable), self.records.observations.value.to_numpy())
         return np.where(least >= 0, least / 100, -np.inf)

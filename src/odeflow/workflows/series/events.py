@@ -39,7 +39,7 @@ def read_events(table: Table, columns: Columns) -> tuple[np.ndarray, dict[str, n
         )
     else:
         _check_no_dose_is_lost(items, columns, marked)
-    return amounts, _unmeasured(items, columns, evid, amounts.any(1))
+    return amounts, _unmeasured(items, columns, evid, amounts.sum(1) > 0)
 
 
 def _amounts(table: Table, name: str, marked: np.ndarray, unmarked: np.ndarray) -> np.ndarray:

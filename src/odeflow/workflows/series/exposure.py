@@ -34,11 +34,14 @@ class Doses:
             array[row, rank] = values[index]
             return array
 
-        lengths = (padded(frame[name].to_numpy()) / data.scaling.span for name in ("duration", "interval"))
-        kind = padded(frame.kind.to_numpy(), -1)
         return cls(
-            padded(data.dose_time, _NEVER), kind, padded(data.dose), *lengths, padded(frame.reset.to_numpy())
-        )  # type: ignore[call-arg]
+            time=padded(data.dose_time, _NEVER),
+            kind=padded(frame.kind.to_numpy(), -1),
+            amount=padded(data.dose),
+            duration=padded(frame.duration.to_numpy()) / data.scaling.span,
+            interval=padded(frame.interval.to_numpy()) / data.scaling.span,
+            reset=padded(frame.reset.to_numpy()),
+        )
 
     def of_kind(self, kind: int) -> np.ndarray:
         """The amounts of one kind, `(B, K, 1)`."""

@@ -174,9 +174,8 @@ def _judged(data: Dataset, split: Split, networks: Networks | None, training: di
     if outcomes:
         group = outcomes.frame.group.to_numpy()
         judged = np.unique(group[np.array([trial.reported for trial in split.trials])[outcomes.frame.trial]])
-        blends = {
-            int(k): choose(pools[0], outcomes.take(np.flatnonzero(group != k)), variables) for k in judged
-        }
+        for k in map(int, judged):
+            blends[k] = choose(pools[k % len(pools)], outcomes.take(np.flatnonzero(group != k)), variables)
         report = evaluate(data, split, final, outcomes, blends)
     picture = partial(held_out_picture, data, split, pools or [final], blends or {-1: blend})
     kept = networks and networks.kept()

@@ -39,7 +39,7 @@ class Split:
     Attributes:
         fold: For each observation, the fold that holds it out, or −1.
         group: The same, but finer if there is one fold. Each group is judged by what the others chose.
-        unit: For each observation, what its error is not independent within: its subject, or a stretch of time.
+        unit: For each observation, what its error is correlated within: its subject, or a stretch of time.
         in_time: Whether there is one series, whose folds hold out all that follows a time.
     """
 

@@ -71,6 +71,6 @@ def require_future(history: Records, planned: pd.DataFrame, asked: pd.DataFrame,
         if len(beyond):
             raise TableError(
                 f"the input {name!r} of {history.named(beyond.index)} is not known up to "
-                f"{show_time(beyond.iloc[0], columns)}. Give its future values in a column of the --at table, "
+                f"{show_time(beyond.iloc[0], columns)}. Give its future values in the --at table, "
                 "or in later rows of the history."
             )

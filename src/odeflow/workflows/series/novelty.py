@@ -1,4 +1,4 @@
-"""How far a forecast lies from all that training showed: in time, in its value, and in the doses before it."""
+"""How far a forecast lies from what training showed: in time, in value, and in the doses before it."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from odeflow.workflows.series.members import Cells
 _RATES = np.array([0.3, 3.0, 20.0])  # per length of the training records
 _GRID = 128
 _LEAST_EXPOSURE = 0.1  # in usual doses; below it, differences count as absolute
+_MOST_SUBJECTS = 2000
 _CELLS = 300_000
 _TRUSTED = 0.1  # the distance at which the pool has mostly gone over to its mixed models
 _MOST_WIDENING = 3.0
@@ -23,8 +24,8 @@ class Experience:
     Attributes:
         horizon: The latest time.
         values: Each variable's least and greatest value, `(V, 2)`.
-        exposures: The least and the greatest exposure within each of `_GRID` stretches of time, `(2, G, E)`.
-            An exposure is what is left of one kind of dose at one of `_RATES`.
+        exposures: `(3, G, E)`: within each of `_GRID` stretches of time the least exposure, the least
+            above 0, and the greatest. An exposure is what is left of one kind of dose at one of `_RATES`.
         doses: Each kind's usual amount.
         bounded: False for long or driven series, which are meant to go on beyond their times and values.
     """
@@ -38,34 +39,20 @@ class Experience:
     @classmethod
     def of(cls, data: Dataset, trains: np.ndarray, bounded: bool) -> "Experience":
         horizon = max(float(data.time[trains].max()), 1e-6)
-        extremes = (
-            data.records.observations[["variable", "value"]][trains]
-            .groupby("variable")
-            .value.agg(["min", "max"])
-        )
+        extremes = data.records.observations.value[trains].groupby(data.variable[trains]).agg(["min", "max"])
         values = extremes.reindex(range(len(data.columns.variables)), fill_value=0).to_numpy()
-        kind = data.records.doses.kind.to_numpy()
-        doses = np.array(
-            [np.median(data.dose[kind == k]) if k in kind else 1.0 for k in range(data.columns.kinds)]
-        )
-        subjects = np.unique(data.subject[trains])[:: len(data) // 2000 + 1]
-        edges = np.tile(np.linspace(0, horizon, _GRID + 1), len(subjects))
-        left = _exposures(data, subjects.repeat(_GRID + 1), edges, doses, horizon)
-        left = left.reshape(len(subjects), _GRID + 1, left.shape[-1])
-        # Within a stretch, no less is left than decay makes of its start, and no more than could decay to its end.
-        decay = np.tile(np.exp(-_RATES / _GRID), len(doses))
-        return cls(
-            horizon,
-            values,
-            np.stack([left[:, :-1].min(0) * decay, left[:, 1:].max(0) / decay]),
-            doses,
-            bounded,
-        )
+        amounts = [data.dose[data.records.doses.kind == k] for k in range(data.columns.kinds)]
+        doses = np.array([np.median(given) if len(given) else 1.0 for given in amounts])
+        subjects = np.unique(data.subject[trains])[:: len(data) // _MOST_SUBJECTS + 1]
+        return cls(horizon, values, _envelope(data, subjects, doses, horizon), doses, bounded)
 
     def judge(
         self, history: Dataset, cells: Cells, lower: np.ndarray, upper: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns how familiar a value between `lower` and `upper` is, from 0 to 1, and a factor on its band's width."""
+        """Returns how familiar each cell is, from 0 to 1, and a factor on its band's width.
+
+        Its value is known to lie between `lower` and `upper`.
+        """
         regimen = self._regimen(history, cells)
         time = self.bounded * np.maximum(np.abs(cells.clock / self.horizon - 0.5) - 0.5, 0)
         low, high = self.values[cells.variable].T
@@ -75,16 +62,26 @@ class Experience:
         return familiar, np.minimum(1 + regimen / 2 + time, _MOST_WIDENING)
 
     def _regimen(self, history: Dataset, cells: Cells) -> np.ndarray:
-        """About the logarithm of the factor by which an exposure lies outside those of training at that time."""
+        """About the logarithm of the factor by which an exposure lies outside training's at that time."""
         left = _exposures(history, cells.subject, cells.clock.astype(float), self.doses, self.horizon)
-        low, high = self.exposures[:, np.clip(cells.clock / self.horizon * _GRID, 0, _GRID - 1).astype(int)]
-        beyond = np.maximum(cells.clock / self.horizon - 1, 0)[:, None]
-        nearest = np.clip(
-            left, low * np.exp(-beyond * np.tile(_RATES, len(self.doses))) * (cells.clock > 0)[:, None], high
-        )
-        return np.abs(np.arcsinh(left / _LEAST_EXPOSURE) - np.arcsinh(nearest / _LEAST_EXPOSURE)).max(
-            1, initial=0
-        )
+        share = cells.clock / self.horizon
+        least, least_dosed, most = self.exposures[:, np.clip(share * _GRID, 0, _GRID - 1).astype(int)]
+        low = np.where(left > 0, least_dosed, least * (share > 0)[:, None])
+        low = low * np.exp(-np.maximum(share - 1, 0)[:, None] * np.tile(_RATES, len(self.doses)))
+        own, nearest = np.arcsinh(np.array([left, np.clip(left, low, most)]) / _LEAST_EXPOSURE)
+        return np.abs(own - nearest).max(1, initial=0)
+
+
+def _envelope(data: Dataset, subjects: np.ndarray, usual: np.ndarray, horizon: float) -> np.ndarray:
+    """Within a stretch, no less is left than decay makes of its start, and no more than decays to its end."""
+    edges = np.tile(np.linspace(0, horizon, _GRID + 1), len(subjects))
+    left = _exposures(data, subjects.repeat(_GRID + 1), edges, usual, horizon)
+    left = left.reshape(len(subjects), _GRID + 1, left.shape[-1])
+    decay = np.tile(np.exp(-_RATES / _GRID), len(usual))
+    most = left[:, 1:].max(0) / decay
+    dosed = np.where(left > 0, left, np.inf).min(0)
+    least_dosed = np.minimum(np.minimum(dosed[:-1] * decay, dosed[1:]), most)
+    return np.stack([left[:, :-1].min(0) * decay, least_dosed, most])
 
 
 def _exposures(

@@ -17,9 +17,10 @@ def check_doses(predictor: Predictor) -> None:
     """A model that is a latent ODE alone has no steady state."""
     doses = predictor.data.records.doses
     if predictor.pool.experience is None and doses.interval.any():
+        steady = predictor.data.records.named(doses.subject[doses.interval > 0].unique())
         raise TableError(
-            f"{predictor.data.records.named(doses.subject[doses.interval > 0].unique())} has a dose at steady "
-            "state, which this model's format does not have. Fit it again, or write the earlier doses with ADDL."
+            f"{steady} has a dose at steady state, which this model's format does not have. "
+            "Fit it again, or write the earlier doses with ADDL and II."
         )
 
 

@@ -166,7 +166,7 @@ def _check_it_teaches(records: Records, columns: Columns, rows: Rows) -> None:
             f"no subject in {rows.table.source} has values at two different times, so there is no change to "
             f"learn. Check that {subjects}--time {','.join(columns.time)} names their times."
         )
-    for name, given in zip(columns.dose, rows.amounts.any(0), strict=True):
+    for name, given in zip(columns.dose, rows.amounts.sum(0), strict=True):
         if not given:
             raise TableError(f"the column {name!r} holds no dose above 0. Leave it out of --dose.")
     require_inputs(records, columns, rows.table.source)

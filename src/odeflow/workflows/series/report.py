@@ -29,10 +29,10 @@ def evaluate(
     observations = data.records.observations.assign(time=data.time).reset_index(drop=True)
     scored = scored.join(observations, on="observation")
     rows = []
-    for variable, targets in scored.groupby("variable"):
-        own_values = observations[data.variable == variable]
-        rivals = _baselines(data, split, own_values, targets)
-        rows.append({"variable": data.columns.variables[variable]} | _summary(targets, rivals))  # type: ignore[call-overload]
+    for variable in scored.variable.sort_values().unique().tolist():
+        targets = scored[scored.variable == variable]
+        rivals = _baselines(data, split, observations[data.variable == variable], targets)
+        rows.append({"variable": data.columns.variables[variable], **_summary(targets, rivals)})
     return pd.DataFrame(rows)
 
 
@@ -40,8 +40,8 @@ def _baselines(data: Dataset, split: Split, values: pd.DataFrame, targets: pd.Da
     """One variable's baselines, in the trials that its `targets` come from."""
     populations: dict[int, baselines.Population] = {}
     parts = []
-    for k, own in targets.groupby("trial"):
-        trial = split.trials[k]  # type: ignore[call-overload]
+    for _, own in targets.groupby("trial"):
+        trial = split.trials[own.trial.iloc[0]]
         history = values[np.isin(values.index, trial.known)]
         training = values[split.trains(trial.fold)[values.index]]
         # A variable that only the held-out have is taken for 0, for want of anything better.

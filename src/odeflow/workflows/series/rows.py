@@ -52,7 +52,7 @@ class Rows:
 
     @property
     def dosed(self) -> np.ndarray:
-        return self.amounts.any(1)
+        return self.amounts.sum(1) > 0
 
     def require_keys(self, columns: Columns, needed: np.ndarray) -> None:
         """Raises if one of the `needed` rows lacks an id or a time."""
@@ -132,7 +132,7 @@ def read_rows(table: Table, columns: Columns) -> tuple[Rows, Columns]:
     subject = owner if timed.all() else np.where(timed, owner, np.int32(-1))
     first = pd.Series(time).groupby(subject).min().drop(-1, errors="ignore").to_numpy()
     amounts, unmeasured = read_events(table, columns)
-    route, routes = compartments.read_routes(table, columns, amounts.any(1))
+    route, routes = compartments.read_routes(table, columns, amounts.sum(1) > 0)
     rows = Rows(table, list(ids.categories), subject, owner, time, written, first, amounts, unmeasured, route)
     return rows, columns.settle(routes=routes)
 

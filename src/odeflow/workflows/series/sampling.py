@@ -49,6 +49,6 @@ def draw_series(pool: Pool, blend: Blend, like: Dataset, n: int, clock: np.ndarr
             drawn[..., chosen == k] = member.draw(like, subject, clock, seed)[..., chosen == k]
         elif isinstance(member, MixedMember):
             for rows in np.array_split(np.arange(n), min(n * len(clock) ** 2 // _CELLS + 1, n)):
-                for variable in np.flatnonzero(chosen == k):
+                for variable in np.flatnonzero(chosen == k).tolist():
                     drawn[rows, :, variable] = member.draw(like, variable, subject[rows], clock, random)
     return np.maximum(drawn, like.floors[subject, None])

@@ -45,9 +45,8 @@ class SimpleMember:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SimpleMember":
-        return cls(
-            **config | {"populations": [entry and Population(**entry) for entry in config["populations"]]}
-        )
+        populations = [entry and Population(**entry) for entry in config["populations"]]
+        return cls(config["name"], populations, config["counts"])
 
     @property
     def links(self) -> list[MixedLink]:
@@ -79,7 +78,7 @@ class SimpleMember:
         forecast = np.full(len(targets), np.nan)
         for subject, own in targets.groupby("subject"):
             past = known[known.subject == subject]
-            # These are fitted to the history, so it must be about as long as the series that they were tried on.
+            # These are fitted to the history, so it must be about as long as the one they were tried on.
             if 2 * len(past) >= self.counts[variable]:
                 forecast[own.index] = baselines.alone(past, own)[self.name]
         return forecast

@@ -22,7 +22,7 @@ _ARRAYS = ("values", "exposures", "doses")  # of an `Experience`
 def stored(pool: Pool, blend: Blend, networks: Networks | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Returns their part of the config, and the tensors."""
     config: dict[str, Any] = {"mixed": {}, "simple": [], "network": None, "experience": None}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for form, member in pool.members.items():
         if isinstance(member, MixedMember):
             config["mixed"][form], own = member.stored(form)
@@ -55,7 +55,8 @@ def restored(
             networks = KINDS[entry["kind"]](entry["count"], entry["settings"])
         networks.load_state_dict({name: t for name, t in tensors.items() if name.startswith("networks.")})
         members[networks.kind] = networks.to(device).eval().member(None, scaling.variables)
-    experience = config["experience"] and Experience(
-        **config["experience"], **{name: tensors[f"experience.{name}"].numpy() for name in _ARRAYS}
-    )
+    experience = None
+    if entry := config["experience"]:
+        values, exposures, doses = (tensors[f"experience.{name}"].numpy() for name in _ARRAYS)
+        experience = Experience(entry["horizon"], values, exposures, doses, entry["bounded"])
     return Pool(members, experience), Blend(np.array(config["weights"]), np.array(config["widths"])), networks

@@ -1,1 +1,1 @@
-"""Mixed models: a population's curve, doses and inputs, and a Gaussian process for each subject's own course."""
+"""Mixed models: a population's curve, doses and inputs, and a Gaussian process for each subject."""

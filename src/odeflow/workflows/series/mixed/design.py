@@ -1,7 +1,7 @@
 """Which terms a mixed model has. There are many, and the data choose among them by their variances."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from odeflow.workflows.series.mixed.kinetics import Dosing, Kinetics
 from odeflow.workflows.series.mixed.terms import Block, Places, Terms, single
 
 LAGS = 6
+_BESIDE_DOSES = 0.05
 _MEAN_OF_BUMP = 0.207  # of exp(4 (cos − 1)), the covariance of a cycle of any shape
 _FEW = 12  # covariates or inputs, up to which each has a variance of its own
 
@@ -56,7 +57,7 @@ class Design:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Design":
-        return cls(**config | {"kinetics": config["kinetics"] and Kinetics(**config["kinetics"])})
+        return replace(cls(**config), kinetics=config["kinetics"] and Kinetics(**config["kinetics"]))
 
     @property
     def is_drug(self) -> bool:
@@ -70,56 +71,65 @@ class Design:
         return np.arcsinh(clock / self.warp) / np.arcsinh(1 / self.warp)
 
     def curve_blocks(self, clock: np.ndarray) -> list[Block]:
-        """A spline that goes on as a straight line. Beside doses, it is a last resort."""
-        blocks = [single(np.ones_like(clock), 4.0, learned=False), single(clock - self.anchor, 1.0)]
-        if len(self.knots) < 3:
-            return blocks
-        knots = np.array(self.knots)
-        t = clock[..., None]
-        bends = np.maximum(t - knots[1:-1], 0)
-        warped_bends = np.maximum(self.warped(t) - self.warped(knots[1:-1]), 0)
-        steps = np.clip((t - knots[:-1]) / np.diff(knots), 0, 1)
-        size = (0.01 if self.kinetics else 1.0) / len(knots)
-        splines = [Block(bends, 3 * size), Block(warped_bends, 3 * size), Block(steps, 0.1 * size)]
-        return [*blocks, single(self.warped(clock), size), *splines]
+        """A spline that goes on as a straight line.
 
-    def _pilot(self, clock: np.ndarray) -> np.ndarray:
+        Where all subjects are dosed alike, a curve in time and the doses' effect can stand in for each other.
+        So beside doses the bends have a small prior, which only a contrast between regimens overcomes.
+        """
+        blocks = []
+        if len(self.knots) > 2:
+            knots = np.array(self.knots)
+            t = clock[..., None]
+            size = 1 / len(knots)
+            blocks += [
+                single(self.warped(clock), size),
+                Block(np.maximum(t - knots[1:-1], 0), 3 * size),
+                Block(np.maximum(self.warped(t) - self.warped(knots[1:-1]), 0), 3 * size),
+                Block(np.clip((t - knots[:-1]) / np.diff(knots), 0, 1), 0.1 * size),
+            ]
+        line = single(clock - self.anchor, 1.0, learned=not self.kinetics)
+        if self.kinetics:
+            blocks = [Block(block.columns, _BESIDE_DOSES * block.usual, learned=False) for block in blocks]
+        return [single(np.ones_like(clock), 4.0, learned=False), line, *blocks]
+
+    def mean_curve(self, clock: np.ndarray) -> np.ndarray:
+        """The pilot's, on the link's scale."""
         if not self.pilot:
             return np.zeros_like(clock)
         return np.concatenate([block.columns for block in self.curve_blocks(clock)], -1) @ self.pilot
 
     def terms(self, points: Points, parameters: np.ndarray | None) -> Terms:
-        """With kinetics, the terms are linearised at each window's `parameters`, and those of doses come first."""
+        """Kinetics are linearised at each window's `parameters`, and their blocks come first."""
         clock = points.clock
-        ones = np.ones_like(clock)
-        offset = 0 * ones
-        places = Places(clock, self.warped(clock), offset, offset, ones)
-        shared: list[Block] = []
-        own: list[Block] = []
-        noise = [single(ones, 0.003 if self.is_drug else 0.03)]
-        if self.kinetics and points.dosing and parameters is not None:
-            response, jacobian = self.kinetics.linearised(parameters, points.dosing, clock)
-            offset = response - (jacobian * (parameters - self.kinetics.start)[:, None]).sum(-1)
-            shared = [
-                block._replace(columns=jacobian @ block.columns) for block in self.loadings(points.covariates)
-            ]
-            own = [single(jacobian @ direction, 0.02) for direction in self.kinetics.own_directions]
-            # Absorption is erratic, and a drug's error is part proportional and part additive.
-            noise.append(single(np.tanh(own[-1].columns[..., 0]), 0.01))
-            if self.is_drug:
-                places = places._replace(gate=np.tanh(response))
-                noise += [
-                    single(places.gate, 0.01),
-                    single(places.gate / np.cosh(response.clip(max=30)) ** 0.5, 0.01),
-                ]
+        zeros = np.zeros_like(clock)
+        places = Places(clock, self.warped(clock), zeros, zeros, zeros + 1)
+        noise = single(zeros + 1, 0.003 if self.is_drug else 0.03)
+        terms = Terms(zeros, [], [], [noise], places, self._processes)
+        if parameters is not None:
+            terms = self._with_doses(terms, points, parameters)
         elif self.knots:
-            places, own, more_noise = self._along_the_curve(places)
-            noise += more_noise
+            terms = self._along_the_curve(terms)
         if not self.is_drug:
-            shared += self.curve_blocks(clock) + self._covariate_blocks(points.covariates, places)
-            own += self._level_and_slope(places)
-        common, private = self._driven_blocks(points, places.gate)
-        return Terms(offset, shared + common, own + private, noise, places, self._processes)
+            shared = self.curve_blocks(clock) + self._covariate_blocks(points.covariates, terms.places)
+            terms = terms.plus(shared, self._level_and_slope(clock))
+        return self._with_inputs(self._with_cycles(terms), points.lags)
+
+    def _with_doses(self, terms: Terms, points: Points, parameters: np.ndarray) -> Terms:
+        assert self.kinetics and points.dosing
+        response, jacobian = self.kinetics.linearised(parameters, points.dosing, points.clock)
+        offset = response - (jacobian * (parameters - self.kinetics.start)[:, None]).sum(-1)
+        shared = [
+            block._replace(columns=jacobian @ block.columns) for block in self.loadings(points.covariates)
+        ]
+        ways = [jacobian @ direction for direction in self.kinetics.own_directions]
+        noises = [np.tanh(ways[-1])]  # absorption is erratic
+        if self.is_drug:
+            gate = np.tanh(response)
+            terms = replace(terms, places=terms.places._replace(gate=gate))
+            # Its error is in proportion to it, or to its root.
+            noises += [gate, gate / np.sqrt(np.cosh(response.clip(max=30)))]
+        own = [single(way, 0.02) for way in ways]
+        return replace(terms, offset=offset).plus(shared, own, [single(size, 0.01) for size in noises])
 
     def loadings(self, covariates: np.ndarray) -> list[Block]:
         """How the shared coefficients move each window's kinetic parameters; the columns are `(B, p, k)`."""
@@ -155,46 +165,50 @@ class Design:
             for shape in shapes
         ]
 
-    def _level_and_slope(self, places: Places) -> list[Block]:
+    def _level_and_slope(self, clock: np.ndarray) -> list[Block]:
         """Lines through several points, whose variances together give any correlation of level and slope."""
-        lines = [places.clock - pivot for pivot in ((0, -1, 1) if self.knots else (self.anchor,))]
-        return [single(np.ones_like(places.clock), 0.2), *(single(line, 0.03) for line in lines)]
+        pivots = (0, -1, 1) if self.knots else (self.anchor,)
+        return [single(np.ones_like(clock), 0.2), *(single(clock - pivot, 0.03) for pivot in pivots)]
 
-    def _along_the_curve(self, places: Places) -> tuple[Places, list[Block], list[Block]]:
+    def _along_the_curve(self, terms: Terms) -> Terms:
         """A subject's curve may be larger, earlier or faster than the mean, and noisier where it is high."""
-        grid = self._pilot(np.array([0, *self.knots]))
+        clock = terms.places.clock
+        grid = self.mean_curve(np.array([0, *self.knots]))
         size = max(np.ptp(grid), 0.3)
-        mean = self._pilot(places.clock)
+        mean = self.mean_curve(clock)
         height = np.maximum(mean - grid.min(), 0) / size
-        places = places._replace(growth=(mean - grid[0]) / size, height=height)
-        step = self.gap / 2
-        slope = (self._pilot(places.clock + step) - self._pilot(places.clock - step)) / (2 * step)
+        slope = (self.mean_curve(clock + self.gap / 2) - self.mean_curve(clock - self.gap / 2)) / self.gap
         own = [
             single(height, 0.1),
             single(1 - height, 0.02),
             single(slope, 1e-4),
-            single(places.clock * slope, 0.003),
+            single(clock * slope, 0.003),
         ]
         if self.zero is not None:
             own.append(single((mean - self.zero) / np.abs(grid - self.zero).max(initial=0.3), 0.1))
-        return places, own, [single(height, 0.01), single(np.maximum(1 - height, 0) ** 2, 0.01)]
+        noise = [single(height, 0.01), single(np.maximum(1 - height, 0) ** 2, 0.01)]
+        places = terms.places._replace(growth=(mean - grid[0]) / size, height=height)
+        return replace(terms, places=places).plus([], own, noise)
 
-    def _driven_blocks(self, points: Points, gate: np.ndarray) -> tuple[list[Block], list[Block]]:
-        """The shared and the own terms of cycles and inputs."""
-        shared = []
-        own = []
+    def _with_cycles(self, terms: Terms) -> Terms:
+        """Where there are several subjects, each has its own size and phase too."""
         for period in self.periods:
-            waves = gate[..., None] * harmonics(points.clock, period, self.gap)
+            waves = harmonics(terms.places.clock, period, self.gap)
             blocks = [Block(waves[..., :2], 0.3), Block(waves[..., 2:], 0.02)]
-            shared += blocks
-            own += [block._replace(usual=block.usual / 3) for block in blocks if self.knots]
-        lags = gate[..., None, None] * points.lags
+            terms = terms.plus(
+                blocks, [block._replace(usual=block.usual / 3) for block in blocks if self.knots]
+            )
+        return terms
+
+    def _with_inputs(self, terms: Terms, lags: np.ndarray) -> Terms:
+        """Each acts at once, and through lags."""
+        gate = terms.places.gate
         inputs = lags.shape[2]
-        for group in np.split(lags, inputs if 0 < inputs <= _FEW else 1, 2) if inputs else ():
+        gated = gate[..., None, None] * lags
+        for group in [gated] if inputs > _FEW else [gated[:, :, [k]] for k in range(inputs)]:
             blocks = [Block(group[..., 0], 0.05), Block(group[..., 1:].reshape(*gate.shape, -1), 0.1)]
-            shared += blocks
-            own += [block._replace(usual=0.003) for block in blocks if self.knots]
-        return shared, own
+            terms = terms.plus(blocks, [block._replace(usual=0.003) for block in blocks if self.knots])
+        return terms
 
     def _processes(self, a: Places, b: Places) -> Iterator[tuple[np.ndarray, float]]:
         """Rough and smooth departures that pass, at several speeds; and a level and a slope that wander."""

@@ -13,9 +13,10 @@ from odeflow.workflows.series.cycles import find_periods, usual_gap
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.exposure import Doses
 from odeflow.workflows.series.mixed.design import Design
-from odeflow.workflows.series.mixed.kinetics import first_guess
+from odeflow.workflows.series.mixed.evidence import Evidence
+from odeflow.workflows.series.mixed.guess import first_guess
 from odeflow.workflows.series.mixed.links import MixedLink
-from odeflow.workflows.series.mixed.model import Evidence, MixedModel, Subjects, implied, toward
+from odeflow.workflows.series.mixed.model import MixedModel, Subjects, implied, toward
 from odeflow.workflows.series.mixed.terms import Terms, Variances, diagonal
 from odeflow.workflows.series.mixed.windows import Track, Windows
 
@@ -84,7 +85,7 @@ def _window_size(track: Track) -> int:
 
 
 def _training_windows(track: Track, data: Dataset, size: int, dosed: bool) -> Windows:
-    """As many as the budget allows: of some subjects if there are many, and several of each if they are long."""
+    """As many as the budget allows: of some subjects if they are many, several of each if they are long."""
     subjects = np.flatnonzero(track.ragged.counts)
     counts = track.ragged.counts[subjects]
     width = int(min(size, max(np.quantile(counts, 0.9), 16), counts.max()))
@@ -118,7 +119,7 @@ def _design(track: Track, windows: Windows, data: Dataset, link: MixedLink, form
         sources=data.scaling.sources,
         centres=data.covariates[windows.subject].mean(0, dtype=float).tolist(),
         zero=None if link.knee else float(link.forward(np.zeros(1))[0]),
-        kinetics=doses and first_guess(windows, doses, data.columns.kinds, link, form == "drug"),
+        kinetics=first_guess(windows, doses, data.columns.kinds, link, form == "drug") if doses else None,
     )
 
 

@@ -14,12 +14,14 @@ class MixedLink:
 
     Attributes:
         top: The largest value in training.
+        caution: In standard deviations; see `around`.
     """
 
     knee: float | None = None
     centre: float = 0.0
     scale: float = 1.0
     top: float = 0.0
+    caution: float = SURE
 
     @classmethod
     def standard(cls, y: np.ndarray, logarithmic: bool) -> "MixedLink":
@@ -32,9 +34,10 @@ class MixedLink:
 
     @classmethod
     def from_zero(cls, y: np.ndarray) -> "MixedLink":
-        """A logarithm for all but the smallest of `y`, which takes 0 to 0."""
+        """A logarithm for all but the smallest of `y`, which takes 0 to 0. More drug needs no caution."""
         positive = y[y > 0]
-        return cls(float(max(np.quantile(positive, 0.1) / 2, np.median(positive) / 100)), top=float(y.max()))
+        knee = max(np.quantile(positive, 0.1) / 2, np.median(positive) / 100)
+        return cls(float(knee), top=float(y.max()), caution=-2.0)
 
     def forward(self, y: np.ndarray) -> np.ndarray:
         return ((y if self.knee is None else np.arcsinh(y / self.knee)) - self.centre) / self.scale
@@ -48,7 +51,7 @@ class MixedLink:
         y = self.inverse(centre + offsets)
         if self.knee is None:
             return y
-        bend = np.maximum(self.top, self.inverse(centre - SURE * deviation))
+        bend = np.maximum(self.top, self.inverse(centre - self.caution * deviation))
         return np.where(y > bend, bend * (1 + np.log(np.maximum(y / bend, 1))), y)
 
 

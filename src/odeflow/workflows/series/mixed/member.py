@@ -19,6 +19,7 @@ FORMS = {
     "drug": "a compartment model",
     "effect": "a model of the doses' effect",
 }
+DOSED_FORMS = ("drug", "effect")
 _ARRAYS = ("variances", "mean", "covariance")
 
 
@@ -67,13 +68,17 @@ class MixedMember:
         """`trains` marks the observations to learn from."""
         indices = (index[trains[index]] for index in map(data.of_variable, range(len(links))))
         models = [
-            link and fit_mixed(data, k, index, link, form)
+            fit_mixed(data, k, index, link, form) if link else None
             for k, (link, index) in enumerate(zip(links, indices, strict=True))
         ]
         return cls([link or MixedLink() for link in links], models)
 
     def knows(self, variable: int) -> bool:
         return self.models[variable] is not None
+
+    def bend(self, variable: int) -> float:
+        model = self.models[variable]
+        return model.bend() if model else 0.0
 
     def draw(
         self,

@@ -4,21 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from odeflow.nn.latent.censoring import stand_ins
 from odeflow.workflows.series.dataset import Dataset, Ragged, like_sized
 from odeflow.workflows.series.exposure import Doses, lagged
 from odeflow.workflows.series.mixed.design import LAGS, Design, Points
+from odeflow.workflows.series.mixed.evidence import Evidence
 from odeflow.workflows.series.mixed.kinetics import Dosing
 from odeflow.workflows.series.mixed.links import MixedLink
-from odeflow.workflows.series.mixed.terms import Terms, Variances, diagonal
+from odeflow.workflows.series.mixed.terms import Terms, Variances
 from odeflow.workflows.series.mixed.windows import Track, Windows
 
 _ROUNDS = 12  # of linearising a subject's kinetics, and of updating its censored values
 _LARGEST_MOVE = 0.5
 _PAGE = 256
-_CELLS = 300_000
+_CELLS = 600_000
 
 
 class Subjects:
@@ -48,38 +47,6 @@ class Subjects:
                     rows.sum(), -1, 1 + LAGS
                 )
         return Points(clock, data.covariates[subject].astype(float), lags, dosing)
-
-
-class Evidence:
-    """The values of windows on a link's scale. A censored one is replaced by a noisy stand-in."""
-
-    def __init__(self, windows: Windows, link: MixedLink):
-        self.real = windows.real
-        self.side = windows.side * windows.real
-        self.given = link.forward(windows.value) * windows.real
-        self.value = self.given.copy()
-        self.doubt = 0.1 * (self.side != 0)
-
-    def precision(self, covariance: np.ndarray) -> np.ndarray:
-        """The inverse of the real values' covariance, with zeros for the padding."""
-        pairs = self.real[:, :, None] & self.real[:, None]
-        covariance = covariance * pairs
-        diagonal(covariance)[:] += self.doubt + ~self.real
-        return np.linalg.inv(covariance) * pairs
-
-    def revise(self, weights: np.ndarray, precision: np.ndarray) -> None:
-        """Half a step of expectation propagation. `weights` is `precision` times the residuals."""
-        cells = self.side != 0
-        if not cells.any():
-            return
-        own = diagonal(precision)[cells]
-        mean = self.value[cells] - weights[cells] / own
-        variance = np.maximum(1 / own - self.doubt[cells], 1e-8)
-        given = (mean[None], variance, self.given[cells][None], self.side[cells])
-        value, doubt = (tensor.numpy().ravel() for tensor in stand_ins(*map(torch.tensor, given)))
-        old = self.doubt[cells]
-        self.value[cells] = (self.value[cells] * doubt + value * old) / (doubt + old)
-        self.doubt[cells] = 2 * doubt * old / (doubt + old)
 
 
 def implied(design: Design, points: Points, shared: np.ndarray, own: np.ndarray | None = None) -> np.ndarray:
@@ -113,6 +80,14 @@ class MixedModel:
     mean: np.ndarray
     covariance: np.ndarray
 
+    def bend(self) -> float:
+        """How far the mean curve ends from the line that it followed before, as a share of its range."""
+        if not self.design.pilot:
+            return 0.0
+        x = self.design.mean_curve(np.linspace(self.design.knots[0], self.design.knots[-1], 5))
+        y = self.link.inverse(np.append(x, 2 * x[-2] - x[-3]))
+        return float(abs(y[-1] - y[-2]) / (np.ptp(y[:-1]) or 1))
+
     def predict(self, data: Dataset, variable: int, subject: np.ndarray, clock: np.ndarray) -> np.ndarray:
         """Returns the mean and the standard deviation of new measurements, `(2, N)`."""
         subjects = Subjects(data, variable, data.of_variable(variable), self.design.is_drug)
@@ -128,55 +103,56 @@ class MixedModel:
     ) -> Iterator[tuple[Windows, np.ndarray, tuple[np.ndarray, np.ndarray]]]:
         """Yields windows of history, the queries that they serve, and the row and column of each query."""
         track = subjects.track
-        counts = track.ragged.counts[subject]
-        stride = self.size // 4
-        later = (counts - track.rank(subject, clock) + stride // 2) // stride
-        anchor = np.maximum(counts - stride * later, 0) * (counts > self.size)
+        anchor = track.anchors(subject, clock, self.size)
         order = np.lexsort((anchor, subject))
         fresh = np.append(True, (np.diff(subject[order]) != 0) | (np.diff(anchor[order]) != 0))
         position = np.arange(len(order))
         fresh = (position - np.maximum.accumulate(position * fresh)) % _PAGE == 0
         pages = Ragged(np.cumsum(fresh) - 1, int(fresh.sum()))
-        first = order[fresh]
-        doses = subjects.data.doses.counts[subject[first]] * bool(self.design.kinetics)
-        cost = (np.minimum(counts[first], self.size) + pages.counts + doses) * (
-            np.minimum(counts[first], self.size) + 30
-        )
-        for chunk in like_sized(cost, _CELLS):
+        subject = subject[order[fresh]]
+        anchor = anchor[order[fresh]]
+        values = np.minimum(track.ragged.counts[subject], self.size)
+        doses = subjects.data.doses.counts[subject] * bool(self.design.kinetics)
+        for chunk in like_sized((values + pages.counts + doses) * (values + len(self.mean)), _CELLS):
             index, rank, row = pages.take(chunk)
-            yield (
-                track.windows(subject[first[chunk]], anchor[first[chunk]], self.size),
-                order[index],
-                (row, rank),
-            )
+            yield track.windows(subject[chunk], anchor[chunk], self.size), order[index], (row, rank)
 
     def _conditioned(self, subjects: Subjects, windows: Windows, asked: np.ndarray) -> np.ndarray:
-        design = self.design
-        points = subjects.points(design, windows.subject, windows.clock)
+        points = subjects.points(self.design, windows.subject, windows.clock)
         evidence = Evidence(windows, self.link)
-        parameters = implied(design, points, self.mean) if design.kinetics else None
-        rounds = _ROUNDS if windows.real.any() and (design.kinetics or evidence.side.any()) else 0
-        for turn in range(rounds + 1):
-            seen = design.terms(points, parameters) if turn == 0 or design.kinetics else seen  # noqa: F821
-            variances = seen.spread(self.variances)
-            precision = evidence.precision(self._with_shared(seen, seen, seen.within(variances)))
-            weights = (precision @ (evidence.value - self._centre(seen))[..., None])[..., 0]
-            if turn == rounds:
-                break
-            evidence.revise(weights, precision)
-            if parameters is not None:
-                shared = self.mean + (weights[:, None] @ seen.shared)[:, 0] @ self.covariance
-                target = implied(design, points, shared, (weights[:, None] @ seen.own)[:, 0] * variances.own)
-                parameters = toward(parameters, target, 0.8 if turn < rounds // 2 else 0.5)
-        new = design.terms(subjects.points(design, windows.subject, asked), parameters)
+        parameters = self._settled(points, evidence)
+        seen = self.design.terms(points, parameters)
+        new = self.design.terms(subjects.points(self.design, windows.subject, asked), parameters)
+        variances = seen.spread(self.variances)
+        precision, weights = self._weighed(seen, evidence)
         between = self._with_shared(new, seen, new.toward(seen, variances))
         explained = ((between @ precision) * between).sum(-1)
-        return np.stack(
-            [
-                self._centre(new) + (between @ weights[..., None])[..., 0],
-                self._deviation(new, variances, explained),
-            ]
+        mean = self._centre(new) + (between @ weights[..., None])[..., 0]
+        return np.stack([mean, self._deviation(new, variances, explained)])
+
+    def _settled(self, points: Points, evidence: Evidence) -> np.ndarray | None:
+        """Revises the censored values, and returns each window's likeliest kinetic parameters."""
+        design = self.design
+        parameters = implied(design, points, self.mean) if design.kinetics else None
+        is_linear = parameters is None and not evidence.side.any()
+        for turn in range(0 if is_linear or not evidence.real.any() else _ROUNDS):
+            terms = design.terms(points, parameters)
+            precision, weights = self._weighed(terms, evidence)
+            evidence.revise(weights, precision)
+            if parameters is not None:
+                shared = self.mean + (weights[:, None] @ terms.shared)[:, 0] @ self.covariance
+                own = (weights[:, None] @ terms.own)[:, 0] * terms.spread(self.variances).own
+                parameters = toward(
+                    parameters, implied(design, points, shared, own), 0.8 if 2 * turn < _ROUNDS else 0.5
+                )
+        return parameters
+
+    def _weighed(self, terms: Terms, evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
+        """The residuals' precision, and that times the residuals."""
+        precision = evidence.precision(
+            self._with_shared(terms, terms, terms.within(terms.spread(self.variances)))
         )
+        return precision, (precision @ (evidence.value - self._centre(terms))[..., None])[..., 0]
 
     def _centre(self, terms: Terms) -> np.ndarray:
         return terms.offset + terms.shared @ self.mean

@@ -5,8 +5,8 @@
 β is the same for all subjects; b, the processes and the noise are each window's own.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -70,6 +70,14 @@ class Terms:
     noise_blocks: list[Block]
     places: Places
     processes: Processes
+
+    def plus(self, shared: list[Block], own: list[Block], noise: Sequence[Block] = ()) -> "Terms":
+        return replace(
+            self,
+            shared_blocks=self.shared_blocks + shared,
+            own_blocks=self.own_blocks + own,
+            noise_blocks=[*self.noise_blocks, *noise],
+        )
 
     @cached_property
     def shared(self) -> np.ndarray:

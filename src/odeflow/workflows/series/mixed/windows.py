@@ -35,7 +35,14 @@ class Track:
         self.side = data.censored[index]
         self.ragged = Ragged(self.subject, len(data))
 
-    def rank(self, subject: np.ndarray, clock: np.ndarray) -> np.ndarray:
+    def anchors(self, subject: np.ndarray, clock: np.ndarray, size: int) -> np.ndarray:
+        """A rank near each time. Times share one where they can, so that few windows serve them all."""
+        counts = self.ragged.counts[subject]
+        stride = size // 4
+        later = (counts - self._rank(subject, clock) + stride // 2) // stride
+        return np.maximum(counts - stride * later, 0) * (counts > size)
+
+    def _rank(self, subject: np.ndarray, clock: np.ndarray) -> np.ndarray:
         """How many of each subject's values are at or before `clock`."""
         asked = np.append(np.zeros(len(self.subject), bool), np.ones(len(subject), bool))
         order = np.lexsort((asked, np.append(self.clock, clock), np.append(self.subject, subject)))
@@ -44,7 +51,7 @@ class Track:
         return before[asked] - self.ragged.starts[subject]
 
     def windows(self, subject: np.ndarray, anchor: np.ndarray, size: int) -> Windows:
-        """Up to `size` values of each subject: all that are near the rank `anchor`, and ever fewer away from it."""
+        """Up to `size` values of each subject: all near the rank `anchor`, and ever fewer away from it."""
         counts = self.ragged.counts[subject, None]
         width = int(np.clip(counts.max(), 1, size))
         rank = np.tile(np.arange(width), (len(subject), 1))

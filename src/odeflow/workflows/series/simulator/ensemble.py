@@ -29,7 +29,7 @@ _SATURATED = 0.01  # the share of values at an extreme that shows a limit
 
 
 class _Record(NamedTuple):
-    """All subjects' grids, one after another: `inputs` `(N, I)`, `values` `(N, V)` and each node's `subject`."""
+    """All subjects' grids, end to end: `inputs` `(N, I)`, `values` `(N, V)` and each node's `subject`."""
 
     inputs: np.ndarray
     values: np.ndarray
@@ -90,7 +90,7 @@ class Simulators(nn.Module):
     ) -> Tensor:
         swing = self.settings["sizes"]["swing"]
         size = int(np.clip(_SWINGS * swing, *_WINDOW))
-        # At full strength from the start, the penalty would empty the networks before they had learned anything.
+        # At full strength from the start, the penalty would empty the networks before they had learned.
         sparsity = _SPARSITY * swing * min(3 * batch.step / steps, 1)
         losses = []
         for net, fold in zip(self.members, self.folds, strict=True):
@@ -108,7 +108,7 @@ class Simulators(nn.Module):
         length: np.ndarray,
         share: np.ndarray,
     ) -> Tensor:
-        """The network reads a `share` of each window's first half, and is scored on its free run through the rest."""
+        """The network reads a `share` of each window's first half, and is scored on its free run."""
         known = np.floor(share * np.minimum(length / 2, HISTORY) + 0.9)
         read = np.arange(len(values))[:, None, None] < known[:, None]
         given = (inputs, np.where(read, values, np.nan), np.where(read, np.nan, values))
@@ -162,7 +162,7 @@ def _record(data: Dataset, trains: np.ndarray, step: float) -> _Record:
 
 
 def _windows(record: _Record, starts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The inputs and the values `(T, B, ·)` from each start on, and how many nodes of each are its subject's."""
+    """The inputs and the values `(T, B, ·)` from each start on, and how many nodes are its subject's."""
     wanted = starts + np.arange(size)[:, None]
     index = np.minimum(wanted, len(record.subject) - 1)
     real = (index == wanted) & (record.subject[index] == record.subject[starts])

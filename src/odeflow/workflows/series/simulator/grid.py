@@ -45,7 +45,7 @@ def ends(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
 
 
 def inputs_on(data: Dataset, subject: int, nodes: np.ndarray, step: float) -> np.ndarray:
-    """`(T, channels)`: the inputs' means and the doses given from each node to the next, and the covariates."""
+    """`(T, channels)`: the mean inputs and the doses from each node to the next, and the covariates."""
     edges = np.append(nodes, nodes[-1] + step)
     grid = np.zeros((len(nodes), channels(data)), np.float32)
     columns = [

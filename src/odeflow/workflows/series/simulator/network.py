@@ -1,4 +1,4 @@
-"""A neural state-space model, whose state an observer draws toward the values for as long as they are known."""
+"""A neural state-space model, whose state an observer draws toward the values while they are known."""
 
 import math
 from collections.abc import Callable
@@ -80,7 +80,7 @@ class StateSpaceODE(nn.Module):
         return _MOST_RATE * self.rate.sigmoid() * (target - z) + _OBSERVER * (known * miss) @ self.observer
 
     def forward(self, inputs: Tensor, values: Tensor) -> Tensor:
-        """Forecasts `(T, B, V)` from `inputs` `(T, B, I)` and the `values` that are known; the rest are NaN."""
+        """Forecasts `(T, B, V)` from `inputs` `(T, B, I)` and the known `values`; the rest are NaN."""
         known = (~values.isnan()).to(values)
         given = torch.cat([inputs, values.nan_to_num(), known], -1)
         z0 = self.start(given[0]) + functional.pad(
