@@ -98,7 +98,7 @@ def test_the_values_that_are_reported_choose_nothing(data, monkeypatch):
     assert not held.trains(trial.fold)[trial.targets].any()
     blends = []
     monkeypatch.setattr(fitting, "evaluate", lambda *given: blends.append(given[-1][trial.fold]))
-    pools = fitting._pools(data, held, None)
+    pools = fitting._pools(data, held, None, None)
     monkeypatch.setattr(fitting, "_pools", lambda *_: pools)
     for _ in range(2):
         fitting._judged(data, held, None, {})

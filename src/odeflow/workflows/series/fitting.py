@@ -32,6 +32,7 @@ from odeflow.workflows.series.simple import simple_members
 from odeflow.workflows.tables import TableFormat, TableSource
 from odeflow.workflows.training.loop import Plan, ResumeFile, seeded, train
 from odeflow.workflows.training.processes import choose_device, is_main, process_group
+from odeflow.workflows.training.progress import progress_bar
 
 
 def fit(
@@ -109,9 +110,11 @@ def fit(
         if is_main() and (on_read or progress):
             (on_read or partial(print, file=sys.stderr))(brief)
         if networks:
-            chosen["label"] = "fitting" if progress else None
+            chosen["label"] = "networks" if progress else None
             training |= _train(networks.to(device), data, split, chosen, checkpoint)
-        forecaster = _judged(data, split, networks, training)
+        forecaster = _judged(
+            data, split, networks, training, "mixed models" if progress and is_main() else None
+        )
         forecaster.reading = whole
         if out is not None and is_main():
             forecaster.save(out, overwrite=overwrite)
@@ -144,7 +147,9 @@ def _train(
     return {"steps": progress.step, "backend": last.backend, "backend_reason": last.backend_reason}
 
 
-def _pools(data: Dataset, split: Split, networks: Networks | None) -> tuple[list[Pool], Pool]:
+def _pools(
+    data: Dataset, split: Split, networks: Networks | None, label: str | None
+) -> tuple[list[Pool], Pool]:
     """The members of each fold, and those that forecast."""
     links = suitable_links(data)
 
@@ -158,14 +163,21 @@ def _pools(data: Dataset, split: Split, networks: Networks | None) -> tuple[list
             members[networks.kind] = networks.member(fold, data.scaling.variables)
         return Pool(members, Experience.of(data, trains, bounded=not is_windowed(data, split)))
 
-    pools = [pool(fold) for fold in range(split.folds)]
     # A table with one fold is so large that the rest of it would add little.
-    return pools, pools[0] if split.folds == 1 else pool(None)
+    folds = [0] if split.folds == 1 else [*range(split.folds), None]
+    pools = []
+    with progress_bar(label, len(folds)) as bar:
+        for fold in folds:
+            pools.append(pool(fold))
+            bar.update()
+    return pools[: split.folds], pools[-1]
 
 
-def _judged(data: Dataset, split: Split, networks: Networks | None, training: dict[str, Any]) -> Forecaster:
+def _judged(
+    data: Dataset, split: Split, networks: Networks | None, training: dict[str, Any], label: str | None = None
+) -> Forecaster:
     """Fits the mixed models, and blends all members by how they forecast what was held out."""
-    pools, final = _pools(data, split, networks)
+    pools, final = _pools(data, split, networks, label)
     variables = len(data.columns.variables)
     outcomes = Outcomes.of(data, split, pools) if split.trials else None
     blend = choose(final, outcomes, variables)

@@ -87,6 +87,7 @@ def _draw(
         for axes, (subject, variable) in zip(grid.flat, pairs, strict=False):
             frames = (curves, records.observations, later)
             parts = [f[(f.subject == subject) & (f.variable == variable)] for f in frames]
+            parts[1] = _recent(parts[1], parts[0].time)
             _panel(axes, [*parts, records.doses[records.doses.subject == subject]], columns.dates)
             name = columns.variables[variable]
             if _suits_log_axis(name, columns) if log_axis is None else log_axis:
@@ -99,6 +100,12 @@ def _draw(
         marks = {str(handle.get_label()): handle for handle in handles}
         figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=3 if across < 3 else 6)
         return png(figure)
+
+
+def _recent(known: pd.DataFrame, forecast: pd.Series) -> pd.DataFrame:
+    """A long history would squeeze a short forecast out of sight."""
+    is_near = known.time >= forecast.min() - 4 * np.ptp(forecast)
+    return known[is_near | (np.arange(len(known))[::-1] < _POINTS)]
 
 
 def _label(axes: "Axes", subject: str, variable: str, columns: Columns) -> None:
@@ -143,15 +150,16 @@ def _panel(axes: "Axes", frames: list[pd.DataFrame], dates: bool) -> None:
     from odeflow.workflows.plots import BLUE, GREY, ORANGE
 
     curve, known, later, doses = (f.assign(time=from_days(f.time.to_numpy())) if dates else f for f in frames)
+    is_dense = len(known) + len(later) > _POINTS
     axes.fill_between(curve.time, curve.lower, curve.upper, color=BLUE, alpha=0.18, lw=0, label="90% band")
-    axes.plot(curve.time, curve["mean"], color=BLUE, label="forecast")
+    axes.plot(curve.time, curve["mean"], color=BLUE, label="forecast", zorder=3 if is_dense else 2)
     solid: dict[str, Any] = {"color": "black", "ms": 3.5}
     hollow: dict[str, Any] = {"color": ORANGE, "mfc": "none", "ms": 4}
     for frame, label, style in ((known, "history", solid), (later, "hidden from the model", hollow)):
         for side, marker, name in ((0, "o", label), (-1, "v", "below a limit"), (1, "^", "above a limit")):
             points = frame[frame.censored == side]
             if len(points):
-                size = {"ms": style["ms"] / (1 if len(known) + len(later) < _POINTS else 2.5)}
+                size = {"ms": style["ms"] / (2.5 if is_dense else 1)}
                 axes.plot(points.time, points.value, marker, label=name, **style | size)
     if len(doses):
         on_axis = axes.get_xaxis_transform()

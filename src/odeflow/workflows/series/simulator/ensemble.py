@@ -76,7 +76,7 @@ class Simulators(nn.Module):
         records = {fold: _record(data, split.trains(fold), self.settings["step"]) for fold in set(self.folds)}
         starts = {fold: np.flatnonzero(~np.isnan(record.values).all(1)) for fold, record in records.items()}
         nodes = max(map(len, starts.values()))
-        steps = steps or int(np.clip(nodes, 200, 1000))
+        steps = steps or int(np.clip(2 * nodes // 3, 200, 1000))
         plan = Plan(steps, batch_size=16, schedule=one_cycle(steps), clip=len(self.members) ** 0.5 / 2)
         loss = partial(self._loss, records, starts, steps)
         return Run(loss, plan.batch_size, plan, Soap(self.parameters(), decay=0.01))
