@@ -37,6 +37,7 @@ nav:
       - torchdiffeq.md
   - Models:
       - time-series.md
+      - forecaster.md
       - flows.md
       - density.md
       - tables.md

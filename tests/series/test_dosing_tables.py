@@ -119,7 +119,7 @@ def details(reading, *fields):
         ("TINF", "2:00"),
         ("RATE,DUR", "-2,2"),
         ("RATE (mg/min)", "0.8333333"),
-        ("Duration (min)", "120"),
+        ("DUR (min)", "120"),
     ],
 )
 def test_an_infusion_s_length_comes_from_its_rate_or_its_duration(dosing, header, cells):
@@ -137,6 +137,11 @@ def test_a_steady_state_belongs_to_its_own_dose_and_not_to_those_added(dosing):
 def test_a_constant_infusion_at_steady_state_needs_an_amount(dosing):
     with pytest.raises(TableError, match=r"row 5, column 'RATE'.* RATE times II"):
         dosing("ID,TIME,AMT,DV,RATE,SS / 1,0,100,.,0,0 / 1,1,0,2 / 1,4,0,3 / 1,6,0,.,5,1")
+
+
+def test_a_rate_on_doses_and_on_samples_alike_is_not_taken_for_an_infusion(dosing):
+    with pytest.raises(TableError, match=r"row 3, column 'rate'.* rename it"):
+        dosing("ID,TIME,AMT,y,rate / 1,0,100,.,60 / 1,1,0,2.3,61 / 1,4,0,2.5,64", values="y")
 
 
 def test_kinds_of_dose_come_from_routes_or_from_columns(dosing, tmp_path):

@@ -180,7 +180,7 @@ def autoregression(
 
     def fitted(order: int, trend: bool) -> tuple[float, np.ndarray]:
         used = columns[:, : 2 + order] * [1, trend, *[1] * order]
-        weights = np.linalg.lstsq(used, lagged[:, 0])[0]
+        weights = np.linalg.lstsq(used, lagged[:, 0], rcond=None)[0]
         squares = np.sum((lagged[:, 0] - used @ weights) ** 2)
         return len(used) * np.log(squares + 1e-300) + 2 * (order + trend), weights
 

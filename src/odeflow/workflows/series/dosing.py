@@ -35,16 +35,14 @@ def in_order(doses: pd.DataFrame) -> pd.DataFrame:
 
 
 def _marked(items: Items, name: str, dosed: np.ndarray) -> np.ndarray:
-    """The doses of which a column says something. Away from them, only NONMEM's tables must say nothing."""
+    """The doses of which a column says something. If it speaks of other rows too, its meaning is in doubt."""
     marked = says_something(items.table.text(name))
-    problem = "is on a row without a dose. Give the row its amount: for a constant infusion, RATE times II."
-    items.table.refuse(name, marked & ~dosed & items.is_nonmem & _lacks_amount(items), f"{problem} {_RENAME}")
+    # Some tables repeat a dose's details on its samples, which EVID 0 or MDV 0 tells apart.
+    is_sample = (items.numbers("evid") == 0) | (items.numbers("mdv") == 0)
+    if items.is_nonmem or (marked & dosed).any():
+        problem = "is on a row without a dose. Empty it, or give an amount: at steady state, RATE times II."
+        items.table.refuse(name, marked & ~dosed & ~is_sample, f"{problem} {_RENAME}")
     return marked & dosed
-
-
-def _lacks_amount(items: Items) -> np.ndarray:
-    """Some tables repeat a dose's details on its samples, which EVID 0 or MDV 0 tells apart."""
-    return (items.numbers("evid") != 0) & (items.numbers("mdv") != 0)
 
 
 def _durations(items: Items, columns: Columns, written: pd.DataFrame, dosed: np.ndarray) -> np.ndarray:
@@ -52,7 +50,7 @@ def _durations(items: Items, columns: Columns, written: pd.DataFrame, dosed: np.
     table = items.table
     rows = written.row.to_numpy()
     durations = np.zeros(len(table))
-    name = items.name("dur", "tinf", "duration")
+    name = items.name("dur", "tinf")
     if name and (timed := _marked(items, name, dosed)).any():
         durations[timed] = _lengths(table, columns, name, timed)
     name = items.name("rate")

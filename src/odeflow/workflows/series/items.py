@@ -31,7 +31,7 @@ class Items:
         meant = {"evid", "mdv", "blq", "bql", "lloq", "loq"}
         if self.has_dosing:
             meant |= {"c", "cens", "cmt", "dvid", "adm", "addl", "ii", "rate", "dur", "tinf", "ss"}
-            meant |= {"route", "duration"}
+            meant |= {"route", *(("interval", "tau") if self.name("addl", "ss") else ())}
         return [name for name in self._unused if not short_names(name) & meant]
 
     def numbers(self, *items: str) -> np.ndarray:

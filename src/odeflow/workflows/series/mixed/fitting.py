@@ -146,7 +146,7 @@ def _posterior(terms: Terms, variances: Variances, evidence: Evidence) -> _Poste
     mean = root @ (np.tensordot(residuals, weighted, 2) @ root)
     explained = weighted @ root
     weights = (precision @ residuals[..., None])[..., 0] - weighted @ mean
-    return _Posterior(mean, root @ root.T, precision - explained @ explained.mT, weights)
+    return _Posterior(mean, root @ root.T, precision - explained @ explained.swapaxes(1, 2), weights)
 
 
 def _improved(variances: np.ndarray, terms: Terms, posterior: _Posterior) -> np.ndarray:

@@ -85,7 +85,7 @@ def _regressed(
     if is_drug:
         y = np.sinh(x[real])
         weight = 1 / (y + np.median(y) + 1)
-        gains = np.maximum(np.linalg.lstsq(columns[real] * weight[:, None], y * weight)[0], 0.01)
+        gains = np.maximum(np.linalg.lstsq(columns[real] * weight[:, None], y * weight, rcond=None)[0], 0.01)
         residuals = x - np.arcsinh(columns @ gains)
         gains = np.log(gains)
     else:

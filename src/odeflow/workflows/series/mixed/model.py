@@ -159,7 +159,7 @@ class MixedModel:
 
     def _with_shared(self, rows: Terms, columns: Terms, covariance: np.ndarray) -> np.ndarray:
         """Adds what is unknown of the population, which is much if it had few subjects."""
-        return covariance + rows.shared @ self.covariance @ columns.shared.mT
+        return covariance + rows.shared @ self.covariance @ columns.shared.swapaxes(1, 2)
 
     def _deviation(self, terms: Terms, variances: Variances, explained: np.ndarray) -> np.ndarray:
         variance = terms.variance(variances) + ((terms.shared @ self.covariance) * terms.shared).sum(-1)

@@ -119,14 +119,14 @@ class Terms:
     def within(self, variances: Variances) -> np.ndarray:
         """The covariance of each window given β, `(B, n, n)`."""
         covariance = (
-            np.tensordot(variances.processes, self.among, 1) + (self.own * variances.own) @ self.own.mT
+            np.tensordot(variances.processes, self.among, 1) + (self.own * variances.own) @ self.own.swapaxes(1, 2)
         )
         diagonal(covariance)[:] += self.noise @ variances.noise + _JITTER
         return covariance
 
     def toward(self, other: "Terms", variances: Variances) -> np.ndarray:
         """The covariance with other measurements of the same subjects given β, `(B, n, m)`."""
-        covariance = (self.own * variances.own) @ other.own.mT
+        covariance = (self.own * variances.own) @ other.own.swapaxes(1, 2)
         for variance, (process, _) in zip(variances.processes, self._between(other), strict=True):
             covariance += variance * process
         return covariance
