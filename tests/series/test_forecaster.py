@@ -101,14 +101,16 @@ def test_a_saved_model_forecasts_the_same(model, tmp_path):
         ("format-3-driven", "driven-"),
     ],
 )
-def test_a_stored_model_still_gives_its_forecast(folder, tables):
+def test_a_stored_model_still_gives_its_forecast(folder, tables, monkeypatch):
+    monkeypatch.setenv("ODEFLOW_COMPILE", "0")  # a few steps do not repay a kernel for each
     history, expected = STORED / f"{tables}history.csv", STORED / f"{tables}forecast.csv"
     forecast = Forecaster.load(STORED / folder).forecast(history, at=history)
     expected = pd.read_csv(expected, dtype={"id": str}, parse_dates=["time"] if "dated" in folder else None)
     pd.testing.assert_frame_equal(forecast, expected, rtol=5e-3, check_dtype=False)
 
 
-def test_a_stored_latent_ode_takes_an_infusion_and_refuses_a_steady_state():
+def test_a_stored_latent_ode_takes_an_infusion_and_refuses_a_steady_state(monkeypatch):
+    monkeypatch.setenv("ODEFLOW_COMPILE", "0")
     model = Forecaster.load(STORED / "format-2")
     history = pd.DataFrame({"ID": "a", "OCC": 1, "TIME": [0, 6], "AMT": [100, 0], "DV": np.nan, "HER2": "+"})
     dosed = history.AMT > 0

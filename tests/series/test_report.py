@@ -73,6 +73,16 @@ def test_the_mean_is_the_distribution_s_and_not_its_median():
     np.testing.assert_allclose(found.iloc[0], np.exp([1.125, 1 - 0.8225, 1 + 0.8225, 1]), rtol=1e-6)
 
 
+def test_a_wider_band_leaves_the_mean_where_it_is():
+    table = growth(6)
+    model = fitting.fit(table, id="animal", time="age", values="weight", steps=1, progress=False)
+    usual = model.forecast(table[:2], at=table[2:8])
+    model._blend.widths[:] *= 4
+    wide = model.forecast(table[:2], at=table[2:8])
+    assert wide["mean"].tolist() == usual["mean"].tolist()
+    assert (wide.upper > usual.upper).all()
+
+
 def test_calibration_finds_each_variable_s_width_and_allows_for_few_subjects():
     variable = np.arange(40_000) % 2
     errors = np.random.default_rng(0).normal(size=len(variable)) * (1 + variable)

@@ -34,7 +34,10 @@ class Blend:
             width = np.maximum(
                 np.where(own.informed, *self.widths[:, variable]) * own.deviation, own.least_width
             )
-            result[index] = _band(own, pool.links(variable), weights, width)
+            # A band that heavy tails have widened would inflate the mean on a logarithmic scale. But a stored
+            # model of latent ODEs alone has no other measure of its spread.
+            spread = NORMAL_WIDTH * own.deviation if pool.experience else width
+            result[index] = _band(own, pool.links(variable), weights, width, spread)
         return pd.DataFrame(result, columns=["mean", "lower", "upper", "median"])
 
 
@@ -56,7 +59,9 @@ def means(forecasts: Forecasts, links: list[Link], width: np.ndarray) -> np.ndar
     return _WEIGHTS @ np.maximum(nodes, forecasts.floor) / _WEIGHTS.sum()
 
 
-def _band(forecasts: Forecasts, links: list[Link], weights: np.ndarray, width: np.ndarray) -> np.ndarray:
+def _band(
+    forecasts: Forecasts, links: list[Link], weights: np.ndarray, width: np.ndarray, spread: np.ndarray
+) -> np.ndarray:
     offsets = np.array([-1, 1, 0])[:, None] * (width * forecasts.widening)[:, None]
     quantiles = (weights[:, None] * forecasts.around(links, offsets)).sum(0)
     # Where there is no drug, the scatter above 0 is the assay's alone.
@@ -64,5 +69,5 @@ def _band(forecasts: Forecasts, links: list[Link], weights: np.ndarray, width: n
     lower, upper, median = np.maximum(
         quantiles, np.where(is_nothing, np.minimum(forecasts.floor, 0), forecasts.floor)
     )
-    mean = np.where(is_nothing, 0, np.clip((weights * means(forecasts, links, width)).sum(0), lower, upper))
+    mean = np.where(is_nothing, 0, np.clip((weights * means(forecasts, links, spread)).sum(0), lower, upper))
     return np.stack([mean, lower, upper, median], 1)

@@ -93,7 +93,7 @@ class Pool:
         return replace(forecasts, deviation=deviation, scatter=scatter, familiar=familiar, widening=widening)
 
     def _mixed_summary(self, forecasts: Forecasts) -> np.ndarray:
-        """`(3, N)` in own units: what some mixed model is sure that a value is above, and below.
+        """`(3, N)` in own units: what all mixed models are sure that a value is above, and below.
 
         The third is the scatter, which members with no deviation of their own borrow.
         """
@@ -103,8 +103,8 @@ class Pool:
             offsets = np.array([-SURE, SURE, -1, 1])[:, None] * own.deviation[:, None]
             low, high, below, above = own.around(self.links(variable), offsets).swapaxes(0, 1)
             counted = own.given & is_mixed
-            summary[0, index] = low.max(0, initial=-np.inf, where=counted)
-            summary[1, index] = high.min(0, initial=np.inf, where=counted)
+            summary[0, index] = low.min(0, initial=1e30, where=counted)
+            summary[1, index] = high.max(0, initial=-1e30, where=counted)
             summary[2, index] = np.clip(
                 ((above - below) / 2).min(0, initial=1e30, where=counted), 1e-100, 1e30
             )

@@ -118,9 +118,9 @@ class Terms:
 
     def within(self, variances: Variances) -> np.ndarray:
         """The covariance of each window given β, `(B, n, n)`."""
-        covariance = (
-            np.tensordot(variances.processes, self.among, 1) + (self.own * variances.own) @ self.own.swapaxes(1, 2)
-        )
+        covariance = np.tensordot(variances.processes, self.among, 1) + (
+            self.own * variances.own
+        ) @ self.own.swapaxes(1, 2)
         diagonal(covariance)[:] += self.noise @ variances.noise + _JITTER
         return covariance
 
