@@ -1,6 +1,7 @@
 """What runs on the host runs on the test device, to the same result. test_device.py starts these."""
 
 import math
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -16,6 +17,7 @@ from odeflow.backends.native.compiler.rewrites import simplifier
 from odeflow.field.tracing.recorder import Recorder
 from odeflow.problem.tree import leaves_of
 from odeflow.workflows import density, series
+from odeflow.workflows.series.simulator import network
 from tests.support import DEVICE, HAS_FLOAT64, close
 
 
@@ -234,6 +236,14 @@ def test_a_series_is_fitted_and_forecast(tmp_path):
         for device in ("cpu", DEVICE)
     ]
     close(*means, 1e-2)
+
+
+def test_a_driven_series_is_fitted_whatever_the_device(tmp_path):
+    table = pd.DataFrame({"t": range(12), "u": [0, 1, 1] * 4, "y": [1.0, 2, 3] * 4})
+    with mock.patch.object(network, "ACTIVATIONS", [torch.tanh]):
+        series.fit(table, time="t", values="y", inputs="u", steps=1, device=DEVICE, out=tmp_path / "m")
+        forecast = series.Forecaster.load(tmp_path / "m", DEVICE).forecast(table[:9], at=table[9:])
+    close(torch.tensor(forecast["mean"].values), [1, 2, 3], 0.3)
 
 
 def test_a_density_is_fitted_and_scored():

@@ -21,7 +21,7 @@ from odeflow.workflows.series.forecaster import Forecaster
 from odeflow.workflows.series.holdout import Split
 from odeflow.workflows.series.members import Member
 from odeflow.workflows.series.mixed.member import MixedMember, suitable_links
-from odeflow.workflows.series.networks import Networks, is_windowed, suitable_networks
+from odeflow.workflows.series.networks import Networks, device_for, is_windowed, suitable_networks
 from odeflow.workflows.series.novelty import Experience
 from odeflow.workflows.series.pictures import held_out_picture
 from odeflow.workflows.series.pool import Pool
@@ -79,7 +79,7 @@ def fit(
         steps: The networks' training steps. By default they follow from the table's size.
         batch_size: Series, or windows of them, in a step, over all processes.
         seed: The same seed repeats the run.
-        device: Where to train the networks.
+        device: Where to train the latent ODEs.
         out: A folder to save the model in. Training is then checkpointed beside it.
         resume: Go on from that checkpoint.
         overwrite: Replace a model, or an unfinished run, at `out`.
@@ -98,6 +98,7 @@ def fit(
     split = holdout.split(data, seed)
     with seeded(seed):
         networks = suitable_networks(data, split, encoder=encoder, poisson=poisson)
+    device = device_for(networks, device)
     arrays = (data.rows, data.time, data.variable, data.value, data.censored, data.covariates)
     events = (
         frame.to_numpy(float) for frame in (data.records.doses.drop(columns="row"), data.records.inputs)

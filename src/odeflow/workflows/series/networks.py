@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from odeflow.problem.errors import InputError
 from odeflow.workflows.series.dataset import Dataset
@@ -13,6 +14,11 @@ from odeflow.workflows.series.simulator.ensemble import MOST_VARIABLES, Simulato
 Networks = LatentODEs | Simulators
 KINDS: dict[str, type[Networks]] = {kind.kind: kind for kind in (LatentODEs, Simulators)}
 _LONG = 250  # visits
+
+
+def device_for(networks: Networks | None, wanted: torch.device) -> torch.device:
+    """On a GPU, a simulator's many small steps would each be several launches."""
+    return wanted if isinstance(networks, LatentODEs) else torch.device("cpu")
 
 
 def _is_long(data: Dataset) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from odeflow.workflows.series.bands import Blend
 from odeflow.workflows.series.members import Member
 from odeflow.workflows.series.mixed.member import MixedMember
-from odeflow.workflows.series.networks import KINDS, Networks
+from odeflow.workflows.series.networks import KINDS, Networks, device_for
 from odeflow.workflows.series.novelty import Experience
 from odeflow.workflows.series.pool import Pool
 from odeflow.workflows.series.scaling import Scaling
@@ -54,7 +54,9 @@ def restored(
         with torch.random.fork_rng(devices=[]):
             networks = KINDS[entry["kind"]](entry["count"], entry["settings"])
         networks.load_state_dict({name: t for name, t in tensors.items() if name.startswith("networks.")})
-        members[networks.kind] = networks.to(device).eval().member(None, scaling.variables)
+        members[networks.kind] = (
+            networks.to(device_for(networks, device)).eval().member(None, scaling.variables)
+        )
     experience = None
     if entry := config["experience"]:
         values, exposures, doses = (tensors[f"experience.{name}"].numpy() for name in _ARRAYS)

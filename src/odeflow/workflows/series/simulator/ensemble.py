@@ -112,7 +112,7 @@ class Simulators(nn.Module):
         known = np.floor(share * np.minimum(length / 2, HISTORY) + 0.9)
         read = np.arange(len(values))[:, None, None] < known[:, None]
         given = (inputs, np.where(read, values, np.nan), np.where(read, np.nan, values))
-        u, history, hidden = (torch.from_numpy(array).to(net.rate.device) for array in given)
+        u, history, hidden = map(torch.from_numpy, given)
         low, high = u.new_tensor(self.settings["limits"]).T
         forecast = net(u, history)
         # At a limit, any forecast beyond it is right.
@@ -214,9 +214,8 @@ class SimulatorMember:
                     grid.values_on(history, index, nodes, self.step),
                 )
             )
-        device = self.networks[0].rate.device
-        given = [torch.from_numpy(np.stack(arrays, 1)).to(device) for arrays in zip(*grids, strict=True)]
-        return np.stack([net(*given).cpu().numpy() for net in self.networks]).clip(*self.limits.T)
+        given = [torch.from_numpy(np.stack(arrays, 1)) for arrays in zip(*grids, strict=True)]
+        return np.stack([net(*given).numpy() for net in self.networks]).clip(*self.limits.T)
 
     def _moments(
         self, runs: np.ndarray, place: np.ndarray, column: np.ndarray, variable: np.ndarray
@@ -224,6 +223,6 @@ class SimulatorMember:
         node = place.astype(int)
         share = place - node
         means = (1 - share) * runs[:, node, column, variable] + share * runs[:, node + 1, column, variable]
-        noise = np.mean([net.noise.detach().cpu().numpy() ** 2 for net in self.networks], 0)
+        noise = np.mean([net.noise.detach().numpy() ** 2 for net in self.networks], 0)
         spread = means.var(0) * len(means) / max(len(means) - 1, 1)
         return np.stack([means.mean(0), np.sqrt(noise[variable] + spread), 0 * share])

@@ -88,7 +88,7 @@ class StateSpaceODE(nn.Module):
         )
         # A step is drawn toward the value at its end, so that the last known value counts.
         held = torch.cat([inputs[:-1], given[1:, :, inputs.shape[-1] :]], -1)
-        times = torch.arange(len(values), dtype=values.dtype, device=values.device)
+        times = torch.arange(len(values), dtype=values.dtype)
         drive = Signal(times[:-1], held, kind="hold")
         solution = solve(self.field, z0, times, args=(drive,), method="midpoint", step_size=1.0)
         self.backend = solution.backend
