@@ -1,6 +1,6 @@
 """Time and peak memory of `odeflow fit` as a table gets more subjects, and as its series get longer.
 
-    python -m benchmarks.series_scaling DATA [--copies 1 10] [--lengths 1000 10000 100000]
+    python -m benchmarks.series_scaling DATA [--copies 1 10] [--lengths 1000 10000]
 
 Each size is a fresh process that reads the CSV file, trains the networks for 100 steps, fits and blends the
 other members and saves the model. A larger PhysioNet repeats the stays under new ids. The long series are 30
@@ -60,7 +60,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder that holds physionet2012/")
     parser.add_argument("--copies", type=int, nargs="*", default=[1, 10])
-    parser.add_argument("--lengths", type=int, nargs="*", default=[1000, 10_000, 100_000])
+    parser.add_argument("--lengths", type=int, nargs="*", default=[1000, 10_000])
     arguments = parser.parse_args()
     cases = [("PhysioNet", partial(write_stays, arguments.data, k), STAYS) for k in arguments.copies]
     cases += [
