@@ -33,6 +33,8 @@ def gradient(request):
 def solve(backend, gradient):
     if backend == "graph" and isinstance(gradient, odeflow.Adjoint):
         pytest.skip("the adjoint's options reach only its backward solve, which is then the eager backend's")
+    if backend == "graph" and isinstance(gradient, odeflow.Checkpoint):
+        pytest.skip("a long solve in few states has a test of its own, and each trace takes long")
     return functools.partial(odeflow.solve, backend=backend, gradient=gradient, **TIGHT)
 
 

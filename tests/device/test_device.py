@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+# The simulation is slow, and a strategy's options change little of what reaches the device.
+CONFORMANCE = "not few and not seminorm and (not interpolated or worked or dosing or float32)"
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "tests",
-    [["tests/conformance", "-k", "not few and not seminorm"], ["tests/device/cases.py"]],
+    [["tests/conformance", "-k", CONFORMANCE], ["tests/device/cases.py"]],
     ids=["conformance", "cases"],
 )
 def test_on_a_device_without_float64(tests):
