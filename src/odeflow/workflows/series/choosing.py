@@ -11,7 +11,8 @@ from odeflow.workflows.series.bands import Blend
 from odeflow.workflows.series.dataset import Dataset
 from odeflow.workflows.series.holdout import Split
 from odeflow.workflows.series.members import NORMAL_WIDTH, Cells, Link
-from odeflow.workflows.series.mixed.member import DOSED_FORMS, FORMS, MixedMember
+from odeflow.workflows.series.mixed.fitting import DOSED_FORMS
+from odeflow.workflows.series.mixed.member import FORMS, MixedMember
 from odeflow.workflows.series.pool import Forecasts, Pool
 
 COVERAGE = 0.9
@@ -31,7 +32,8 @@ class Outcomes:
     """Held-out forecasts and what came of them.
 
     Attributes:
-        frame: For each cell its trial, observation, group, unit, censoring, and value with typos drawn in.
+        frame: For each cell its trial, whether that is reported, its observation, group, unit and censoring,
+            and its value with typos drawn in.
         misses: Each member's mean less the value, `(M, N)`.
         surprises: −log of its density there.
     """
@@ -53,6 +55,7 @@ class Outcomes:
         index = np.concatenate([trial.targets for trial in split.trials])
         frame = pd.DataFrame({"observation": index, "group": split.group[index], "unit": split.unit[index]})
         frame["trial"] = np.repeat(np.arange(len(parts)), [len(trial.targets) for trial in split.trials])
+        frame["reported"] = np.array([trial.reported for trial in split.trials])[frame.trial]
         frame["censored"] = side = data.censored[index]
         value = np.empty(len(index))
         misses, surprises = np.empty((2, *forecasts.centre.shape))
@@ -109,7 +112,11 @@ def choose(pool: Pool, outcomes: Outcomes | None, variables: int) -> Blend:
 
 def _untried(pool: Pool, variable: int) -> np.ndarray:
     """Both rows of weights, where nothing was held out."""
-    fitted = {name for name, member in pool.members.items() if name in FORMS and member.knows(variable)}
+    fitted = {
+        name
+        for name, member in pool.members.items()
+        if isinstance(member, MixedMember) and member.knows(variable)
+    }
     trusted = fitted & {"drug"} or fitted & {"effect"} or fitted or set(pool.members)
     return np.tile([(name in trusted) / len(trusted) for name in pool.members], (2, 1))
 

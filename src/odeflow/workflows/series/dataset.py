@@ -46,6 +46,10 @@ class Ragged:
         self.counts = np.bincount(subject, minlength=subjects)
         self.starts = np.cumsum(self.counts) - self.counts
 
+    def of(self, subject: int) -> np.ndarray:
+        """The indices of one subject's entries."""
+        return self.starts[subject] + np.arange(self.counts[subject])
+
     def take(self, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns these subjects' entries: their indices, ranks within the subject, and batch columns."""
         counts = self.counts[subjects]
@@ -135,7 +139,7 @@ class Dataset:
     def steps(self, subject: int, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The times and scaled values of a subject's input `k`. If it has none, it is average."""
         ragged, clock, value = self._inputs
-        index = ragged.take(np.array([subject * len(self.scaling.inputs) + k]))[0]
+        index = ragged.of(subject * len(self.scaling.inputs) + k)
         return (clock[index], value[index]) if len(index) else (np.zeros(1), np.zeros(1))
 
     def part(self, **kept: pd.DataFrame) -> "Dataset":

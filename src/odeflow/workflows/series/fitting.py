@@ -186,8 +186,7 @@ def _judged(
     blends = {}
     if outcomes:
         group = outcomes.frame.group.to_numpy()
-        judged = np.unique(group[np.array([trial.reported for trial in split.trials])[outcomes.frame.trial]])
-        for k in map(int, judged):
+        for k in np.unique(group[outcomes.frame.reported]).tolist():
             blends[k] = choose(pools[k % len(pools)], outcomes.take(np.flatnonzero(group != k)), variables)
         report = evaluate(data, split, final, outcomes, blends)
     picture = partial(held_out_picture, data, split, pools or [final], blends or {-1: blend})

@@ -117,9 +117,6 @@ class LatentMember:
     networks: Sequence[LatentODE]
     links: list[Transform]
 
-    def knows(self, variable: int) -> bool:
-        return True
-
     def normals(self, history: Dataset, cells: Cells) -> np.ndarray:
         order = np.lexsort((cells.clock, cells.subject))
         subject, clock, variable = cells.take(order)

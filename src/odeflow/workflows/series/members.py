@@ -46,9 +46,6 @@ class Member(Protocol):
     def links(self) -> Sequence[Link]:
         """One for each variable."""
 
-    def knows(self, variable: int) -> bool:
-        """Whether it was fitted to that variable."""
-
     def normals(self, history: Dataset, cells: Cells) -> np.ndarray:
         """Returns `(3, N)`, on the links' scales and NaN where it has no forecast.
 

@@ -20,10 +20,9 @@ def evaluate(
     data: Dataset, split: Split, pool: Pool, outcomes: Outcomes, blends: dict[int, Blend]
 ) -> pd.DataFrame:
     """Returns a row for each variable. `blends` has, for each group, what the other groups chose."""
-    reported = np.array([trial.reported for trial in split.trials])[outcomes.frame.trial]
     parts = []
     for group, blend in blends.items():
-        own = outcomes.take(np.flatnonzero(reported & (outcomes.frame.group == group)))
+        own = outcomes.take(np.flatnonzero(outcomes.frame.reported & (outcomes.frame.group == group)))
         parts.append(blend.bands(pool, own.forecasts).join(own.frame[["trial", "observation"]]))
     scored = pd.concat(parts, ignore_index=True)
     observations = data.records.observations.assign(time=data.time).reset_index(drop=True)

@@ -20,6 +20,7 @@ from odeflow.workflows.series.mixed.model import MixedModel, Subjects, implied, 
 from odeflow.workflows.series.mixed.terms import Terms, Variances, diagonal
 from odeflow.workflows.series.mixed.windows import Track, Windows
 
+DOSED_FORMS = ("drug", "effect")
 _STEPS = 30
 _PILOT_STEPS = (4, 12)  # after which the mean curve is taken for the pilot
 _KNOTS = 20
@@ -51,7 +52,7 @@ def fit_mixed(
     if not len(subjects.track.clock):
         return None
     size = _window_size(subjects.track)
-    windows = _training_windows(subjects.track, data, size, dosed=form in ("drug", "effect"))
+    windows = _training_windows(subjects.track, data, size, dosed=form in DOSED_FORMS)
     design = _design(subjects.track, windows, data, link, form)
     points = subjects.points(design, windows.subject, windows.clock)
     evidence = Evidence(windows, link)
@@ -108,7 +109,7 @@ def _design(track: Track, windows: Windows, data: Dataset, link: MixedLink, form
         if len(times) <= _KNOTS
         else np.unique(np.quantile(windows.clock[windows.real], np.linspace(0, 1, _KNOTS)))
     )
-    is_dosed = form in ("drug", "effect")
+    is_dosed = form in DOSED_FORMS
     doses = Doses.of(data, windows.subject) if is_dosed else None
     return Design(
         gap=usual_gap(track.subject, track.clock),

@@ -19,7 +19,6 @@ FORMS = {
     "drug": "a compartment model",
     "effect": "a model of the doses' effect",
 }
-DOSED_FORMS = ("drug", "effect")
 _ARRAYS = ("variances", "mean", "covariance")
 
 

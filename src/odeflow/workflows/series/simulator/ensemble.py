@@ -147,7 +147,7 @@ def _limits(values: np.ndarray) -> list[float]:
 def _record(data: Dataset, trains: np.ndarray, step: float) -> _Record:
     parts = []
     for subject in np.unique(data.subject[trains]):
-        index = data.observations.take(np.array([subject]))[0]
+        index = data.observations.of(subject)
         index = index[trains[index]]
         first, last = data.time[index[[0, -1]]].astype(float)
         nodes = first + step * np.arange(round((last - first) / step) + 1)
@@ -175,9 +175,6 @@ class SimulatorMember:
     links: list[Transform]
     step: float
     limits: np.ndarray
-
-    def knows(self, variable: int) -> bool:
-        return True
 
     def normals(self, history: Dataset, cells: Cells) -> np.ndarray:
         """It forecasts only what follows a history."""
@@ -207,7 +204,7 @@ class SimulatorMember:
         grids = []
         for subject, start in zip(subjects, starts, strict=True):
             nodes = start + self.step * np.arange(length)
-            index = history.observations.take(np.array([subject]))[0]
+            index = history.observations.of(subject)
             grids.append(
                 (
                     grid.inputs_on(history, subject, nodes, self.step),

@@ -51,7 +51,7 @@ def inputs_on(data: Dataset, subject: int, nodes: np.ndarray, step: float) -> np
     columns = [
         np.diff(_integral(*data.steps(subject, k), edges)) / step for k in range(len(data.columns.inputs))
     ]
-    index = data.doses.take(np.array([subject]))[0]
+    index = data.doses.of(subject)
     doses = data.records.doses.iloc[index]
     # A bolus is an infusion that ends well within its step.
     duration = np.maximum(doses.duration.to_numpy() / data.scaling.span, step / 2)
