@@ -24,6 +24,7 @@ from odeflow.problem.errors import (
     TableError,
     WriteError,
 )
+from odeflow.problem.noise import Noise
 from odeflow.problem.schedule import Event, Jumps
 from odeflow.problem.solution import Solution
 from odeflow.shooting import multiple_shooting
@@ -40,6 +41,7 @@ __all__ = [
     "InputError",
     "Jumps",
     "ModelError",
+    "Noise",
     "OdeflowError",
     "OdeflowWarning",
     "PrecisionWarning",
@@ -58,7 +60,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Loads `odeflow.plots` and `odeflow.torchdiffeq` on first use."""
-    if name in ("plots", "torchdiffeq"):
+    """Loads `odeflow.plots` and the drop-ins on first use."""
+    if name in ("plots", "torchdiffeq", "torchsde"):
         return importlib.import_module(f"odeflow.{name}")
     raise AttributeError(f"module 'odeflow' has no attribute {name!r}")

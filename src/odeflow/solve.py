@@ -15,17 +15,19 @@ from odeflow.control.units import DefaultAtol
 from odeflow.field.ambient import outside_compile
 from odeflow.field.cost import cost_tolerance, with_cost
 from odeflow.field.mass import with_mass
+from odeflow.field.noise import with_noise
 from odeflow.gradients.adjoint import Adjoint
 from odeflow.gradients.base import Gradient
 from odeflow.gradients.checkpoint import Backprop, Checkpoint
 from odeflow.gradients.units import solve_in_units
 from odeflow.integrate.options import Options
 from odeflow.methods.base import Method
-from odeflow.methods.registry import resolve_method
+from odeflow.methods.registry import method_for_noise, resolve_method
 from odeflow.methods.tableau import Tableau
 from odeflow.problem.checks import checked_tolerances
 from odeflow.problem.devices import time_device
 from odeflow.problem.errors import InputError, failure
+from odeflow.problem.noise import Noise
 from odeflow.problem.pose import pose
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Event, Jumps
@@ -44,7 +46,7 @@ def solve(
     t: Tensor | Sequence[Any],
     *,
     args: Sequence[Any] = (),
-    method: str | Tableau | Method = "tsit5",
+    method: str | Tableau | Method | None = None,
     rtol: Any = 1e-5,
     atol: Any = DEFAULT_ATOL,
     step_size: float | None = None,
@@ -57,6 +59,7 @@ def solve(
     events: Event | Sequence[Event] = (),
     running_cost: Callable[..., Tensor] | None = None,
     mass: Tensor | None = None,
+    noise: Noise | None = None,
     dense: bool = False,
     on_failure: str = "raise",
     controller: Controller | None = None,
@@ -68,8 +71,8 @@ def solve(
         y0: A tensor, or a tuple, list or dict of them.
         t: The output times, monotone either way, repeats allowed: `(T,)`, or `(T, B)` with a column per
             sample, padded by repeating its last time.
-        args: Passed on to the field, the cost and the events.
-        method: A name, or a `Tableau`.
+        args: Passed on to the field, the diffusion, the cost and the events.
+        method: A name, or a `Tableau`. The default is "tsit5", or with noise a method that suits it.
         rtol: A step's error is kept below atol + rtol·|y|. A number, a tensor, or one per member of `y0`.
         atol: Likewise. The default, 1e-7, shrinks in proportion for a state that is much smaller than one.
         step_size: Selects fixed steps of this size.
@@ -85,6 +88,7 @@ def solve(
         running_cost: `cost(t, y, *args)`, integrated in the same solve into `Solution.cost`.
         mass: The constant M in M·y′ = field, possibly singular: `(n, n)` on the state's last dimension, or
             `(B, n, n)`.
+        noise: Makes the field the drift of dy = field dt + diffusion dW. It needs a `step_size`.
         dense: Makes the solution callable at any time.
         on_failure: "raise" a `SolveError`, or "status": failed clocks hold NaN, and the others go on.
         controller: Options of the step-size control.
@@ -98,7 +102,11 @@ def solve(
         raise InputError(f'on_failure is {on_failure!r}. Choose "raise" or "status".')
     strategy = _strategy(gradient)
     runner = resolve_backend(backend)
-    method = resolve_method(method)
+    if noise is None:
+        method = resolve_method("tsit5" if method is None else method)
+    else:
+        _check_noise(noise, step_size, mass)
+        method = method_for_noise(method, noise)
     step_size = _checked_steps(method, step_size, max_steps)
     problem = pose(
         field, y0, t, args, per_sample=per_sample, stops=stops, jumps=jumps, events=events, dense=dense
@@ -108,6 +116,8 @@ def solve(
     if mass is not None:
         problem = with_mass(problem, mass)
         _check_singular(problem, method)
+    if noise is not None:
+        problem = with_noise(problem, noise)
     if running_cost is not None:
         problem = with_cost(problem, running_cost)
         rtol, atol = map(cost_tolerance, (rtol, atol))
@@ -127,6 +137,19 @@ def solve(
     if on_failure == "raise":
         _raise_failure(outcome)
     return _solution(problem, outcome)
+
+
+def _check_noise(noise: Noise, step_size: float | None, mass: Tensor | None) -> None:
+    if not isinstance(noise, Noise):
+        raise InputError(
+            f"noise is a {type(noise).__name__}. Wrap the diffusion as odeflow.Noise(diffusion)."
+        )
+    if step_size is None:
+        raise InputError("A solve with noise takes fixed steps. Give a step_size, such as 1/100 of the span.")
+    if mass is not None:
+        raise InputError(
+            "mass does not work with noise. Multiply the drift and the diffusion by its inverse."
+        )
 
 
 def _checked_steps(method: Method, step_size: float | None, max_steps: int) -> float | None:

@@ -19,8 +19,6 @@ def compiled_refusal(problem: Problem, options: Options, like: Tensor) -> str | 
         return f"the method {options.method.name!r} does not compile. Explicit Runge-Kutta and rodas5 do"
     if torch.is_autocast_enabled("cpu" if like.is_cpu else like.device.type):
         return "autocast is on"
-    if problem.terms.controlled:
-        return "controlled terms need the eager backend"
     if options.forced_step or type(options.controller) is not Controller:
         return "a forced min_step, and a subclass of Controller, need the eager backend"
     if is_observed() or type(like) not in (Tensor, torch.nn.Parameter):

@@ -151,6 +151,8 @@ class GraphBackend(Backend):
         leaves = leaves_of(problem.y0)
         if options.grid or options.observer or options.norm is not ErrorNorm:
             return "a grid, callbacks and a custom norm need another backend"
+        if problem.terms.noise:
+            return "noise needs the native or the eager backend"
         if options.method.tableau is None:
             return f"the method {options.method.name!r} takes more than the explicit Tableau that compiles"
         if problem.schedule.dense:

@@ -13,6 +13,7 @@ from odeflow.field.signals.pieces import Spline
 from odeflow.integrate.options import Options
 from odeflow.problem.columns import SortedColumns
 from odeflow.problem.devices import in_float64
+from odeflow.problem.errors import GradientError
 from odeflow.problem.knots import STEPS_PER_KNOT, Knots, Signals, identity
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule
@@ -58,10 +59,11 @@ def with_knots(problem: Problem, options: Options, splines: Sequence[Spline]) ->
         check_unchanged(spline)
     stretches = [_stretch(knots, schedule) for knots in _distinct([spline.times for spline in splines])]
     moving = schedule.stops, schedule.jump_times, *(spline.times for spline in splines)
-    is_moving = any(times is not None and _is_learned(times) for times in moving)
-    if is_moving:
+    if problem.terms.noise:
+        _check_steady_jumps(splines)
+    elif any(times is not None and _is_learned(times) for times in moving):
         _break_ties(stretches, schedule)
-    parts = [stretch.stops() for stretch in stretches]
+    parts = [stretch.stops().detach() if problem.terms.noise else stretch.stops() for stretch in stretches]
     stops, own, places = _by_clock(parts) if schedule.per_sample else _on_one_clock(parts, schedule)
     learned = sum(x.numel() for spline in splines for x in spline[:2] if _is_learned(x))
     signals = Signals([stretch.knots for stretch in stretches], len(stops), own, places, learned)
@@ -73,6 +75,17 @@ def with_room_for(problem: Problem, options: Options, knots: int) -> tuple[Probl
     problem, options = with_grid_as_stops(problem, options)
     options = options._replace(max_steps=options.max_steps + STEPS_PER_KNOT * knots)
     return problem.with_schedule(stops_are_grid=False), options
+
+
+def _check_steady_jumps(splines: Sequence[Spline]) -> None:
+    """With noise, a stop has no gradient. That of a knot is zero, unless its signal jumps there."""
+    for spline in splines:
+        jumps = spline.kind == "hold" or spline.order > 0
+        if jumps and spline.times.requires_grad and torch.is_grad_enabled():
+            raise GradientError(
+                "A path with noise has no derivative by the times at which a Signal jumps. Detach its times, "
+                'or use kind="linear".'
+            )
 
 
 def _is_learned(tensor: Tensor) -> bool:

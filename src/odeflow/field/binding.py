@@ -24,7 +24,7 @@ from odeflow.problem.tree import Tree, leaves_of, rebuild
 from odeflow.torch_private.switches import uncompiled
 from odeflow.torch_private.transforms import has_hooks, is_since, is_transformed, next_node_number
 
-_INSPECTED_CALLS = 2  # The first call may set things up, so the second is the one that is typical.
+INSPECTED_CALLS = 2  # The first call may set things up, so the second is the one that is typical.
 
 
 class Binding:
@@ -61,7 +61,7 @@ class Binding:
         self.is_as_watched = False
         self._stash_inputs: list[Tensor] = []
         self._y0: list[Tensor] = []
-        self._inspections = 0 if inspect else _INSPECTED_CALLS
+        self._inspections = 0 if inspect else INSPECTED_CALLS
         self._visitor: Visitor | None = None
         self._watcher: Watcher | None = None
         self._typical: TypicalCall | None = None
@@ -115,7 +115,7 @@ class Binding:
 
     def call_field(self, field: Callable[..., Tree], t: Tensor, copy_y: Callable[[], Tree]) -> Tree:
         """Like `call`, but learns the field's habits from its first calls, and caters to them."""
-        if self._inspections < _INSPECTED_CALLS:
+        if self._inspections < INSPECTED_CALLS:
             return self._inspect(field, t, copy_y)
         if not (self.survey.has_roots or self.needs_autograd or self._stash_inputs or self.reads_switches):
             return self.call(field, t, copy_y())
@@ -124,7 +124,7 @@ class Binding:
     @property
     def is_inspected(self) -> bool:
         """Whether the field's habits are known."""
-        return self._inspections >= _INSPECTED_CALLS
+        return self._inspections >= INSPECTED_CALLS
 
     @property
     def calls_plainly(self) -> bool:
@@ -225,7 +225,7 @@ class Binding:
         return result
 
     def _look_for_a_stash(self, inspection: Inspection, own_nodes: range) -> None:
-        is_typical = self._inspections == _INSPECTED_CALLS
+        is_typical = self._inspections == INSPECTED_CALLS
         if is_typical and has_kept(inspection, self.survey, own_nodes, self._carryover.keeps_a_value):
             inputs = [x for x in (*self._y0, *self.parameters()) if x.requires_grad]
             self._stash_inputs = [x for x in inputs if not is_since(x.grad_fn, own_nodes.start)]
@@ -279,7 +279,7 @@ class Binding:
         """Makes calls see the field as it was when watched, and leaves its state and the generators alone."""
         self._carryover.check()
         present = self.state.snapshot(always=True)
-        self._inspections = _INSPECTED_CALLS
+        self._inspections = INSPECTED_CALLS
         self._is_replaying = True
         if self.quarantine:
             self.quarantine.failed = self.quarantine.failed & False

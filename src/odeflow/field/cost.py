@@ -36,7 +36,12 @@ def with_cost(problem: Problem, cost: Callable[..., Tensor]) -> Problem:
         jump_deltas=[*deltas, total.expand(len(deltas[0]), *total.shape)] if deltas else (),
         events=[wrapped(event, _of_y, _keeping_cost) for event in problem.schedule.events],
     )
-    problem = problem.with_terms(field=FieldWithCost(problem.terms.field, cost), has_cost=True)
+    noise = problem.terms.noise
+    problem = problem.with_terms(
+        field=FieldWithCost(problem.terms.field, cost),
+        noise=noise and noise._replace(diffusion=_of_y(noise.diffusion)),
+        has_cost=True,
+    )
     return problem._replace(y0=(problem.y0, total))
 
 

@@ -53,6 +53,13 @@ class System:
         result = self.binding.call_field(self.problem.terms.field, t, lambda: self.layout.tree(y))
         return self.layout.flat(result, "The field's output")
 
+    def diffusion(self, t: Tensor, y: Tensor) -> list[Tensor]:
+        """That of the problem's noise, for each leaf that has one."""
+        noise = self.problem.terms.noise
+        assert noise is not None
+        result = self.binding.call_field(noise.diffusion, t, lambda: self.layout.tree(y.clone()))
+        return [leaf.clone() for leaf in result]
+
     def initial(self) -> tuple[Tensor, Tensor]:
         """The first time, as the field takes it, and the packed `y0`."""
         (t,) = self.times(self.problem.schedule.times[:1] + np.zeros(self.clocks))

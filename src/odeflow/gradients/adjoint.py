@@ -103,7 +103,7 @@ def solve_guarded(
         )
     schedule = problem.schedule
     # Events, stiff problems and noise cannot be run backward, and a dense solution has no list of outputs.
-    is_irreversible = schedule.events or schedule.dense or options.method.is_stiff or problem.terms.controlled
+    is_irreversible = schedule.events or schedule.dense or options.method.is_stiff or problem.terms.noise
     if is_irreversible or not torch.is_grad_enabled():
         return Checkpoint().solve(problem, options, backend)
     checked, places = with_more_outputs(problem, _check_times(schedule, checks))

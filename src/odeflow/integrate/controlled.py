@@ -100,7 +100,9 @@ class ControlledStepper(Stepper):
     def _interval(self, clocks: Clocks) -> Interval:
         options = self.options
         stop = self.timeline.stops[clocks.segment, self.timeline.clocks]
-        if options.step_size is not None:
+        if self.brownian:
+            end = self.brownian.cells.step_end(clocks.position, stop)
+        elif options.step_size is not None:
             end = steps.fixed_end(clocks.position, stop, options.step_size, self.timeline.schedule.rounding)
         else:
             size = np.minimum(clocks.size, options.controller.max_step)

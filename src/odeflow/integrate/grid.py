@@ -49,7 +49,7 @@ class GridStepper(Stepper):
         with torch.enable_grad():
             timeline = Timeline(system, inner_points(options.grid(system.problem)), options.perturb)
         super().__init__(timeline, options, derivatives, sensitive)
-        self._is_plain = not (self.events or timeline.schedule.dense or self.problem.terms.controlled)
+        self._is_plain = not (self.events or timeline.schedule.dense)
         self._points = np.concatenate([timeline.start[None], timeline.stops])
         self._lengths = np.diff(self._points, axis=0)
         self._counts = np.arange(len(self._points))[:, None]
@@ -75,7 +75,7 @@ class GridStepper(Stepper):
         record = Record(state, interval, _YES, (at_start, binding.snapshot() if self.sensitive else None))
         if is_plain:
             times = partial(self._times, index)
-            step = Step(self.system, self.norm, [self._sizes[index]], times, self.derivatives, None)
+            step = Step(self.system, self.norm, self._sizes[index], times, self.derivatives, None)
             trial = self.options.method.attempt(step, start)
         else:
             trial, path = self.attempt(interval, start, carry.variation)

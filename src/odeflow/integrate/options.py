@@ -106,4 +106,4 @@ class Options(NamedTuple):
 
     def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:
         """That of every pass over a solve. Only fixed explicit steps have no tolerance."""
-        return solver_arithmetic(device, self.is_adaptive or self.method.tableau is None)
+        return solver_arithmetic(device, self.is_adaptive or not self.method.is_explicit)

@@ -13,6 +13,7 @@ from odeflow.field.system import System
 from odeflow.integrate.timeline import Timeline
 from odeflow.methods.base import Interpolant
 from odeflow.problem.devices import float64_device, moved
+from odeflow.problem.schedule import directions
 
 
 class Variation(NamedTuple):
@@ -28,6 +29,7 @@ class LocalInterpolation:
 
     Attributes:
         start: Each clock's time at the beginning of the step, and `h` its signed size, on the host.
+        bridge: As in `Trial`.
     """
 
     system: System
@@ -36,6 +38,7 @@ class LocalInterpolation:
     start: np.ndarray
     h: np.ndarray
     variation: Variation | None = None
+    bridge: Callable[[np.ndarray], Tensor | None] | None = None
 
     @property
     def y(self) -> Tensor:
@@ -117,10 +120,26 @@ def interpolate(
         return Saved(slots, torch.cat([y_end.reshape(1, -1) if time else path.y for time in elapsed]))
     else:
         values = path.at(clock, elapsed)
+    if path.bridge:
+        values = _with_bridge(values, path, index - first[clock], clock, timeline.outputs[index, clock])
     if timeline.is_smooth and index[-1] == len(timeline.outputs) - 1:
         # A grid's last output is the step's own end, which has the same bits however it is asked for.
         values = torch.cat([values[:-1], y_end.reshape(1, -1)])
     return Saved(slots, values)
+
+
+def _with_bridge(
+    values: Tensor, path: LocalInterpolation, turn: np.ndarray, clock: np.ndarray, positions: np.ndarray
+) -> Tensor:
+    """Adds the noise between the step's ends. Each clock's outputs take turns, and others wait at the start."""
+    assert path.bridge is not None
+    system = path.system
+    table = np.tile(path.start * directions(system.problem.schedule.times), (turn.max() + 1, 1))
+    table[turn, clock] = positions
+    gaps = path.bridge(table)
+    if gaps is None:
+        return values
+    return values + gaps.reshape(table.size, -1)[system.tensor(turn * system.clocks + clock)]
 
 
 def hold(system: System, y: Tensor, first: np.ndarray, last: np.ndarray) -> Saved:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.field.binding import INSPECTED_CALLS
+from odeflow.field.noise import with_diffusion_joined
 from odeflow.field.survey import Source
 from odeflow.field.system import System
 from odeflow.integrate import outputs
@@ -20,6 +22,7 @@ from odeflow.integrate.switches.saltation import Saltations
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.integrate.triage import quarantine_failed
 from odeflow.methods.base import Point, Step, Trial
+from odeflow.methods.stochastic.brownian import Brownian, Increment
 from odeflow.problem.errors import Status
 from odeflow.problem.tree import leaves_of
 from odeflow.torch_private.transforms import is_transformed
@@ -42,13 +45,25 @@ class Stepper(ABC):
         self.problem = self.system.problem
         self.norm = options.norm(self.system.layout, options.rtol, options.atol, self.system.binding.autocast)
         self.events = EventLocator(timeline, options, derivatives) if timeline.schedule.events else None
+        has_noise = self.problem.terms.noise is not None
+        self.brownian = Brownian(self.system, options.step_size) if has_noise and options.step_size else None
 
     def begin(self) -> State:
         """The state before the first step."""
         y = self.system.layout.pack(leaves_of(self.problem.y0))
         is_timed = self.derivatives and (self.events or is_transformed() or self.timeline.needs_gradient)
+        if self.brownian:
+            self._show_both_terms(y)
+            is_timed = False
         clocks = Clocks.at(self.timeline.start, self.options.controller.first_step or np.nan)
         return State(clocks, Carry(Point(y), self.timeline.output_variations[0] if is_timed else None))
+
+    def _show_both_terms(self, y: Tensor) -> None:
+        """A binding learns a field's habits from its first calls, which must have the diffusion's too."""
+        field = with_diffusion_joined(self.problem).terms.field
+        (t,) = self.timeline.field_times(self.timeline.start[None], np.zeros(self.system.clocks, int))
+        for _ in range(INSPECTED_CALLS):
+            self.system.binding.call_field(field, t, lambda: (self.system.layout.tree(y.clone()), ()))
 
     @abstractmethod
     def advance(self, state: State) -> Move:
@@ -126,13 +141,12 @@ class Stepper(ABC):
             moved = variation and variation.t + system.column(nodes) * variation.h
             return self.timeline.field_times(interval.start + nodes[:, None] * size, interval.segment, moved)
 
-        increments = [system.column(h) + variation.h[:, None] if variation else system.column(h)]
-        for term in self.problem.terms.controlled:
-            increments.append(term.increment(t0, interval.end * self.timeline.direction))
+        of_time = system.column(h) + variation.h[:, None] if variation else system.column(h)
+        of_noise = self.brownian and Increment(self.brownian, interval.start, interval.end)
         controller = self.options.controller if self.options.is_adaptive else None
-        step = Step(system, self.norm, increments, times, self.derivatives, controller)
+        step = Step(system, self.norm, of_time, times, self.derivatives, controller, of_noise)
         trial = self.options.method.attempt(step, start)
-        return trial, LocalInterpolation(system, start.y, trial.interpolant, t0, h, variation)
+        return trial, LocalInterpolation(system, start.y, trial.interpolant, t0, h, variation, trial.bridge)
 
     def with_events(self, record: Record, path: LocalInterpolation, may_shorten: np.ndarray) -> Record:
         """The record with its step's events; or rejected after all, where they call for a shorter one."""

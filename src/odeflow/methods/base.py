@@ -11,6 +11,7 @@ from odeflow.control.controller import Controller
 from odeflow.control.norm import ErrorNorm
 from odeflow.field.system import System
 from odeflow.methods.scheme import Scheme, scheme_of
+from odeflow.methods.stochastic.brownian import Increment
 from odeflow.methods.tableau import Tableau
 
 
@@ -33,24 +34,21 @@ class Step(NamedTuple):
     """One attempt.
 
     Attributes:
-        increments: That of time, and then that of each of the problem's controlled terms.
+        h: The signed size `[clocks, 1]`. A method must stay finite at zero, where a clock stands still.
         times: Gives the field's `t` at each of the fractions `nodes` of the step.
         derivatives: How many orders of derivative may be taken through the step. An iteration that has
             converged without autograd needs that many differentiable corrections.
         controller: None on fixed steps.
+        noise: What the problem's Wiener processes do meanwhile, if it has any.
     """
 
     system: System
     norm: ErrorNorm
-    increments: Sequence[Tensor]
+    h: Tensor
     times: Callable[[np.ndarray], Sequence[Tensor]]
     derivatives: int
     controller: Controller | None
-
-    @property
-    def h(self) -> Tensor:
-        """The signed size `[clocks, 1]`. A method must stay finite at zero, where a clock stands still."""
-        return self.increments[0]
+    noise: Increment | None = None
 
 
 class Interpolant(NamedTuple):
@@ -77,12 +75,14 @@ class Trial(NamedTuple):
     Attributes:
         deviation: The end less that of a less accurate method. Its derivative estimates the error of the
             step's derivative, as its value does that of the step.
+        bridge: What noise adds to the interpolant at positions `[n, clocks]`: `[n, rows, width]`, or None.
     """
 
     end: Point
     interpolant: Callable[[], Interpolant]
     error: Callable[[], ErrorEstimate] | None = None
     deviation: Callable[[], Tensor] | None = None
+    bridge: Callable[[np.ndarray], Tensor | None] | None = None
 
 
 class Method(ABC):
@@ -109,6 +109,11 @@ class Method(ABC):
     def scheme(self) -> Scheme | None:
         """The coefficients from which a kernel is generated, if they say all that the method does."""
         return None if self.tableau is None else scheme_of(self.tableau)
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether a step is a fixed sequence of calls and sums, with no equation to solve."""
+        return self.tableau is not None
 
     def start(self, system: System, t: Tensor, y: Tensor, is_adaptive: bool) -> Point:
         """The first point, at the start and after each stop, jump or event."""

@@ -7,23 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from odeflow.problem.noise import NoiseTerm
 from odeflow.problem.schedule import Schedule
 from odeflow.problem.tree import Tree, leaves_of, rebuild
 
 
-class ControlTerm(NamedTuple):
-    """One more summand of dy: field(t, y, *args) dX, for a path X such as a Brownian motion.
-
-    Attributes:
-        increment: X(t₁) - X(t₀), from each clock's two times. A step may be repeated, so it keeps no state.
-    """
-
-    field: Callable[..., Tree]
-    increment: Callable[[np.ndarray, np.ndarray], Tensor]
-
-
 class Terms(NamedTuple):
-    """The equation M dy = field(t, y, *args) dt, plus its `controlled` terms.
+    """The equation M dy = field(t, y, *args) dt, plus any `noise`.
 
     Attributes:
         mass: M, if it is singular. A regular one is part of the field.
@@ -32,7 +22,7 @@ class Terms(NamedTuple):
 
     field: Callable[..., Tree]
     args: Sequence[Any] = ()
-    controlled: Sequence[ControlTerm] = ()
+    noise: NoiseTerm | None = None
     mass: Tensor | None = None
     has_cost: bool = False
 

@@ -55,7 +55,7 @@ class Kept:
 def _may_keep(problem: Problem, options: Options) -> bool:
     """Whether a step's derivative is that of its forward pass, and only y0 and the field need one."""
     schedule = problem.schedule
-    if options.method.tableau is None or options.grid or options.observer or problem.terms.controlled:
+    if not options.method.is_explicit or options.grid or options.observer:
         return False
     if saving_is_hooked():
         return False
@@ -181,9 +181,9 @@ class KeepingStepper(ControlledStepper):
             self._stop()
 
     def _size(self, footprints: Footprints, move: Move) -> float:
-        assert self.options.method.tableau is not None
-        y, slope, _ = move.state.carry.point
-        states = 2 + (self.options.method.tableau.stages if move.deviation else 0)
+        assert self.options.method.scheme is not None
+        y, slope, memory = move.state.carry.point
+        states = 2 + len(memory) + (len(self.options.method.scheme.b) if move.deviation else 0)
         outputs = sum(part.values.nbytes for part in move.saved)
         activations = footprints.total([y] if slope is None else [y, slope])
         return activations + states * y.nbytes + outputs + _RECORD_BYTES
@@ -221,4 +221,5 @@ def as_leaves(carry: Carry, variation: Tensor | None) -> Carry:
 
 
 def _detached(point: Point) -> Point:
-    return Point(point.y.detach(), None if point.slope is None else point.slope.detach())
+    y, slope, memory = point
+    return Point(y.detach(), None if slope is None else slope.detach(), tuple(x.detach() for x in memory))

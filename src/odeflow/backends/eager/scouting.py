@@ -13,6 +13,7 @@ import torch
 from odeflow.backends.breaks import with_breaks
 from odeflow.backends.knots import with_knots
 from odeflow.field.binding import Binding
+from odeflow.field.noise import with_diffusion_joined
 from odeflow.field.signals.pieces import Spline
 from odeflow.field.survey import Source
 from odeflow.field.tracing.outline import RefusedFields
@@ -97,14 +98,15 @@ def _start_over() -> None:
 
 
 def _with_breaks(problem: Problem, options: Options) -> tuple[Problem, Options] | None:
-    if is_transformed() or is_observed() or _REFUSED.reason(problem):
+    traced = with_diffusion_joined(problem)
+    if is_transformed() or is_observed() or _REFUSED.reason(traced):
         return None
     try:
-        with torch.no_grad(), Trace(problem, is_optional=True) as trace:
+        with torch.no_grad(), Trace(traced, is_optional=True) as trace:
             trace.caller.undo()
     except OdeflowError as error:
         if isinstance(error, Refusal) and error.lasts:
-            _REFUSED.add(problem, str(error))
+            _REFUSED.add(traced, str(error))
         return None
     with suppress(Refusal):
         return with_breaks(problem, options, trace.pure, trace.inputs)

@@ -21,7 +21,8 @@ def lowered_for(pure: PureField, problem: Problem, options: Options, like: Tenso
     one_clock = like.is_cpu and not schedule.per_sample and not events
     is_stiff = options.method.is_stiff
     has_mass = problem.terms.mass is not None
-    form = Form(bool(schedule.per_sample), one_clock, is_stiff, has_mass, schedule.dense, events)
+    noise = problem.terms.noise.form if problem.terms.noise else None
+    form = Form(bool(schedule.per_sample), one_clock, is_stiff, has_mass, schedule.dense, events, noise)
     field = lowered(pure, like.dtype, form)
     # Stiff rows turn sharply, each at its own time. On one clock, each would take the steps of all turns.
     # So it would land on the knots of all, if each has its own.

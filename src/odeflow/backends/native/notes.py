@@ -41,7 +41,7 @@ def with_gradients(field: Lowered, tensors: list[Tensor]) -> set[int]:
     if not field.has_branches:
         return field.active
     visits = tensors[-1][_VISITED:][: len(field.branches)].tolist()
-    taken = [branch for branch, visited in zip(field.branches, visits, strict=True) if visited]
+    taken = [term[place] for term in field.all_terms for place in np.flatnonzero(visits)]
     operands = [x for step in field.guards for x in step.operands] + [
         x for branch in taken for x in branch.operands()
     ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from odeflow.backends.eager.residuals import Replayable
 from odeflow.backends.native import adjoint
-from odeflow.backends.native.events import separated
+from odeflow.backends.native.joining import separated
 from odeflow.backends.native.knots import from_rows
 from odeflow.backends.native.mass import mass_gradient
 from odeflow.backends.native.notes import with_gradients

@@ -27,6 +27,7 @@ from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
 from odeflow.integrate.guards import warn_of_stiffness
 from odeflow.integrate.options import Options
+from odeflow.methods.stochastic.cells import Cells
 from odeflow.problem.errors import BackendError
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule, Stops
@@ -52,7 +53,8 @@ class Run:
         self, trace: Trace, problem: Problem, options: Options, keep: Keep, is_optional: bool
     ) -> None:
         self.options = options
-        self.leaves = leaves_of(problem.y0) if problem.schedule.events else trace.caller.leaves
+        self.leaves = leaves_of(problem.y0)
+        self._unread = trace.caller.leaves[len(self.leaves) :]
         self._duties = getattr(options.observer, "duties", None)
         self._keep = keep
         self._reads_ends = trace.counters.needs_a_call or self._checks_last_step()
@@ -67,7 +69,11 @@ class Run:
             missed = self._solve()
             if not missed:
                 break
-            trace.add_path(missed)
+            trace.add_path(self._as_traced(missed) if missed.leaves else missed)
+
+    def _as_traced(self, point: Point) -> Point:
+        """With the leaves that only give a joined function's results their shapes."""
+        return Point(point.time, [*point.leaves, *self._unread])
 
     def again(self, options: Options) -> "Run | None":
         """Another solve of the same tensors. None if it meets a branch that the kernel lacks."""
@@ -132,6 +138,10 @@ class Run:
         numbers |= self._room_for_steps(arrays, most_steps)
         if self.problem.terms.mass is not None:
             arrays["mass"] = dense(by_row(self.problem.terms.mass.detach(), self.field), like)
+        if self.problem.terms.noise and self.options.step_size:
+            cells = np.stack(Cells.of(schedule, self.options.step_size)[:4])
+            arrays["cells"] = torch.from_numpy(cells).to(like.device)
+            numbers["seed"] = self.problem.terms.noise.seed
         if self.is_reversible:
             memory, sizes = reserve(self.kernel, self.field.rows, schedule, self.options, self._keep, like)
             arrays |= memory
@@ -183,8 +193,9 @@ class Run:
         """Where the field was evaluated last."""
         end = self.problem.schedule.times[-1, 0].item()
         if not self.field.one_clock:
-            return Point(end, [leaf[-1] for leaf in self.outcome.ys])
-        return Point(end - self.report.shortfall.item(), [leaf[0] for leaf in self.job.arrays["ends"]])
+            return self._as_traced(Point(end, [leaf[-1] for leaf in self.outcome.ys]))
+        leaves = [leaf[0] for leaf in self.job.arrays["ends"]]
+        return self._as_traced(Point(end - self.report.shortfall.item(), leaves))
 
     def warn(self) -> None:
         """Of what the eager backend and its observer would have."""

@@ -8,8 +8,11 @@ import torch
 from numpy.polynomial import Polynomial
 
 from odeflow.backends.native.compiler.lowered import EventForm
+from odeflow.backends.native.compiler.noise import pitch
 from odeflow.integrate.events import conditions, crossings, locator, sides
 from odeflow.methods.scheme import Scheme
+from odeflow.methods.stochastic import brownian, threefry
+from odeflow.problem.noise import NoiseForm
 
 
 def constants(**values: float) -> list[str]:
@@ -61,6 +64,28 @@ def _centred(weights: np.ndarray) -> np.ndarray:
     for power in range(1, len(change)):
         change[power, 1 : power + 1] = (Polynomial([0.5, 0.5]) ** (power - 1)).coef
     return weights @ change
+
+
+def noise_config(scheme: Scheme, form: NoiseForm | None, rows: int) -> list[str]:
+    if form is None or scheme.noise is None:
+        return ["#define NOISE 0"]
+    _, has_areas, has_signs = scheme.noise.any(0).tolist()
+    assert not (has_areas and has_signs), "A kernel has room for one of the two."
+    return [
+        "#define NOISE 1",
+        *map(namespace, [brownian, threefry]),
+        *constants(
+            NOISE_ROWS=form.rows // rows,
+            PITCH=pitch(form),
+            DRAWS=form.rows // rows * pitch(form),
+            HAS_AREAS=int(has_areas),
+            HAS_SIGNS=int(has_signs),
+            LAGS=int(scheme.lag is not None),
+        ),
+        table("int ROTATIONS[][2]", np.array(threefry.ROTATIONS)),
+        table("double MIXES[][3]", scheme.noise),
+        table("double LAG[]", scheme.b * 0 if scheme.lag is None else scheme.lag),
+    ]
 
 
 def events_config(events: Sequence[EventForm], dtype: torch.dtype) -> list[str]:

@@ -38,7 +38,7 @@ _PRODUCTS_PER_KEPT_CELL = 40
 
 
 def _steps(field: Lowered) -> list[Statement]:
-    return max((branch.steps for branch in field.branches), key=len)
+    return [step for term in field.all_terms for step in max((branch.steps for branch in term), key=len)]
 
 
 def _lanes(field: Lowered) -> int:
@@ -102,7 +102,9 @@ def is_worth_a_cuda_kernel(aten: AtenGraph, field: Lowered, by_warps: bool) -> b
 
 
 def is_worth_a_kernel(aten: AtenGraph, field: Lowered) -> bool:
-    if field.routines:  # Jacobians and events cost eager far more than the field does.
+    if (
+        field.form.is_linearized or field.form.events
+    ):  # Jacobians and events cost eager far more than the field does.
         return True
     threads = torch.get_num_threads()
     if threads not in field.is_worthwhile:

@@ -69,6 +69,7 @@ class Emitter(Statements):
             self.read_elsewhere |= {operand.buffer for step in group for operand in step.operands} - own
         self.cells = lowered.state.size + 1
         self.temporaries = 0
+        self.routines: dict[str, Emitter] = {}
         self._lay_out()
         self.rows = [buffer for buffer in lowered.program.buffers if buffer.kind is Kind.ROW]
 
@@ -155,6 +156,7 @@ class Emitter(Statements):
             replace(self.lowered, branches=self.lowered.routines[name], switches=[]), self.is_on_host
         )
         own.share_declarations(self)
+        self.routines[name] = own
         self.temporaries = max(self.temporaries, own.temporaries)
         lines = own._field("field") + (own._pull() if reversible else [])
         # Events need their conditions' derivatives by y and t as they are solved.
@@ -204,6 +206,8 @@ class Emitter(Statements):
         members += [f"V row{buffer.start}[{buffer.size}];" for buffer in self.rows]
         prepare = ["for (int i = 0; i < TENSORS; i++) in.tensors[i] = tensors[i];"]
         prepare += ["for (int i = 0; i < NUMBERS; i++) in.numbers[i] = S(in.wide[i] = numbers[i]);"]
+        if self.lowered.form.noise:
+            members.append("V noise[DRAWS];")
         if self.lowered.switches:
             members.append("V forced[SWITCHES];")
             prepare.append("for (V& side : in.forced) side = splat(S(NOT_A_NUMBER));")

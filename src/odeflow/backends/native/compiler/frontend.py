@@ -56,6 +56,8 @@ def _lower(aten: AtenGraph, dtype: torch.dtype, form: Form) -> Lowered:
     if not form.one_clock:
         leading = shapes[0][0] if len(divisions) > 1 else 1
         divisions = [leading] if form.per_sample else [1] if form.events else [leading, 1]
+    if form.noise:  # A kernel's row holds one of the noise's, or all.
+        divisions = [rows for rows in divisions if rows in (form.noise.rows, 1)]
     programs: list[Lowered] = []
     failure: BackendError | None = None
     for rows in divisions:

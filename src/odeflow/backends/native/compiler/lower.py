@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from odeflow.backends.native.compiler import lookups, scalars, signals
+from odeflow.backends.native.compiler import lookups, noise, scalars, signals
 from odeflow.backends.native.compiler.jacobian import linearized
 from odeflow.backends.native.compiler.lowered import Branch, Form, Lowered
 from odeflow.backends.native.compiler.operations import (
@@ -31,6 +31,7 @@ from odeflow.backends.native.compiler.switches import watched
 from odeflow.field.names import FIND_PIECE, READ_SIGNAL, SEARCHES
 from odeflow.field.tracing.graph import TIME, AtenGraph, Call, Path, Use, find, replace
 from odeflow.field.tracing.refusal import Refusal
+from odeflow.problem.noise import NoiseForm
 
 
 def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, form: Form) -> Lowered:
@@ -41,6 +42,8 @@ def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, form: Form) -> Lowered
         aten, rows, dtype, is_timed=bool(aten.switches or form.events) or _has_learned_knots(aten)
     )
     lowering.one_clock = form.one_clock
+    if form.noise:
+        lowering.moving = {}  # Fixed steps approach no switch.
     program = lowering.program
     t, y = lowering.variables(widths)
     conditions = [lowering.condition(path) for path in aten.paths]
@@ -52,13 +55,16 @@ def lower(aten: AtenGraph, dtype: torch.dtype, rows: int, form: Form) -> Lowered
         branches.append(branch)
         if form.is_linearized:
             routines["linear"].append(linearized(program, branch, y, t))
+    if form.noise:
+        routines["diffusion"] = lowering.diffusion(aten.paths, conditions, widths, form.noise)
     switches = list(lowering.switches.values())
     routines |= lowering.event_routines(aten.paths[0].outputs[len(shapes) :], form)
     lowering.forget()
     lowering.hoisted.trim()
     aside = [operand for parts in routines.values() for branch in parts for _, operand in branch.outputs]
     aside += [switch.level for switch in switches]
-    program.prune_gradients((operand for branch in branches for _, operand in branch.outputs), aside)
+    terms = [*branches, *routines.get("diffusion", ())]
+    program.prune_gradients((operand for branch in terms for _, operand in branch.outputs), aside)
     return Lowered(
         program=program,
         hoisted=lowering.hoisted,
@@ -83,8 +89,10 @@ def _has_learned_knots(aten: AtenGraph) -> bool:
 
 
 def state_shapes(aten: AtenGraph, form: Form) -> list[tuple[int, ...]]:
-    """Those of the state's own leaves. With events, the conditions follow them, and then each action's."""
+    """Those of the state's own leaves. The diffusion follows them; or the conditions, and then each action's."""
     shapes = [aten.values[leaf].shape for leaf in aten.leaves]
+    if form.noise:
+        return shapes[: -form.noise.members]
     actions = sum(event.has_action for event in form.events)
     return shapes[: (len(shapes) - 1) // (1 + actions)] if form.events else shapes
 
@@ -110,6 +118,21 @@ class _Lowering(Rows):
         first = len(self.program.steps)
         ids = np.concatenate([self.row(use, self._stride(use.value)) for use in outputs])
         return Branch(condition, self.program.steps[first:], self.program.pieces(ids))
+
+    def diffusion(
+        self, paths: Sequence[Path], conditions: Sequence[Operand | None], widths: list[int], form: NoiseForm
+    ) -> list[Branch]:
+        """On each path, its product with the random numbers. A running cost gets zeros."""
+        w = noise.random_numbers(self.program, form, self.rows)
+        zeros = self.program.number(0, sum(widths[form.members :]))
+        branches = []
+        for path, condition in zip(paths, conditions, strict=True):
+            self.forget()
+            first = len(self.program.steps)
+            members = [self.row(use, self._stride(use.value)) for use in path.outputs[len(widths) :]]
+            ids = np.concatenate([noise.product(self.program, form.kind, members, w), zeros])
+            branches.append(Branch(condition, self.program.steps[first:], self.program.pieces(ids)))
+        return branches
 
     def event_routines(self, outputs: Sequence[Use], form: Form) -> dict[str, list[Branch]]:
         if not form.events:

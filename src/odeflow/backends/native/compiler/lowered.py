@@ -22,6 +22,7 @@ from odeflow.backends.native.compiler.program import (
     Statement,
 )
 from odeflow.backends.native.compiler.switches import Switch
+from odeflow.problem.noise import NoiseForm
 
 
 class EventForm(NamedTuple):
@@ -37,7 +38,8 @@ class Form(NamedTuple):
         is_linearized: Whether the method needs the Jacobian.
         has_mass: Whether there is a singular mass matrix.
         is_dense: Whether the kernel records each step's polynomial.
-        events: Those whose conditions and actions follow the field among the graph's outputs; see events.py.
+        events: Those whose conditions and actions follow the field among the graph's outputs; see joining.py.
+        noise: If there is any, the diffusion follows the field among them.
     """
 
     per_sample: bool
@@ -46,6 +48,7 @@ class Form(NamedTuple):
     has_mass: bool = False
     is_dense: bool = False
     events: tuple[EventForm, ...] = ()
+    noise: NoiseForm | None = None
 
 
 class Branch(NamedTuple):
@@ -101,6 +104,11 @@ class Lowered:
     @cached_property
     def one_clock(self) -> bool:
         return self.form.one_clock
+
+    @cached_property
+    def all_terms(self) -> list[list[Branch]]:
+        """The branches of the field, and those of the diffusion if there is one."""
+        return [self.branches, self.routines["diffusion"]] if self.form.noise else [self.branches]
 
     @cached_property
     def has_branches(self) -> bool:

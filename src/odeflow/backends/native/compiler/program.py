@@ -51,6 +51,7 @@ class Kind(Enum):
     TABLE = auto()  # an input that is read at positions which the kernel computes
     NUMBER = auto()  # a Python number, passed at run time so that changing it needs no new kernel
     FORCED = auto()  # the sides that are imposed on a switch, or NaN
+    NOISE = auto()  # the random numbers that multiply a diffusion
     LITERAL = auto()  # a number in the source
 
 

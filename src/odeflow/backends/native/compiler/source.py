@@ -9,7 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from odeflow.backends.native.compiler.config import constants, events_config, method_config, namespace, table
+from odeflow.backends.native.compiler.config import (
+    constants,
+    events_config,
+    method_config,
+    namespace,
+    noise_config,
+    table,
+)
 from odeflow.backends.native.compiler.cost import is_worth_keeping
 from odeflow.backends.native.compiler.emit import Emitter
 from odeflow.backends.native.compiler.emit_warp import WarpEmitter
@@ -126,6 +133,7 @@ def kernel_source(field: Lowered, scheme: Scheme, passes: Passes, holder: Holder
         # The quadrature of adjoint.h needs the cells of every stage, so it always evaluates the first.
         *method_config(scheme, scheme.fsal and (passes is not Passes.ADJOINT or field.one_clock)),
         *events_config(field.form.events, field.dtype),
+        *noise_config(scheme, field.form.noise, field.rows),
     ]
     entry = "cpu.h" if holder is Holder.LANE else "cuda.h"
     return Source("\n".join(config), f'#pragma once\n#include "{dense}"\n#include "signals.h"\n{text}', entry)
@@ -136,7 +144,10 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
     is_adjoint = passes is Passes.ADJOINT
     sketch = [] if field.one_clock else [1]
     widths, norm_widths = (x * 2 + sketch if is_adjoint else x for x in (field.widths, field.norm_widths))
-    own_cells = emitter.room if is_adjoint else emitter.cells
+    # A stage's cells serve the field or the diffusion.
+    terms = [emitter, emitter.routines["diffusion"]] if field.form.noise else [emitter]
+    room, most_cells, values = np.max([(x.room, x.cells, x.values) for x in terms], 0).tolist()
+    own_cells = room if is_adjoint else most_cells
     plain_cells = _aligned(sum(field.widths) + 1 if holder is Holder.WARP else own_cells)
     cells = _aligned(sum(widths) + 1) + 2 * plain_cells if is_adjoint else plain_cells
     in_lanes = field.rows > 1 and holder is Holder.LANE
@@ -148,7 +159,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
         "ROWS_IN_LANES": in_lanes,
         "WARP_PER_ROW": holder is Holder.WARP,
         "REVERSIBLE": passes is not Passes.FORWARD,
-        "REGROUPS": in_lanes and is_free and emitter.values >= _WORTH_REGROUPING,
+        "REGROUPS": in_lanes and is_free and values >= _WORTH_REGROUPING,
         "KEEPS": keeps,
         "DENSE": field.form.is_dense,
         "HAS_MASS": field.form.has_mass,
@@ -168,13 +179,13 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
             CELLS=cells,
             PLAIN_CELLS=plain_cells,
             TEMPORARIES=max(emitter.temporaries, 1),
-            COTANGENTS=plain_cells if holder is Holder.WARP else _aligned(emitter.room),
-            VALUES=cells if is_adjoint or holder is Holder.WARP else _aligned(emitter.values),
+            COTANGENTS=plain_cells if holder is Holder.WARP else _aligned(room),
+            VALUES=cells if is_adjoint or holder is Holder.WARP else _aligned(values),
             CLEARED=min(emitter.cleared, plain_cells),
-            WARP_CELLS=_aligned(emitter.cells),
+            WARP_CELLS=_aligned(most_cells),
             SWITCHES=switch_cells.shape[1],
             BRANCHES=len(field.branches),
-            USES_TIME=int(field.time in emitter.read_elsewhere),
+            USES_TIME=int(any(field.time in term.read_elsewhere for term in terms)),
             READS_SIGNALS=int(bool(field.knots)),
             NARROW=int(ErrorNorm.entry_allowance**2),  # In no wider row can an entry hide.
             SMALLEST_ATOL=smallest_atol(field.dtype),

@@ -82,6 +82,7 @@ class Statements:
             Kind.ROW: f"in.row{buffer.start}[{index}]",
             Kind.SHARED: f"splat(in.tensors[{buffer.source}][{index}])",
             Kind.FORCED: f"in.forced[{buffer.source} + {index}]",
+            Kind.NOISE: f"in.noise[{index}]",
             Kind.NUMBER: f"splat(in.numbers[{buffer.source}])",
         }[buffer.kind]
 

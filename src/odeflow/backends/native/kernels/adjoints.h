@@ -11,6 +11,9 @@ struct Adjoints {
 #if ROSENBROCK
   V jacobian[WIDTH][WIDTH + 1], linear_cells[linear::CELLS];
 #endif
+#if NOISE
+  V lag[LAGS ? WIDTH : 1];
+#endif
 #if HAS_MASS
   V mass[WIDTH][WIDTH];
 #endif

@@ -16,6 +16,7 @@ struct Job {
   Long steps_per_leg;         // on one clock, the most attempts from one of `legs` to the next
   Long kept_attempts;         // how many have room in `activations`
   Long is_lenient;            // whether stiffness is only reported
+  Long seed;                  // of the noise
   double stiff_steps;         // from here to entry_allowance, as in Options
   double chatter_steps;
   double row_allowance;
@@ -41,6 +42,7 @@ struct Job {
   const Long* changes;        // [segments, stop_columns]
   const Long* last;           // [stop_columns]
   const double* legs;         // rising positions, of which the last is infinite; or null
+  const double* cells;        // [4, time_columns] with noise: the start, size, first and label of Cells
   Long* report;               // [members, clocks], the Report of job.py
   double* reached;            // [clocks], within the report
   double* steps;              // [most_steps, clocks] or null: the position at which each step ends

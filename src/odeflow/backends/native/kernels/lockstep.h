@@ -53,7 +53,7 @@ template <class Extra> APART bool find_step(Batch& b, Extra& extra) {
     const double end = LANE(interval.end, 0);
     extra.evaluate(b, 1, STAGES, [&](Work& w) {
       const Interval own = interval_to(w, end);
-      evaluate_stages(w, own, false);
+      evaluate_stages(job, w, own, false);
       read_switches(job, w, false);
       cut_short(job, w, own, splat(LANE(interval.smallest, 0)));
       scale_errors(job, w);
@@ -114,7 +114,7 @@ static bool solve_batch(const Job& job, int threads) {
 APART void repeat_step(const Job& job, Work& w, bool keep) {
   const Interval interval = interval_to(w, job.steps[w.clocks.attempts]);
   restart(w);
-  evaluate_stages(w, interval, keep);
+  evaluate_stages(job, w, interval, keep);
   read_switches(job, w, keep);
   w.attempt.accepted = w.clocks.running;
   commit(job, w, interval, false);

@@ -3,6 +3,8 @@
 #include "config.h"
 #if ROSENBROCK
 #include "rosenbrock.h"
+#elif NOISE
+#include "stochastic.h"
 #else
 #include "runge_kutta.h"
 #endif

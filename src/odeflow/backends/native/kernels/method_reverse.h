@@ -4,6 +4,8 @@
 
 #if ROSENBROCK
 #include "rosenbrock_reverse.h"
+#elif NOISE
+#include "stochastic_reverse.h"
 #else
 // Pulls the attempt back to its start and its first slope. Returns the rows whose adjoint changes much within it.
 FN M pull_stages(Work& w, Adjoints& g, M on, bool timed) {

@@ -73,7 +73,7 @@ APART void pull_jumps(const Job& job, const Pullback& back, Work& w, Adjoints& g
 // cotangent of all the states that it made, and returns what pull_stages does.
 SHARED_ON_CPU M retreat(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, V* reached) {
   const Attempt& a = w.attempt;
-  const bool timed = EVENTS || back.times;
+  const bool timed = EVENTS || (!NOISE && back.times);
   if (any(a.stopped)) pull_jumps(job, back, w, g, before);
   g.h = g.time = V();
   clear(g.polynomial);
@@ -91,9 +91,15 @@ SHARED_ON_CPU M retreat(const Job& job, const Pullback& back, Work& w, Adjoints&
   // Rows that the loss does not depend on stay off, so that one on its way to infinity does no harm.
   M on = any_entry(g.y) | any_entry(g.slope) | any_entry(g.deviation);
   for (int p = 0; p <= DEGREE; p++) on |= any_entry(g.polynomial[p]);
+#if NOISE
+  if (LAGS) on |= any_entry(g.lag);
+#endif
   on &= a.accepted;
   for (int d = 0; reached && d < WIDTH; d++) reached[d] = g.y[d] + g.polynomial[DEGREE][d];
   const M fast = any(on) ? pull_stages(w, g, on, timed) : M();
+#if NOISE
+  if (any(saved)) pull_bridges(job, back, w, g, before);
+#endif
 
   on = a.restarted & any_entry(g.slope);
   if (any(on)) {
@@ -112,7 +118,7 @@ SHARED_ON_CPU M retreat(const Job& job, const Pullback& back, Work& w, Adjoints&
 FN void retreat_both(const Job& job, const Pullback* back, Work& w, Reversal& r, const Clocks& before) {
   const M fast = retreat(job, back[0], w, r.gradient, before, r.error.deviation);
   if (r.weight == 0 && job.check_gradient && any(fast)) r.weight = 1;
-  if (r.weight != 0) {
+  if (HAS_ERROR && r.weight != 0) {
     FOR_ENTRIES(d) r.error.deviation[d] *= r.weight;
     retreat(job, back[1], w, r.error, before, nullptr);
   }
@@ -126,6 +132,9 @@ FN void clear_rows(Adjoints& g) {
   clear(g.slope);
   clear(g.variation);
   clear(g.sums.rows);
+#if NOISE
+  clear(g.lag);
+#endif
 #if HAS_MASS
   clear(g.mass);
 #endif

@@ -30,7 +30,7 @@ FN void solve_stage(Work& w, int s, const V* value) {
   solve(w.room->factors[0], a.k[s]);
 }
 
-STEP_PART void evaluate_stages(Work& w, const Interval& step, bool keep) {
+STEP_PART void evaluate_stages(const Job&, Work& w, const Interval& step, bool keep) {
   Attempt& a = w.attempt;
   open_attempt(w, step);
   FOR_ENTRIES(d) a.y[d] = w.clocks.y[d];

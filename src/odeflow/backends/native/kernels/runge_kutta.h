@@ -2,12 +2,12 @@
 #pragma once
 #include "norm.h"
 
-#if !ROSENBROCK
+#if !ROSENBROCK && !NOISE
 // Makes the fresh clocks ready for their first stage.
 FN void start_method(Work&) {}
 
 // Fills in the attempt's slopes and its end.
-STEP_PART void evaluate_stages(Work& w, const Interval& step, bool keep) {
+STEP_PART void evaluate_stages(const Job&, Work& w, const Interval& step, bool keep) {
   Attempt& a = w.attempt;
   open_attempt(w, step);
   FOR_ENTRIES(d) {

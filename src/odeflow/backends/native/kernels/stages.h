@@ -1,6 +1,9 @@
 // What all methods share: the evaluation of a stage, and the interpolant of the scheme in config.h.
 #pragma once
 #include "timeline.h"
+#if NOISE
+#include "brownian.h"
+#endif
 
 // On one clock several loops share the parts of a step. Otherwise there is one, in which they are inlined.
 #if ONE_CLOCK
@@ -17,14 +20,16 @@ FN V combine(const double (&weights)[ALL_STAGES], int stages, const V (&k)[ALL_S
   return sum;
 }
 
-// An explicit method's weights cancel, so they multiply differences of slopes.
+// A Runge-Kutta method's weights cancel, so they multiply differences of slopes.
+constexpr bool IS_CENTRED = !ROSENBROCK && !NOISE;
+
 FN void fit_polynomial(Work& w) {
   const auto& k = w.attempt.k;
   for (int d = 0; d < WIDTH; d++) {
-    const V base = ROSENBROCK ? V() : k[0][d];
+    const V base = IS_CENTRED ? k[0][d] : V();
     UNROLL for (int p = 0; p < DEGREE; p++) {
       V sum = p ? -V() : base;
-      UNROLL for (int s = !ROSENBROCK; s < ALL_STAGES; s++)
+      UNROLL for (int s = IS_CENTRED; s < ALL_STAGES; s++)
         if (INTERPOLANT[s][p] != 0) sum += S(INTERPOLANT[s][p]) * (k[s][d] - base);
       w.polynomial[p][d] = sum;
     }
@@ -101,6 +106,9 @@ FN void evaluate(Work& w, int s, V* cells, V* k, M counted) {
   w.clocks.evaluations += count(counted);
 #if ADJOINT && ONE_CLOCK
   field(w.inputs, cells, k, w.stages[s], w.clocks.running, w.all_rows);
+#elif NOISE
+  if (is_diffusion(s)) mix_noise(w, s), diffusion::field(w.inputs, cells, k);
+  else field(w.inputs, cells, k);
 #else
   field(w.inputs, cells, k);
 #endif

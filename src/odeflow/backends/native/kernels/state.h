@@ -9,6 +9,9 @@
 #else
 #include "field.h"
 #endif
+#if NOISE
+#include "cells.h"
+#endif
 
 // What is known of an event's condition between two steps, as in integrate/events/sides.py.
 struct Side {
@@ -30,6 +33,9 @@ struct Clocks {
   V low, high;            // the positions between which the field is called
 #if ROSENBROCK
   V last_error, last_size;  // of the last accepted step, or zero after a restart
+#endif
+#if NOISE
+  V lag[LAGS ? WIDTH : 1];
 #endif
 #if HAS_MASS
   V given[WIDTH];           // y before it was made consistent
@@ -55,6 +61,10 @@ struct Attempt {
   M interpolated;  // how many outputs lie before its end
 #if ROSENBROCK
   V last_slope[WIDTH], between;
+#endif
+#if NOISE
+  Increment noise;
+  V lag[LAGS ? WIDTH : 1];
 #endif
 #if EVENTS
   V theta, time;   // where an event has fired
@@ -110,6 +120,9 @@ struct Work {
   V atol[WIDTH], rtol[WIDTH];
 #if HAS_MASS
   V mass[WIDTH][WIDTH];
+#endif
+#if NOISE
+  Cells cells;
 #endif
   V direction, span;
   T end;

@@ -17,7 +17,12 @@ STEP_PART void commit(const Job& job, Work& w, const Interval& interval, bool wr
 
   // An output on a stop is left to the next step, which starts after the jump; going backward, it is not.
   const M due = a.accepted & (narrow(c.due - interval.end) <= 0);
+  const M first = c.saved;
   if (any(due)) save_block(job, w, interval.end, due, ADJOINT ? due : finished | (w.direction < 0), write);
+#if NOISE
+  if (write && any(due)) add_bridges(job, w, first);
+  pass_lag(w);
+#endif
   a.interpolated = c.saved;
   if (DENSE) extend_path(job, w, interval.end);
   FOR_ENTRIES(d) {
@@ -60,7 +65,7 @@ APART void advance(const Job& job, Work& w, bool write, bool keep) {
   guard(job, w);
   Interval interval = next_interval(job, w);
   const M is_first_try = unless(c.retrying);
-  evaluate_stages(w, interval, keep);
+  evaluate_stages(job, w, interval, keep);
   read_switches(job, w, keep);
   V broken = V();
   FOR_ENTRIES(d) broken += a.end[d] * S(0);

@@ -56,6 +56,9 @@ FN void load_lane(const Job& job, Work& w, int l, Long row) {
   LANE(w.span, l) = S(sign * (end - start));
   LANE(w.end, l) = sign * end;
   load_tolerances(job, w, l, row);
+#if NOISE
+  w.cells.load(job, l, row);
+#endif
   load_row(w.inputs, job.tensors, l, row, job.rows);
 #if HAS_MASS
   for (int i = 0; i < WIDTH * WIDTH; i++) LANE(w.mass[i / WIDTH][i % WIDTH], l) = job.mass[row * WIDTH * WIDTH + i];

@@ -1,6 +1,6 @@
-"""A field and its events as one function, so that they are traced together and share their tensors.
+"""A field and its events or diffusion as one function, to be traced together and to share their tensors.
 
-Its state is `(y, conditions, *actions)`, of which only y is read. The others give the results their shapes.
+With events, its state is `(y, conditions, *actions)`. Only y is read; the rest give the results their shapes.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from odeflow.field.noise import joined_state, with_diffusion_joined
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
@@ -46,6 +47,8 @@ def _per_clock(value: Any, like: Tensor) -> Tensor:
 
 
 def _state(problem: Problem, y: Tree) -> Tree:
+    if problem.terms.noise:
+        return joined_state(problem.terms.noise, y)
     first = leaves_of(y)[0]
     events = problem.schedule.events
     conditions = first.new_zeros(len(first) if problem.schedule.per_sample else 1, len(events))
@@ -57,7 +60,7 @@ def joined(problem: Problem) -> Problem:
     """The problem to trace."""
     events = problem.schedule.events
     if not events:
-        return problem
+        return with_diffusion_joined(problem)
     problem = problem._replace(y0=_state(problem, problem.y0))
     return problem.with_terms(field=FieldWithEvents(problem.terms.field, events)).with_schedule(events=())
 
@@ -87,12 +90,16 @@ def _check_effects(trace: Trace) -> None:
 
 def separated(pure: PureField, problem: Problem, inputs: Sequence[Any]) -> Problem:
     """The problem on the parts of its traced function, with the graph's inputs as its args."""
-    if not problem.schedule.events:
+    noise = problem.terms.noise
+    if not (problem.schedule.events or noise):
         return pure.posed(problem, inputs)
 
     def part(select: Callable[[Tree], Tree]) -> Callable[..., Tree]:
         return lambda t, y, *args: select(pure(t, _state(problem, y), *args))
 
+    posed = problem.with_terms(field=part(lambda results: results[0]), args=tuple(inputs))
+    if noise:
+        return posed.with_terms(noise=noise._replace(diffusion=part(lambda results: results[1])))
     events = []
     place = 1
     for index, event in enumerate(problem.schedule.events):
@@ -100,5 +107,4 @@ def separated(pure: PureField, problem: Problem, inputs: Sequence[Any]) -> Probl
         condition = part(lambda results, index=index: results[1][:, index])  # type: ignore[misc]
         action = part(lambda results, place=place: results[place])  # type: ignore[misc]
         events.append(Event(condition, event.action and action, event.direction))
-    posed = problem.with_terms(field=part(lambda results: results[0]), args=tuple(inputs))
     return posed.with_schedule(events=events)

@@ -1,0 +1,204 @@
+"""Makes a term of a user's `Noise`, and one function of the drift and the diffusion."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from odeflow.field.ambient import random_state, set_random_state
+from odeflow.field.system import System
+from odeflow.problem.errors import GradientError, InputError
+from odeflow.problem.layout import shared_rows
+from odeflow.problem.noise import MATRIX_KINDS, Noise, NoiseForm, NoiseTerm
+from odeflow.problem.problem import Problem
+from odeflow.problem.tree import Tree, leaves_like, leaves_of, rebuild
+from odeflow.torch_private.transforms import is_transformed, to_host
+
+_WHAT = "The diffusion's output"
+
+
+class Diffusion:
+    """The user's, with a tensor of full shape for each leaf of the state."""
+
+    def __init__(self, function: Callable[..., Tree], shapes: Sequence[tuple[int, ...]], kind: str) -> None:
+        self.function = self.__wrapped__ = function
+        self.shapes = shapes
+        self.kind = kind
+
+    def __call__(self, t: Tensor, y: Tree, *args: Any) -> Sequence[Tensor]:
+        result = self.function(t, y, *args)
+        if isinstance(y, Tensor):
+            return (_at_full_shape(result, y, self.shapes[0], self.kind),)
+        members = zip(leaves_like(y, result, _WHAT), leaves_of(y), self.shapes, strict=True)
+        return tuple([_at_full_shape(*member, self.kind) for member in members])
+
+
+def _at_full_shape(value: Any, leaf: Tensor, shape: tuple[int, ...], kind: str) -> Tensor:
+    """Leading dimensions may be left out. Any other broadcast is more often a mistake than not."""
+    if isinstance(value, (int, float)):
+        return leaf.new_full((), value).expand(shape)
+    if not isinstance(value, Tensor):
+        raise InputError(f"{_WHAT} is a {type(value).__name__}. Return a tensor of shape {shape}.")
+    if value.is_complex() and not leaf.is_complex():
+        raise InputError(f"{_WHAT} is complex, but y0 is real. Make y0 complex, or return the real part.")
+    if value.shape == shape:
+        return value
+    given = tuple(value.shape)
+    while given and given[0] == 1:
+        given = given[1:]
+    if value.ndim > len(shape) or given != shape[len(shape) - len(given) :]:
+        raise _wrong_shape(value, leaf, kind)
+    return value.expand(shape)
+
+
+def _wrong_shape(value: Tensor, leaf: Tensor, kind: str) -> InputError:
+    found = f"{_WHAT} has shape {tuple(value.shape)}, but y0 has {tuple(leaf.shape)}"
+    if kind in MATRIX_KINDS:
+        return InputError(
+            f"{found}. For {kind} noise, return the state's shape with a last dimension of m processes, the "
+            'same m for every member (use expand to broadcast). For a process per entry, use kind="diagonal".'
+        )
+    return InputError(
+        f"{found}. For {kind} noise, return the state's shape (use expand_as to broadcast). "
+        'For a matrix with a last dimension of m processes, use kind="general".'
+    )
+
+
+class FieldWithDiffusion:
+    """Both values at once, so that the two are watched or traced together.
+
+    Its state is `(y, diffusion)`, of which only y is read. The other gives the result its shapes.
+    """
+
+    def __init__(self, field: Callable[..., Tree], diffusion: Callable[..., Sequence[Tensor]]) -> None:
+        self.field = self.__wrapped__ = field
+        self.diffusion = diffusion
+
+    def __call__(self, t: Tensor, state: Tree, *args: Any) -> Tree:
+        y, _ = state
+        # Each has its own copies, into which it may write.
+        copy = y.clone() if isinstance(y, Tensor) else rebuild(y, [leaf.clone() for leaf in leaves_of(y)])
+        diffusion = self.diffusion(t, copy, *args)
+        return self.field(t, y, *args), diffusion
+
+
+def joined_state(noise: NoiseTerm, y: Tree) -> Tree:
+    """That of a `FieldWithDiffusion`."""
+    pairs = zip(leaves_of(y), noise.shapes, strict=False)
+    return y, tuple(torch.zeros((), dtype=x.dtype, device=x.device).expand(shape) for x, shape in pairs)
+
+
+def with_diffusion_joined(problem: Problem) -> Problem:
+    """The problem to trace: itself, unless it has noise."""
+    noise = problem.terms.noise
+    if noise is None:
+        return problem
+    field = FieldWithDiffusion(problem.terms.field, noise.diffusion)
+    return problem._replace(y0=joined_state(noise, problem.y0)).with_terms(field=field, noise=None)
+
+
+def with_noise(problem: Problem, noise: Noise) -> Problem:
+    """The problem that has that term too."""
+    _check_schedule(problem)
+    leaves = leaves_of(problem.y0)
+    rows = _rows(problem, noise.kind)
+    shapes = [tuple(leaf.shape) for leaf in leaves]
+    if noise.kind in MATRIX_KINDS:
+        processes = _matrix_columns(problem, noise)
+        shapes = [(*shape, processes) for shape in shapes]
+    else:
+        processes = 1 if noise.kind == "scalar" else sum(map(math.prod, shapes)) // rows
+    if noise.kind == "scalar" and _may_be_one_system(problem):
+        _check_uncoupled(problem)
+    form = NoiseForm(noise.kind, rows, processes, len(leaves))
+    diffusion = Diffusion(noise.diffusion, shapes, noise.kind)
+    return problem.with_terms(noise=NoiseTerm(diffusion, shapes, form, _seed(noise)))
+
+
+def _check_schedule(problem: Problem) -> None:
+    schedule = problem.schedule
+    if schedule.events:
+        raise InputError(
+            "Events do not work with noise, whose path may cross zero unseen within any step. Use Jumps for "
+            "changes at known times, or look for the crossing among closely spaced outputs."
+        )
+    if schedule.dense:
+        raise InputError(
+            "dense=True does not work with noise. Put the times in t: with one seed, every solve follows "
+            "the same path, whatever its outputs."
+        )
+    if schedule.needs_gradient and torch.is_grad_enabled():
+        raise GradientError(
+            "A path with noise has no derivative by time. Detach t, the stops and the times of the jumps."
+        )
+
+
+def _seed(noise: Noise) -> int:
+    seed = torch.randint(2**63 - 1, (), device="cpu") if noise.seed is None else noise.seed
+    return (int(seed) + 2**63) % 2**64 - 2**63  # Its 64 low bits, as a kernel takes them.
+
+
+def _may_be_one_system(problem: Problem) -> bool:
+    return not problem.schedule.per_sample and all(leaf.ndim <= 1 for leaf in leaves_of(problem.y0))
+
+
+def _rows(problem: Problem, kind: str) -> int:
+    """A matrix that meets a 1-D state mixes the processes into its entries, which therefore share them."""
+    if kind in MATRIX_KINDS and _may_be_one_system(problem):
+        return 1
+    return shared_rows(leaves_of(problem.y0)) or 1
+
+
+def _values(problem: Problem, function: Callable[..., Tree], nudges: Sequence[Any]) -> list[Tree]:
+    """Those of a user's function at the start, with y0 moved by each of the `nudges`."""
+    system = System(problem)
+    t, y = system.initial()
+    generators = random_state(y.device)
+    values = []
+    for nudge in nudges:
+        state = y.detach() + nudge * (y.detach().abs() + 0.25) / 64
+        values.append(system.binding.call_field(function, t, lambda: system.layout.tree(state.clone())))  # noqa: B023
+        set_random_state(y.device, generators)
+    return values
+
+
+def _matrix_columns(problem: Problem, noise: Noise) -> int:
+    """The m of the diffusion, which one call reveals. Another shows that additive noise is so."""
+    checks_additive = noise.kind == "additive" and not is_transformed()
+    results = _values(problem, noise.diffusion, [0, 1] if checks_additive else [0])
+    values, *others = (leaves_like(problem.y0, result, _WHAT) for result in results)
+    matrices = [x for x in zip(values, leaves_of(problem.y0), strict=True) if isinstance(x[0], Tensor)]
+    if not matrices:
+        raise InputError(
+            f"{_WHAT} is a {type(values[0]).__name__}. For {noise.kind} noise, return a tensor with a last "
+            'dimension of m processes. For a process per entry, use kind="diagonal".'
+        )
+    for value, leaf in matrices:
+        if value.shape == leaf.shape or value.ndim < min(leaf.ndim + 1, 2) or not value.shape[-1]:
+            raise _wrong_shape(value, leaf, noise.kind)
+    if others and any(_differ(*pair).any() for pair in zip(values, others[0], strict=True)):
+        raise InputError(
+            'The diffusion depends on y, so the noise is not additive. Use kind="general", or "diagonal".'
+        )
+    return int(matrices[0][0].shape[-1])
+
+
+def _differ(a: Any, b: Any) -> Any:
+    return to_host(~torch.as_tensor(a).isclose(torch.as_tensor(b), atol=0, equal_nan=True))
+
+
+def _check_uncoupled(problem: Problem) -> None:
+    """Each entry of a 1-D state is a row. If they act on each other, one process was probably meant."""
+    layout = System(problem).layout
+    if layout.rows < 2 or is_transformed():
+        return
+    is_odd = torch.arange(layout.rows, device=layout.device)[:, None] % 2
+    results = _values(problem, problem.terms.field, [0, is_odd, 1 - is_odd])
+    plain, odd, even = (layout.flat(result, "The field's output") for result in results)
+    if _differ(plain[::2], odd[::2]).any() or _differ(plain[1::2], even[1::2]).any():
+        raise InputError(
+            "Scalar noise has a process for each row, and each entry of a 1-D state is a row; but these act "
+            'on each other. For one process, give y0 the shape (1, n). For one each, use kind="diagonal".'
+        )

@@ -1,0 +1,1 @@
+"""Methods for equations with noise, and the Wiener processes that drive them."""
