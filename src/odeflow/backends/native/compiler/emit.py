@@ -69,9 +69,17 @@ class Emitter(Statements):
             self.read_elsewhere |= {operand.buffer for step in group for operand in step.operands} - own
         self.cells = lowered.state.size + 1
         self.temporaries = 0
-        self.routines: dict[str, Emitter] = {}
         self._lay_out()
         self.rows = [buffer for buffer in lowered.program.buffers if buffer.kind is Kind.ROW]
+        self.routines: dict[str, Emitter] = {
+            name: type(self)(replace(lowered, branches=branches, switches=[], routines={}), is_on_host)
+            for name, branches in lowered.routines.items()
+        }
+
+    @property
+    def terms(self) -> list["Emitter"]:
+        """Those whose functions a stage may call: its own, and the diffusion's."""
+        return [self, self.routines["diffusion"]] if self.lowered.form.noise else [self]
 
     @property
     def _is_straight(self) -> bool:
@@ -152,13 +160,10 @@ class Emitter(Statements):
 
     def _routine(self, name: str, reversible: bool) -> list[str]:
         """The same functions in a namespace, with cells of their own, on the same inputs and sums."""
-        own = Emitter(
-            replace(self.lowered, branches=self.lowered.routines[name], switches=[]), self.is_on_host
-        )
+        own = self.routines[name]
         own.share_declarations(self)
-        self.routines[name] = own
         self.temporaries = max(self.temporaries, own.temporaries)
-        lines = own._field("field") + (own._pull() if reversible else [])
+        lines = own._field(f"{self.prefix}field") + (own._pull() if reversible else [])
         # Events need their conditions' derivatives by y and t as they are solved.
         lines += own._sketch() if name == "conditions" else []
         return block(

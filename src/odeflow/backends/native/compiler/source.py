@@ -21,7 +21,7 @@ from odeflow.backends.native.compiler.cost import is_worth_keeping
 from odeflow.backends.native.compiler.emit import Emitter
 from odeflow.backends.native.compiler.emit_warp import WarpEmitter
 from odeflow.backends.native.compiler.lowered import Lowered
-from odeflow.backends.native.compiler.program import Dense, Lookup, Put, Scalar, is_strided
+from odeflow.backends.native.compiler.program import Dense, Kind, Lookup, Put, Scalar, is_strided
 from odeflow.control import chatter, controller, defect, first_step, sampling, steps, stiffness, switching
 from odeflow.control.norm import ErrorNorm, smallest_atol
 from odeflow.methods.scheme import Scheme
@@ -76,7 +76,8 @@ def _needs_one_thread(step: object) -> bool:
 
 def cuda_holder(field: Lowered) -> Holder:
     """A warp for each of few rows and a thread for each of many, unless ODEFLOW_CUDA_LAYOUT names one."""
-    cells = Emitter(field).cells
+    draws = sum(buffer.size for buffer in field.program.buffers if buffer.kind is Kind.NOISE)
+    cells = max(draws, *(term.cells for term in Emitter(field).terms))
     weights = sum(step.operands[0].index.size for step in field.program.steps if isinstance(step, Dense))
     fits = {
         Holder.THREAD: cells <= THREAD_CELLS,
@@ -144,9 +145,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
     is_adjoint = passes is Passes.ADJOINT
     sketch = [] if field.one_clock else [1]
     widths, norm_widths = (x * 2 + sketch if is_adjoint else x for x in (field.widths, field.norm_widths))
-    # A stage's cells serve the field or the diffusion.
-    terms = [emitter, emitter.routines["diffusion"]] if field.form.noise else [emitter]
-    room, most_cells, values = np.max([(x.room, x.cells, x.values) for x in terms], 0).tolist()
+    room, most_cells, values = np.max([(x.room, x.cells, x.values) for x in emitter.terms], 0).tolist()
     own_cells = room if is_adjoint else most_cells
     plain_cells = _aligned(sum(field.widths) + 1 if holder is Holder.WARP else own_cells)
     cells = _aligned(sum(widths) + 1) + 2 * plain_cells if is_adjoint else plain_cells
@@ -185,7 +184,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
             WARP_CELLS=_aligned(most_cells),
             SWITCHES=switch_cells.shape[1],
             BRANCHES=len(field.branches),
-            USES_TIME=int(any(field.time in term.read_elsewhere for term in terms)),
+            USES_TIME=int(any(field.time in term.read_elsewhere for term in emitter.terms)),
             READS_SIGNALS=int(bool(field.knots)),
             NARROW=int(ErrorNorm.entry_allowance**2),  # In no wider row can an entry hide.
             SMALLEST_ATOL=smallest_atol(field.dtype),

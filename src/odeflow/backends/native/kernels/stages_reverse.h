@@ -12,7 +12,7 @@ FN void take_cells(Adjoints& g, M on) {
 #if NOISE
 // Through the diffusion in those cells, times the numbers that it now has.
 APART void pull_diffusion(Work& w, Adjoints& g, const V* cells, const V* cotangent, M on) {
-  for (int i = 0; i < diffusion::CLEARED; i++) g.cells[i] = V();
+  for (int i = 0; i < diffusion::CLEARED && i < COTANGENTS; i++) g.cells[i] = V();
   diffusion::pull(w.inputs, g.sums, cells, g.cells, cotangent, on);
   take_cells(g, on);
 }

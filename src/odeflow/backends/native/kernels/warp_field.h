@@ -6,11 +6,11 @@
 
 __shared__ S values[WARP_CELLS], cotangents[REVERSIBLE ? WARP_CELLS : 1], rates[FIELD_WIDTH];
 
-APART void evaluate_together(const Inputs& in, const S* a) {
+template <auto FIELD> APART void evaluate_together(const Inputs& in, const S* a) {
   __syncwarp();
   for (int d = threadIdx.x; d <= FIELD_WIDTH; d += WARP) values[d] = a[d];
   __syncwarp();
-  warp_field(in, values, rates);
+  FIELD(in, values, rates);
   __syncwarp();
 }
 
@@ -19,7 +19,7 @@ FN void plain_field(const Inputs& in, const S* a, S* k) {
 #else
 FN void field(const Inputs& in, const S* a, S* k) {
 #endif
-  evaluate_together(in, a);
+  evaluate_together<warp_field>(in, a);
   for (int d = 0; d < FIELD_WIDTH; d++) k[d] = rates[d];
 }
 
@@ -34,9 +34,25 @@ template <class Reverse> FN void pull_together(S* g, Reverse reverse) {
 }
 
 FN void pull(const Inputs& in, Sums& sums, const S* a, S* g, const S* gk, M on) {
-  evaluate_together(in, a);
+  evaluate_together<warp_field>(in, a);
   pull_together(g, [&] { warp_pull(in, sums, values, cotangents, gk, on); });
 }
+#endif
+
+#if NOISE
+namespace diffusion {
+FN void field(const Inputs& in, const S* a, S* k) {
+  evaluate_together<warp_field>(in, a);
+  for (int d = 0; d < FIELD_WIDTH; d++) k[d] = rates[d];
+}
+
+#if REVERSIBLE
+FN void pull(const Inputs& in, Sums& sums, const S* a, S* g, const S* gk, M on) {
+  evaluate_together<warp_field>(in, a);
+  pull_together(g, [&] { warp_pull(in, sums, values, cotangents, gk, on); });
+}
+#endif
+}  // namespace diffusion
 #endif
 
 #if ADJOINT
