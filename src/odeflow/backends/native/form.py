@@ -27,7 +27,8 @@ def lowered_for(pure: PureField, problem: Problem, options: Options, like: Tenso
     # Stiff rows turn sharply, each at its own time. On one clock, each would take the steps of all turns.
     # So it would land on the knots of all, if each has its own.
     has_own_knots = any(math.prod(pure.graph.values[x].shape[1:]) > 1 for x in field.knots.values())
-    wants_clocks = (is_stiff and options.is_adaptive) or has_own_knots
+    # With noise, the steps are the same either way, and a block that runs to its end stays in the cache.
+    wants_clocks = (is_stiff and options.is_adaptive) or has_own_knots or noise is not None
     may_part = one_clock and schedule.may_part and not schedule.dense and not field.shares_time
     if wants_clocks and may_part and field.rows > 1 and (has_own_knots or field.rows == len(like)):
         with suppress(Refusal):

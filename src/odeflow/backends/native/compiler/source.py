@@ -151,7 +151,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
     cells = _aligned(sum(widths) + 1) + 2 * plain_cells if is_adjoint else plain_cells
     in_lanes = field.rows > 1 and holder is Holder.LANE
     keeps = passes is Passes.REVERSIBLE and holder is Holder.LANE and is_worth_keeping(field, cells)
-    is_free = not (is_adjoint or keeps or field.one_clock or field.form.events)
+    is_free = not (is_adjoint or keeps or field.one_clock or field.form.events or field.form.noise)
     switch_cells = emitter.switch_cells()
     tables = zip(("LEVELS", "SIDES", "READS_Y"), switch_cells, strict=True)
     switches = {
@@ -160,6 +160,7 @@ def _shapes(field: Lowered, emitter: Emitter, passes: Passes, holder: Holder) ->
         "REVERSIBLE": passes is not Passes.FORWARD,
         "REGROUPS": in_lanes and is_free and values >= _WORTH_REGROUPING,
         "KEEPS": keeps,
+        "FRAMES": passes is Passes.REVERSIBLE and holder is Holder.LANE and bool(field.form.noise),
         "DENSE": field.form.is_dense,
         "HAS_MASS": field.form.has_mass,
         "ADJOINT": is_adjoint,

@@ -12,7 +12,7 @@ struct Adjoints {
   V jacobian[WIDTH][WIDTH + 1], linear_cells[linear::CELLS];
 #endif
 #if NOISE
-  V lag[LAGS ? WIDTH : 1];
+  V lag[LAGS ? WIDTH : 1], gap[WIDTH];  // the second is of the point at which the outputs' diffusion is evaluated
 #endif
 #if HAS_MASS
   V mass[WIDTH][WIDTH];
@@ -22,6 +22,9 @@ struct Adjoints {
 struct Reversal {
   Adjoints gradient, error;
   S weight;  // how many blocks this one's error stands for; zero while it is not checked
+#if FRAMES
+  Frame frames[STRETCH];
+#endif
 #if REGROUPS
   Clocks gathered;
 #endif

@@ -3,38 +3,48 @@
 #include "job.h"
 #include "threefry.h"
 
-FN T nearest_whole(T x) { return (x + 6755399441055744.) - 6755399441055744.; }
-
-// Of a count, which is not negative.
-FN Whole whole_part(T x) { return CONVERTED(x, Whole); }
-
 struct Cells {
   T start, size;
+  V unit;  // the root of the size
   Word first, label, row;
 
   FN void load(const Job& job, int l, Long own_row) {
     const double* column = job.cells + (job.time_columns > 1 ? own_row : 0);
     LANE(start, l) = column[0];
     LANE(size, l) = column[job.time_columns];
+    LANE(unit, l) = LANE(m::sqrt(splat(S(column[job.time_columns]))), 0);
     LANE(first, l) = unsigned(column[2 * job.time_columns]);
     LANE(label, l) = unsigned(column[3 * job.time_columns]);
     LANE(row, l) = unsigned(own_row);
   }
 
-  // How many cells lie before that position, with the fraction of one more. W magnifies any rounding of this,
-  // so it is computed as Python does.
-  FN T count(const Job& job, T position) const {
-    const T exact = (position - start) / size, whole = nearest_whole(exact);
-    const V reach = m::at_least(m::abs(narrow(position)), m::abs(narrow(start))) / narrow(size);
-    const V slack = m::at_most(S(steps::FIXED_SLACK) + S(job.time_rounding) * reach, splat(steps::LARGEST_FIXED_SLACK));
-    return choose(m::abs(narrow(exact - whole)) <= slack, whole, exact);
+  // How many of lane l's cells lie before that position, with the fraction of one more. W magnifies any
+  // rounding of this, so it is computed as Python does.
+  FN double count(const Job& job, int l, double position) const {
+    constexpr double ROUNDER = 6755399441055744.;
+    const auto larger = [](double a, double b) { return a > b ? a : b; };
+    const double from = LANE(start, l), exact = (position - from) / LANE(size, l), whole = exact + ROUNDER - ROUNDER;
+    const double gap = larger(exact - whole, whole - exact), reach = larger(position, -from);
+    const bool is_near = (gap - steps::FIXED_SLACK) * LANE(size, l) <= job.time_rounding * reach;
+    return is_near && gap <= steps::LARGEST_FIXED_SLACK ? whole : exact;
+  }
+
+  // How many whole cells lie before the one in which a step lands on that stop.
+  FN int before_landing(const Job& job, int l, double stop) const {
+    const double cells = count(job, l, stop);
+    return cells > job.max_steps ? int(job.max_steps) : int(cells) - (int(cells) == cells);
   }
 };
 
-// Where a step lies on the grid, and what the Wiener processes do in it.
+// What the Wiener processes do in a step.
 struct Increment {
-  T passed, ends[2];  // the whole cells before it; and its fractions of the next, from that one's earlier end in time
+  V change[DRAWS], other[HAS_AREAS || HAS_SIGNS ? DRAWS : 1];  // ΔW; and its area or its sign
+};
+
+// Where in its cell a step lies.
+struct Cut {
+  T ends[2];  // as fractions, from the cell's earlier end in time
   Word cell;
-  bool is_cut;        // whether `bridges` holds anything
-  V change[DRAWS], other[HAS_AREAS || HAS_SIGNS ? DRAWS : 1], bridges[2][DRAWS];
+  bool has_bridges;
+  V bridges[2][DRAWS];
 };

@@ -38,15 +38,6 @@ APART void choose_first_step(const Job& job, Work& w) {
 }
 #endif
 
-// With noise, a step ends with its cell, or on the stop if that is no later.
-FN void end_on_grid(const Job& job, const Work& w, Interval& step) {
-#if NOISE
-  const T following = CONVERTED(whole_part(w.cells.count(job, w.clocks.position)), T) + 1;
-  step.end = w.cells.start + following * w.cells.size;
-  step.lands = narrow(w.cells.count(job, w.clocks.stop) - following) <= 0;
-#endif
-}
-
 FN Interval next_interval(const Job& job, const Work& w) {
   using namespace steps;
   const Clocks& c = w.clocks;
@@ -54,9 +45,11 @@ FN Interval next_interval(const Job& job, const Work& w) {
   Interval step;
   step.smallest = m::at_least(S(SMALLEST_OF_SPAN) * w.span, splat(S(job.min_step)));
   step.smallest = m::at_least(S(SMALLEST_OF_POSITION) * m::abs(narrow(c.position)), step.smallest);
-  if (NOISE) {
-    end_on_grid(job, w, step);
-  } else if (has_fixed_steps(job)) {
+#if NOISE
+  step.end = w.cells.start + CONVERTED(CONVERTED(c.passed + 1, Whole), T) * w.cells.size;
+  step.lands = c.passed >= c.landing;
+#else
+  if (has_fixed_steps(job)) {
     const V slack = S(FIXED_SLACK * job.step_size) + S(job.time_rounding) * m::abs(narrow(c.stop));
     step.end = c.position + job.step_size;
     step.size = splat(S(job.step_size));
@@ -68,6 +61,7 @@ FN Interval next_interval(const Job& job, const Work& w) {
     step.size = m::at_most(size, m::at_least(remaining * S(0.5), step.smallest));
     step.end = c.position + widen(step.size);
   }
+#endif
   // Far from zero, a position rounds. The step is as long as the clock really moves.
   step.end = choose(step.lands, c.stop, step.end);
   step.size = only(c.running, narrow(step.end - c.position));

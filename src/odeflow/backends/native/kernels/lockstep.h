@@ -84,7 +84,7 @@ SELDOM void note_last_step(const Job& job, const Work& w) {
 APART void accept_step(Batch& b, Work& w) {
   const Job& job = b.job;
   Tape tape(job, &w - b.blocks.items);
-  if (REVERSIBLE && job.tape) tape.offer(w.clocks), tape.header->length++;
+  if (REVERSIBLE && job.tape && tape.header->length++ % STRETCH == 0) tape.offer(w.clocks);
   w.attempt.accepted = w.clocks.running;
   commit(job, w, interval_to(w, b.end), true);
   if (any(w.attempt.lands) && !any(w.clocks.running)) note_last_step(job, w);

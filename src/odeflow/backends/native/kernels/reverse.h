@@ -13,7 +13,7 @@
 #include "stepper.h"
 #endif
 
-#if !ONE_CLOCK
+#if !ONE_CLOCK && !NOISE
 // Takes in the cotangents of lane l's outputs in this step. The last row of the polynomial is that of y.
 FN void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before, int l) {
   const Long row = w.rows[l];
@@ -78,7 +78,9 @@ SHARED_ON_CPU M retreat(const Job& job, const Pullback& back, Work& w, Adjoints&
   g.h = g.time = V();
   clear(g.polynomial);
   const M saved = reached ? a.interpolated > before.saved : M();
-#if ONE_CLOCK
+#if NOISE
+  if (any(saved)) pull_outputs(job, back, w, g, before);
+#elif ONE_CLOCK
   if (any(saved)) pull_rows(job, back, w, before, g.polynomial);
 #else
   FOR_LANES(l, saved) pull_outputs(job, back, w, g, before, l);
@@ -97,9 +99,6 @@ SHARED_ON_CPU M retreat(const Job& job, const Pullback& back, Work& w, Adjoints&
   on &= a.accepted;
   for (int d = 0; reached && d < WIDTH; d++) reached[d] = g.y[d] + g.polynomial[DEGREE][d];
   const M fast = any(on) ? pull_stages(w, g, on, timed) : M();
-#if NOISE
-  if (any(saved)) pull_bridges(job, back, w, g, before);
-#endif
 
   on = a.restarted & any_entry(g.slope);
   if (any(on)) {
@@ -134,6 +133,7 @@ FN void clear_rows(Adjoints& g) {
   clear(g.sums.rows);
 #if NOISE
   clear(g.lag);
+  clear(g.gap);
 #endif
 #if HAS_MASS
   clear(g.mass);
@@ -184,6 +184,43 @@ FN void store_lane(const Job& job, const Pullback* back, const Work& w, const Re
   back->evaluations[w.rows[l]] = evaluations;
 }
 
+#if FRAMES
+// All that the reverse reads of an attempt. Most have no outputs, and so need little.
+FN void copy_attempt(const Attempt& from, Attempt& to, const Clocks& before) {
+  if (any(from.interpolated > before.saved)) return void(to = from);
+  to.h = from.h;
+  to.accepted = from.accepted;
+  to.stopped = from.stopped;
+  to.restarted = from.restarted;
+  to.interpolated = from.interpolated;
+  to.noise = from.noise;
+}
+
+// Repeats so many attempts from the clocks' checkpoint, and pulls them back.
+template <class Repeat>
+FN void reverse_stretch(const Job& job, const Pullback* back, Work& w, Reversal& r, const Clocks&, int size, Repeat repeat) {
+  for (w.frame = r.frames; w.frame < r.frames + size; w.frame++) {
+    w.frame->before = w.clocks;
+    repeat(true);
+    copy_attempt(w.attempt, w.frame->attempt, w.frame->before);
+  }
+  while (w.frame > r.frames) {
+    const Frame& frame = *--w.frame;
+    copy_attempt(frame.attempt, w.attempt, frame.before);
+    w.clocks.attempts = frame.before.attempts;
+    find_activations(w);
+    retreat_both(job, back, w, r, frame.before);
+  }
+  w.frame = nullptr;
+}
+#else
+template <class Repeat>
+FN void reverse_stretch(const Job& job, const Pullback* back, Work& w, Reversal& r, const Clocks& before, int, Repeat repeat) {
+  repeat(true);
+  retreat_both(job, back, w, r, before);
+}
+#endif
+
 // Reverses the rows from `first_row` on. The gradients that rows share stay in the sums.
 template <class Interrupted>
 FN void reverse_block(const Job& job, const Pullback* back, Work& w, Reversal& r, Long first_row,
@@ -200,18 +237,18 @@ FN void reverse_block(const Job& job, const Pullback* back, Work& w, Reversal& r
     repeat_step(job, w, keep);
     evaluations += w.clocks.evaluations;
   };
-  // A tape that held every attempt is left as it is; any other keeps at least its first checkpoint.
-  const int held = tape.header->length <= job.budget ? tape.header->held : 1;
-  for (Long wanted = tape.header->length - 1; wanted >= 0; wanted--) {
+  const Long length = tape.header->length, stretches = (length + STRETCH - 1) / STRETCH;
+  // A tape that held every stretch is left as it is; any other keeps at least its first checkpoint.
+  const int held = stretches <= job.budget ? tape.header->held : 1;
+  for (Long wanted = (stretches - 1) * STRETCH; wanted >= 0; wanted -= STRETCH) {
     w.clocks = tape.top();
     bool stop = interrupted();
     for (; w.clocks.attempts < wanted && !stop; stop = interrupted()) {
       repeat(false);
-      ONCE(tape.offer(w.clocks));
+      if (w.clocks.attempts % STRETCH == 0) ONCE(tape.offer(w.clocks));
     }
     if (stop) break;
-    repeat(true);
-    retreat_both(job, back, w, r, tape.top());
+    reverse_stretch(job, back, w, r, tape.top(), length - wanted < STRETCH ? length - wanted : STRETCH, repeat);
     ONCE(tape.header->held--);
   }
   ONCE(tape.header->held = held);

@@ -49,6 +49,7 @@ APART void copy_output(const Job& job, Work& w, Long output, const V* y) {
   }
 }
 
+#if !NOISE
 // Writes the outputs from `first` up to `last`, which lie strictly inside the attempt.
 FN void interpolate_outputs(const Job& job, Work& w, Long first, Long last) {
   auto& rows = w.room->rows;
@@ -110,4 +111,5 @@ FN void pull_rows(const Job& job, const Pullback& back, Work& w, const Clocks& b
   }
   for (int p = 0; p <= DEGREE; p++) to_lanes(rows[p], coefficients[p]);
 }
+#endif
 #endif

@@ -1,8 +1,9 @@
 // Writes the outputs that a step covers, and the report on each row.
 #pragma once
 #include "rowwise.h"
+#include "stochastic_outputs.h"
 
-#if !ONE_CLOCK
+#if !ONE_CLOCK && !NOISE
 // Moves lane l's cursor past the outputs of the step that ends at `end`, and writes them if asked to.
 FN void save_outputs(const Job& job, Work& w, int l, double end, bool closed, bool write) {
   Clocks& c = w.clocks;

@@ -20,16 +20,14 @@ FN V combine(const double (&weights)[ALL_STAGES], int stages, const V (&k)[ALL_S
   return sum;
 }
 
-// A Runge-Kutta method's weights cancel, so they multiply differences of slopes.
-constexpr bool IS_CENTRED = !ROSENBROCK && !NOISE;
-
+// An explicit method's weights cancel, so they multiply differences of slopes.
 FN void fit_polynomial(Work& w) {
   const auto& k = w.attempt.k;
   for (int d = 0; d < WIDTH; d++) {
-    const V base = IS_CENTRED ? k[0][d] : V();
+    const V base = ROSENBROCK ? V() : k[0][d];
     UNROLL for (int p = 0; p < DEGREE; p++) {
       V sum = p ? -V() : base;
-      UNROLL for (int s = IS_CENTRED; s < ALL_STAGES; s++)
+      UNROLL for (int s = !ROSENBROCK; s < ALL_STAGES; s++)
         if (INTERPOLANT[s][p] != 0) sum += S(INTERPOLANT[s][p]) * (k[s][d] - base);
       w.polynomial[p][d] = sum;
     }
@@ -87,6 +85,9 @@ FN void find_activations(Work& w) {
 FN V* stage_cells(Work& w, int s, bool keep) {
 #if KEEPS
   if (w.kept) return w.kept->cells[s];
+#endif
+#if FRAMES
+  if (w.frame) return w.frame->cells[s];
 #endif
   return w.room->cells[REVERSIBLE && keep ? s : 0];
 }

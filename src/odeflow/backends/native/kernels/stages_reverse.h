@@ -3,30 +3,28 @@
 #include "adjoints.h"
 #include "method.h"
 
-// Takes what a pull has left in g.cells for y and t.
-FN void take_cells(Adjoints& g, M on) {
-  FOR_ENTRIES(d) g.y[d] += g.cells[d] = only(on, g.cells[d]);
-  g.time += g.cells[TIME] = only(on, g.cells[TIME]);
-}
-
 #if NOISE
-// Through the diffusion in those cells, times the numbers that it now has.
+// Through the diffusion in those cells, times the numbers that it now has, into g.cells.
 APART void pull_diffusion(Work& w, Adjoints& g, const V* cells, const V* cotangent, M on) {
   for (int i = 0; i < diffusion::CLEARED && i < COTANGENTS; i++) g.cells[i] = V();
   diffusion::pull(w.inputs, g.sums, cells, g.cells, cotangent, on);
-  take_cells(g, on);
 }
 #endif
 
-// Pulls a cotangent back through stage s into g.cells. A lane that is not `on` may hold NaN, as after a
-// rejected trial, so it is masked wherever its values would be kept.
-APART void pull_stage(Work& w, Adjoints& g, int s, const V* cotangent, M on) {
+FN void pull_field(Work& w, Adjoints& g, int s, const V* cotangent, M on) {
 #if NOISE
   if (is_diffusion(s)) return mix_noise(w, s), pull_diffusion(w, g, stage_cells(w, s, true), cotangent, on);
 #endif
   for (int i = 0; i < CLEARED; i++) g.cells[i] = V();
   pull(w.inputs, g.sums, stage_cells(w, s, true), g.cells, cotangent, on);
-  take_cells(g, on);
+}
+
+// Pulls a cotangent back through stage s into g.cells. A lane that is not `on` may hold NaN, as after a
+// rejected trial, so it is masked wherever its values would be kept.
+APART void pull_stage(Work& w, Adjoints& g, int s, const V* cotangent, M on) {
+  pull_field(w, g, s, cotangent, on);
+  FOR_ENTRIES(d) g.y[d] += g.cells[d] = only(on, g.cells[d]);
+  g.time += g.cells[TIME] = only(on, g.cells[TIME]);
 }
 
 FN M any_entry(const V* x) {

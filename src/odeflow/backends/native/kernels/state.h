@@ -36,6 +36,7 @@ struct Clocks {
 #endif
 #if NOISE
   V lag[LAGS ? WIDTH : 1];
+  M passed, landing;  // the whole cells before the clock, and those before the step that will land on its stop
 #endif
 #if HAS_MASS
   V given[WIDTH];           // y before it was made consistent
@@ -64,6 +65,8 @@ struct Attempt {
 #endif
 #if NOISE
   Increment noise;
+  Cut cut;
+  bool is_whole;  // whether it spans its cell on every clock
   V lag[LAGS ? WIDTH : 1];
 #endif
 #if EVENTS
@@ -111,6 +114,17 @@ struct Activations {
   V k[STAGES][WIDTH];
 };
 
+// What the reverse pass keeps of an attempt while it repeats the later ones of a stretch.
+struct Frame {
+  Clocks before;
+  Attempt attempt;
+  alignas(64) V cells[ALL_STAGES][CELLS];
+};
+
+// The attempts from one checkpoint to the next. They are repeated once, into frames that stay in a cache.
+constexpr Long FITTING_FRAMES = (1 << 20) / sizeof(Frame);
+constexpr int STRETCH = !FRAMES || FITTING_FRAMES < 1 ? 1 : FITTING_FRAMES < 16 ? FITTING_FRAMES : 16;
+
 struct Work {
   Inputs inputs;
   Clocks clocks;
@@ -140,6 +154,9 @@ struct Work {
     bool is_filled;
   } store;
   Activations* kept;
+#endif
+#if FRAMES
+  Frame* frame;  // that of the attempt, in the reverse pass
 #endif
 #if ONE_CLOCK && ADJOINT
   Stage* stages;

@@ -17,11 +17,9 @@ STEP_PART void commit(const Job& job, Work& w, const Interval& interval, bool wr
 
   // An output on a stop is left to the next step, which starts after the jump; going backward, it is not.
   const M due = a.accepted & (narrow(c.due - interval.end) <= 0);
-  const M first = c.saved;
   if (any(due)) save_block(job, w, interval.end, due, ADJOINT ? due : finished | (w.direction < 0), write);
 #if NOISE
-  if (write && any(due)) add_bridges(job, w, first);
-  pass_lag(w);
+  pass_cell(w);
 #endif
   a.interpolated = c.saved;
   if (DENSE) extend_path(job, w, interval.end);
@@ -94,7 +92,7 @@ template <class Interrupted> FN void solve_block(const Job& job, Work& w, Long f
   start_clocks(job, w, first_row);
   while (any(w.clocks.running)) {
     if (interrupted()) return;
-    if (taped) ONCE(tape.offer(w.clocks));
+    if (taped && w.clocks.attempts % STRETCH == 0) ONCE(tape.offer(w.clocks));
     advance(job, w, true, false);
   }
   if (taped) ONCE(tape.header->length = w.clocks.attempts);

@@ -1,6 +1,7 @@
 // The reverse of a step with noise. Its random numbers are constants, and its times have no gradient.
 #pragma once
 #include "stages_reverse.h"
+#include "stochastic_outputs.h"
 
 #if NOISE
 FN M pull_stages(Work& w, Adjoints& g, M on, bool) {
@@ -21,21 +22,37 @@ FN M pull_stages(Work& w, Adjoints& g, M on, bool) {
     pull_evaluation(w, g, s, g.k[s], on, false);
     if (LAGS) FOR_ENTRIES(d) g.lag[d] += S(LAG[s]) * g.cells[d];
   }
-  FOR_ENTRIES(d) g.slope[d] += g.k[0][d];
+  FOR_ENTRIES(d) {
+    g.slope[d] += g.k[0][d];
+    g.y[d] += g.gap[d];
+    if (LAGS) g.lag[d] += S(LAG[1]) * g.gap[d];
+    g.gap[d] = V();
+  }
   return M();
 }
 
-// Takes in what the outputs of the attempt owe to the noise between its ends.
-APART void pull_bridges(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
-  for_bridged(job, w, before, before.saved, w.attempt.interpolated, [&](M output, M lanes, V* cotangent) {
+// Takes in the cotangents of the attempt's outputs: those of its chord's slope and start, and of the gap's point.
+APART void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
+  V *const cotangent = w.scratch[1], *const gap = w.scratch[0];
+  for (M output = before.saved; any(output < w.attempt.interpolated); output += 1) {
+    T position = before.position;
     FOR_ENTRIES(d) cotangent[d] = V();
-    FOR_LANES(l, lanes)
-      FOR_LEAVES(leaf)
-        for (int d = 0; back.cotangents[leaf] && d < width_of(leaf); d++)
-          LANE(cotangent[OFFSETS[leaf] + d], l) = back.cotangents[leaf][(LANE(output, l) * job.rows + w.rows[l]) * width_of(leaf) + d];
-    pull_diffusion(w, g, spare_cells(w), cotangent, lanes & any_entry(cotangent));
-    if (LAGS) FOR_ENTRIES(d) g.lag[d] += S(LAG[1]) * g.cells[d];
-  });
+    FOR_LANES(l, output < w.attempt.interpolated) {
+      LANE(position, l) = LANE(w.direction, l) * time_of(job, LANE(output, l), w.rows[l]);
+      for_places(job, w, l, LANE(output, l), [&](int d, int leaf, Long place) {
+        if (back.cotangents[leaf]) LANE(cotangent[d], l) = back.cotangents[leaf][place];
+      });
+    }
+    const V since = w.direction * narrow(position - before.position);
+    FOR_ENTRIES(d) {
+      g.polynomial[0][d] += since * cotangent[d];
+      g.polynomial[DEGREE][d] += cotangent[d];
+    }
+    const M inside = evaluate_gap(job, w, before, position, any_entry(cotangent) & (since != 0), gap);
+    if (!any(inside)) continue;
+    pull_diffusion(w, g, spare_cells(w), cotangent, inside);
+    FOR_ENTRIES(d) g.gap[d] += only(inside, g.cells[d]);
+  }
 }
 
 FN void pull_settling(Work&, Adjoints& g, const Clocks& before) {

@@ -33,13 +33,13 @@ FN void scramble(Word (&words)[WORDS], const Word (&key)[WORDS]) {
 
 FN V uniform(Word word) { return (CONVERTED(Whole(word >> 1), V) + S(0.5)) * S(1. / 2147483648.); }
 
-// Number q of the four. The arguments of its functions are in a range that needs none of their checks.
-FN V normal(const Word (&words)[WORDS], int q) {
-  const V share = uniform(words[q / 2 * 2]), angle = uniform(words[q / 2 * 2 + 1]) * S(6.283185307179586);
+// One of the two normal numbers of those words. No function's argument here needs its usual checks.
+FN V normal(Word of_radius, Word of_angle, bool is_second) {
+  const V share = uniform(of_radius), angle = uniform(of_angle) * S(6.283185307179586);
 #ifdef __CUDACC__
-  return m::sqrt(S(-2) * m::log(share)) * (q % 2 ? m::sin(angle) : m::cos(angle));
+  return m::sqrt(S(-2) * m::log(share)) * (is_second ? m::sin(angle) : m::cos(angle));
 #else
-  return m::sqrt(S(-2) * m::log_series<DOUBLE ? 21 : 9>(share)) * m::turned_sin(angle, 1 - q % 2);
+  return m::sqrt(S(-2) * m::log_series<DOUBLE ? 21 : 9>(share)) * m::turned_sin(angle, !is_second);
 #endif
 }
 

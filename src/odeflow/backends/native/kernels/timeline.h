@@ -31,6 +31,10 @@ FN void enter_segment(const Job& job, Work& w, int l) {
   LANE(c.low, l) = low > high ? S(stop) : low;
   LANE(c.high, l) = low > high ? S(stop) : high;
   LANE(c.finishing, l) = finishing ? YES : 0;
+#if NOISE
+  LANE(c.passed, l) = I(w.cells.count(job, l, LANE(c.position, l)));
+  LANE(c.landing, l) = w.cells.before_landing(job, l, stop);
+#endif
 }
 
 FN void load_tolerances(const Job& job, Work& w, int l, Long row) {
@@ -71,6 +75,9 @@ APART void load_block(const Job& job, Work& w, Long first_row) {
 #if KEEPS
   Activations* const all = (Activations*)((Long(job.activations) + 63) / 64 * 64);
   w.store = {all + first_row / L, (job.rows + L - 1) / L, job.kept_attempts, false};
+#endif
+#if FRAMES
+  w.frame = nullptr;
 #endif
 }
 
