@@ -9,7 +9,7 @@ template <class Use> FN void for_draws(const Job& job, const Work& w, Word node,
   constexpr int GROUP = PITCH < WORDS ? PITCH : WORDS, GROUPS = PITCH / GROUP;
   const Word cell = w.attempt.cut.cell, label = w.cells.label, first_row = w.cells.row * unsigned(NOISE_ROWS);
   const Word low = Word() + unsigned(job.seed), high = Word() + unsigned(job.seed >> 32);
-  // The second loop's long chains of latencies overlap only if little lies between them.
+  // In loops of their own, the long chains of latencies overlap.
   constexpr int ALL = NOISE_ROWS * GROUPS, MOST = L > 1 ? 4 : 32, AT_ONCE = ALL < MOST ? ALL : MOST;
   for (int first = 0; first < ALL; first += AT_ONCE) {
     Word drawn[WORDS][AT_ONCE];
@@ -18,9 +18,12 @@ template <class Use> FN void for_draws(const Job& job, const Work& w, Word node,
       scramble(words, {low, high, first_row + (first + k) / GROUPS, Word()});
       UNROLL for (int q = 0; q < WORDS; q++) drawn[q][k] = words[q];
     }
+    V squares[WORDS / 2][AT_ONCE];
+    for (int k = 0; k < AT_ONCE; k++)
+      UNROLL for (int q = 0; q < GROUP; q += 2) squares[q / 2][k] = squared_radius(drawn[q][k]);
     for (int k = 0; k < (ALL - first < AT_ONCE ? ALL - first : AT_ONCE); k++)
       UNROLL for (int q = 0; q < GROUP; q++)
-        use((first + k) * GROUP + q, normal(drawn[q / 2 * 2][k], drawn[q / 2 * 2 + 1][k], q % 2), sign(drawn[q][k]));
+        use((first + k) * GROUP + q, m::sqrt(squares[q / 2][k]) * on_circle(drawn[q | 1][k], q % 2), sign(drawn[q][k]));
   }
 }
 

@@ -15,6 +15,8 @@ typedef int Whole;
 
 namespace threefry {
 
+constexpr S TURN = S(6.283185307179586);
+
 FN void scramble(Word (&words)[WORDS], const Word (&key)[WORDS]) {
   const Word keys[] = {key[0], key[1], key[2], key[3], key[0] ^ key[1] ^ key[2] ^ key[3] ^ unsigned(PARITY)};
   UNROLL for (int place = 0; place < WORDS; place++) words[place] += keys[place];
@@ -33,15 +35,14 @@ FN void scramble(Word (&words)[WORDS], const Word (&key)[WORDS]) {
 
 FN V uniform(Word word) { return (CONVERTED(Whole(word >> 1), V) + S(0.5)) * S(1. / 2147483648.); }
 
-// One of the two normal numbers of those words. No function's argument here needs its usual checks.
-FN V normal(Word of_radius, Word of_angle, bool is_second) {
-  const V share = uniform(of_radius), angle = uniform(of_angle) * S(6.283185307179586);
+// Box and Muller's transform, in parts. No function's argument here needs its usual checks.
 #ifdef __CUDACC__
-  return m::sqrt(S(-2) * m::log(share)) * (is_second ? m::sin(angle) : m::cos(angle));
+FN V squared_radius(Word word) { return S(-2) * m::log(uniform(word)); }
+FN V on_circle(Word word, bool is_sine) { return is_sine ? m::sin(uniform(word) * TURN) : m::cos(uniform(word) * TURN); }
 #else
-  return m::sqrt(S(-2) * m::log_series<DOUBLE ? 21 : 9>(share)) * m::turned_sin(angle, !is_second);
+FN V squared_radius(Word word) { return S(-2) * m::log_series<DOUBLE ? 21 : 9>(uniform(word)); }
+FN V on_circle(Word word, bool is_sine) { return m::turned_sin(uniform(word) * TURN, !is_sine); }
 #endif
-}
 
 FN V sign(Word word) { return CONVERTED(Whole(word & 1u), V) * S(2) - S(1); }
 
