@@ -22,7 +22,7 @@ from odeflow.methods.stochastic.cells import Cells
 LEVELS = 16
 AREAS = 2 ** (LEVELS + 1)
 
-_AHEAD = 2**16
+_AHEAD = 2**14
 _MOST_CELLS_AHEAD = 64
 """The generator takes 400 operations however few its counters are, so it runs on about so many at once."""
 

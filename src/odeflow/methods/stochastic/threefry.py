@@ -35,7 +35,7 @@ def threefry(counter: Sequence[Tensor], key: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _rotated(word: Tensor, bits: int) -> Tensor:
-    return _high_bits(word, bits).bitwise_or_(word << bits)
+    return _high_bits(word, bits).add_(word, alpha=1 << bits)
 
 
 def _high_bits(word: Tensor, count: int) -> Tensor:

@@ -19,7 +19,7 @@ struct alignas(128) Findings {
 FN Interval interval_to(const Work& w, double end) {
   const Clocks& c = w.clocks;
   Interval step;
-  step.end = end - T();
+  step.end = end;
   step.size = only(c.running, narrow(step.end - c.position));
   step.lands = LANE(c.stop, 0) == end ? c.running : M();
   return step;

@@ -37,8 +37,8 @@ APART void find_bridge(const Job& job, const Work& w, const T& fraction, V* brid
   S height = 1;
   for (int level = 0; level <= brownian::LEVELS; level++, height *= S(0.7071067811865476)) {
     const T scaled = fraction * double(1 << level);
-    const Whole part = CONVERTED(scaled, Whole);
-    const V within = narrow(scaled - CONVERTED(part, T)), rest = narrow(CONVERTED(part + 1, T) - scaled);
+    const Whole part = narrow<Whole>(scaled);
+    const V within = narrow(scaled - widen(part)), rest = narrow(widen(part + 1) - scaled);
     if (!any(within != 0)) return;  // No finer tent reaches here.
     const V tent = level < brownian::LEVELS ? m::at_most(within, rest) : m::sqrt(within * rest);
     add_normals(job, w, Word(part + (1 << level)), height * tent, bridge);
@@ -84,8 +84,8 @@ FN void draw_increment(const Job& job, Work& w, const T& end, M lands) {
     if (HAS_SIGNS) noise.other[i] = root * sign;
   });
   if (HAS_AREAS) {
-    const T earlier = w.attempt.is_whole ? T() : choose(share < 0, cut.ends[1], cut.ends[0]);
-    const Whole node = CONVERTED(earlier * double(1 << brownian::LEVELS), Whole) + brownian::AREAS;
+    const T first = w.attempt.is_whole ? T() : choose(share < 0, cut.ends[1], cut.ends[0]);
+    const Whole node = narrow<Whole>(first * double(1 << brownian::LEVELS)) + brownian::AREAS;
     clear(noise.other);
     add_normals(job, w, Word(node), root * S(0.28867513459481287), noise.other);
   }
@@ -99,8 +99,10 @@ APART M find_gap(const Job& job, const Work& w, const Clocks& before, const T& p
   const bool is_whole = w.attempt.is_whole;
   M inside = M();
   T fraction = T();
+  double own;
   FOR_LANES(l, wanted) {
-    const double own = fraction_at(job, w, before, l, LANE(position, l));
+    const bool is_like_last = l > 0 && job.time_columns == 1 && job.stop_columns == 1 && LANE(wanted, l - 1);
+    own = is_like_last ? own : fraction_at(job, w, before, l, LANE(position, l));
     if (own == (is_whole ? 0 : LANE(cut.ends[0], l)) || own == (is_whole ? 1 : LANE(cut.ends[1], l))) continue;
     LANE(inside, l) = YES;
     LANE(fraction, l) = own;

@@ -2,6 +2,7 @@
 #pragma once
 #include "job.h"
 #include "threefry.h"
+#include "times.h"
 
 struct Cells {
   T start, size;

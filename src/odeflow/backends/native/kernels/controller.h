@@ -46,7 +46,7 @@ FN Interval next_interval(const Job& job, const Work& w) {
   step.smallest = m::at_least(S(SMALLEST_OF_SPAN) * w.span, splat(S(job.min_step)));
   step.smallest = m::at_least(S(SMALLEST_OF_POSITION) * m::abs(narrow(c.position)), step.smallest);
 #if NOISE
-  step.end = w.cells.start + CONVERTED(CONVERTED(c.passed + 1, Whole), T) * w.cells.size;
+  step.end = w.cells.start + widen(CONVERTED(c.passed + 1, Whole)) * w.cells.size;
   step.lands = c.passed >= c.landing;
 #else
   if (has_fixed_steps(job)) {

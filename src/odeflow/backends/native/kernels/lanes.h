@@ -1,6 +1,6 @@
-// The types that the solver is written in. S is the state's scalar. V holds an S for each of L rows, M an
-// integer or a truth value for each, and T a float64 time. On the CPU they are SIMD vectors; for a single
-// system, and in a CUDA thread, L is 1 and they are plain numbers.
+// The types that the solver is written in. S is the state's scalar. V holds an S for each of L rows, and M an
+// integer or a truth value for each. On the CPU they are SIMD vectors; for a single system, and in a CUDA thread,
+// L is 1 and they are plain numbers.
 #pragma once
 #include "config.h"
 
@@ -27,19 +27,9 @@ typedef S Pack __attribute__((vector_size(VECTOR_BYTES)));
 constexpr int L = PACK;
 typedef Pack V;
 typedef decltype(V() < V()) M;
-typedef double T __attribute__((vector_size(8 * L)));
 #define LANE(vector, l) (vector)[l]
 
-FN T widen(V x) { return __builtin_convertvector(x, T); }
-FN V narrow(T x) { return __builtin_convertvector(x, V); }
 FN V real(M x) { return __builtin_convertvector(x, V); }
-
-// By bits, as compilers take a conditional apart lane by lane when its vectors span two registers.
-FN T choose(M mask, T a, T b) {
-  typedef Long Bits __attribute__((vector_size(8 * L)));
-  const Bits wide = __builtin_convertvector(mask, Bits);
-  return (T)(((Bits)a & wide) | ((Bits)b & ~wide));
-}
 
 // Bit l is set where lane l is true.
 FN unsigned lanes_of(M mask) {
@@ -68,15 +58,11 @@ constexpr I YES = -1;
 constexpr int L = 1;
 typedef S V;
 typedef I M;
-typedef double T;
 #define LANE(scalar, l) (scalar)
 #define FOR_LANES(l, mask) for (int l = 0, is_on = (mask) != 0; is_on; is_on = 0)
 constexpr I YES = 1;
 
-FN T widen(V x) { return x; }
-FN V narrow(T x) { return V(x); }
 FN V real(M x) { return V(x); }
-FN T choose(M mask, T a, T b) { return mask ? a : b; }
 FN unsigned lanes_of(M mask) { return mask != 0; }
 #endif
 

@@ -11,6 +11,7 @@ typedef long long Long;
 #define TABLE __device__ constexpr
 #define UNROLL _Pragma("unroll")
 #define UNROLL_BY_4 _Pragma("unroll 4")
+#define PREFETCH(address) void()
 #define INF __longlong_as_double(0x7ff0000000000000)
 #define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000)
 #else
@@ -28,6 +29,7 @@ typedef long long Long;
 #define TABLE constexpr
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_BY_4 _Pragma("GCC unroll 4")
+#define PREFETCH(address) __builtin_prefetch(address)
 #define INF __builtin_inf()
 #define NOT_A_NUMBER __builtin_nan("")
 #endif

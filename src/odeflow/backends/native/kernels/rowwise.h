@@ -85,7 +85,7 @@ APART void save_block(const Job& job, Work& w, const T& ends, M due, M closed, b
     if (writes) copy_output(job, w, output, w.attempt.end);
   if (!writes && ALL_STAGES > STAGES) find_path(w, due);
   c.saved = due ? M() + I(output) : c.saved;
-  c.due = position(output) - T();
+  c.due = position(output);
 }
 
 // The reverse: sums the cotangents of those outputs into those of the polynomial's coefficients, and then of y.

@@ -1,6 +1,7 @@
 // Each lane's place in a signal. compiler/signals.py writes the calls, and knots.py lays out the knots.
 #pragma once
 #include "lookups.h"
+#include "times.h"
 
 struct Knot {
   double start, origin;  // of a piece, and of its polynomial
@@ -53,4 +54,4 @@ template <int N> struct Coefficients {
 };
 
 // A number just above x, or with a negative sign just below it. It is never subnormal, which is slow.
-FN T beside(T x, double sign) { return x + sign * ((x < 0 ? -x : x) * 0x1p-52 + 1e-30); }
+FN T beside(T x, double sign) { return x + sign * (later_of(x, T() - x) * 0x1p-52 + 1e-30); }

@@ -32,7 +32,10 @@ FN void write_output(const Job& job, Work& w, M lanes, M is_at_end) {
   const M inside = evaluate_gap(job, w, c, c.due, lanes & (since != 0) & unless(is_at_end), gap);
   if (any(inside)) FOR_ENTRIES(d) state[d] += only(inside, gap[d]);
   FOR_LANES(l, lanes)
-    for_places(job, w, l, LANE(c.saved, l), [&](int d, int leaf, Long place) { job.ys[leaf][place] = LANE(state[d], l); });
+    for_places(job, w, l, LANE(c.saved, l), [&](int d, int leaf, Long place) {
+      job.ys[leaf][place] = LANE(state[d], l);
+      if (d == OFFSETS[leaf]) PREFETCH(job.ys[leaf] + place + job.rows * width_of(leaf));  // The next one's is far off.
+    });
 }
 
 // Moves the cursors past the outputs of the step that ends at `end`, and writes them if asked to.

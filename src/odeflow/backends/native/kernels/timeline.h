@@ -98,7 +98,7 @@ APART void start_clocks(const Job& job, Work& w, Long first_row) {
   for (V& side : c.sides) side = splat(S(NOT_A_NUMBER));
 #endif
 #if EVENTS
-  for (Side& side : c.events) side.last = -INF - T();
+  for (Side& side : c.events) side.last = -INF;
   c.is_lost = c.running;
 #endif
   c.next_check += stiffness::CHECK_EVERY;
@@ -111,15 +111,14 @@ APART void start_clocks(const Job& job, Work& w, Long first_row) {
 // Signals are read at this position, in float64: the field's own t would blur a long one.
 FN void read_signals_at(const Work& w, T position) {
   const T now = widen(w.direction) * position;
-  if (READS_SIGNALS) w.inputs.now = ONE_CLOCK ? LANE(now, 0) - T() : now;
+  if (READS_SIGNALS) w.inputs.now = ONE_CLOCK ? T(LANE(now, 0)) : now;
 }
 
 // The field's t, that far ahead of the clocks.
 FN V field_time(const Work& w, const Clocks& c, T ahead) {
   if (READS_SIGNALS) {
     const T low = beside(c.position, 1), high = beside(c.stop, -1), position = c.position + ahead;
-    const T later = position < low ? low : position;
-    read_signals_at(w, later < high ? later : high);
+    read_signals_at(w, earlier_of(later_of(position, low), high));
   }
   if (!USES_TIME) return V();
   const V t = w.direction * m::at_most(m::at_least(narrow(c.position + ahead), c.low), c.high);
