@@ -4,7 +4,7 @@
 
 All get the same weights, take the same steps, and draw their noise in the timed call. Each peer is timed in
 all its modes, and the fastest stands for it. Their paths differ from odeflow's, so each is also run once on
-odeflow's increments, and its outputs and gradient are compared. `taskset -c 0` gives the figures for one core.
+odeflow's increments, and its outputs and gradient are compared. For one core, use `taskset -c 0`.
 """
 
 import argparse
@@ -27,7 +27,7 @@ STEPS = 200
 
 
 class Case(NamedTuple):
-    """The widths of the drift and the diffusion. With more outputs than the state has, the noise is general."""
+    """The widths of the drift and the diffusion. If the latter's last is the larger, the noise is general."""
 
     drift: list[int]
     diffusion: list[int]

@@ -14,7 +14,7 @@ from odeflow.problem.layout import shared_rows
 from odeflow.problem.noise import MATRIX_KINDS, Noise, NoiseForm, NoiseTerm
 from odeflow.problem.problem import Problem
 from odeflow.problem.tree import Tree, leaves_like, leaves_of, rebuild
-from odeflow.torch_private.transforms import is_transformed, to_host
+from odeflow.torch_private.transforms import is_batched, is_transformed, to_host
 
 _WHAT = "The diffusion's output"
 
@@ -137,6 +137,10 @@ def _check_schedule(problem: Problem) -> None:
 
 def _seed(noise: Noise) -> int:
     seed = torch.randint(2**63 - 1, (), device="cpu") if noise.seed is None else noise.seed
+    if isinstance(seed, Tensor) and is_batched(seed):
+        raise InputError(
+            "vmap cannot give each solve its own noise. Make them the rows of one solve instead."
+        )
     return (int(seed) + 2**63) % 2**64 - 2**63  # Its 64 low bits, as a kernel takes them.
 
 

@@ -131,7 +131,7 @@ def interpolate(
 def _with_bridge(
     values: Tensor, path: LocalInterpolation, turn: np.ndarray, clock: np.ndarray, positions: np.ndarray
 ) -> Tensor:
-    """Adds the noise between the step's ends. Each clock's outputs take turns, and others wait at the start."""
+    """Adds the noise between the step's ends. Each clock's outputs take turns; the rest stay at the start."""
     assert path.bridge is not None
     system = path.system
     table = np.tile(path.start * directions(system.problem.schedule.times), (turn.max() + 1, 1))

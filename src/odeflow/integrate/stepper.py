@@ -22,7 +22,7 @@ from odeflow.integrate.switches.saltation import Saltations
 from odeflow.integrate.timeline import Interval, Timeline
 from odeflow.integrate.triage import quarantine_failed
 from odeflow.methods.base import Point, Step, Trial
-from odeflow.methods.stochastic.brownian import Brownian, Increment
+from odeflow.methods.wiener.brownian import Brownian, Increment
 from odeflow.problem.errors import Status
 from odeflow.problem.tree import leaves_of
 from odeflow.torch_private.transforms import is_transformed
@@ -142,7 +142,7 @@ class Stepper(ABC):
             return self.timeline.field_times(interval.start + nodes[:, None] * size, interval.segment, moved)
 
         of_time = system.column(h) + variation.h[:, None] if variation else system.column(h)
-        of_noise = self.brownian and Increment(self.brownian, interval.start, interval.end)
+        of_noise = Increment(self.brownian, interval.start, interval.end) if self.brownian else None
         controller = self.options.controller if self.options.is_adaptive else None
         step = Step(system, self.norm, of_time, times, self.derivatives, controller, of_noise)
         trial = self.options.method.attempt(step, start)

@@ -11,8 +11,8 @@ from odeflow.control.controller import Controller
 from odeflow.control.norm import ErrorNorm
 from odeflow.field.system import System
 from odeflow.methods.scheme import Scheme, scheme_of
-from odeflow.methods.stochastic.brownian import Increment
 from odeflow.methods.tableau import Tableau
+from odeflow.methods.wiener.brownian import Increment
 
 
 class Point(NamedTuple):

@@ -21,8 +21,8 @@ class Scheme:
         coupling: The C of a Rosenbrock method, whose slopes solve
             (M - γhJ) kᵢ = γ (f + M Σⱼ Cᵢⱼkⱼ + dᵢh ∂f/∂t), with γ = d₁.
         rates: Its d.
-        noise: `[stages, 3]`, for a method of stochastic/schemes.py. Where a row is not zero, the stage's slope
-            is the diffusion times that mix of the step's random numbers, over h.
+        noise: `[stages, 3]`, for a method of stochastic/schemes.py. Where a row is not zero, the stage's
+            slope is the diffusion times that mix of the step's random numbers, over h.
         lag: By how many times the gap between the last step's end and its last stage each stage is moved.
     """
 

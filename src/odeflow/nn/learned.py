@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from odeflow.problem.noise import Noise
 from odeflow.problem.schedule import Event, Jumps
 
 
@@ -21,7 +22,7 @@ def map_learned(value: Any, name: str, change: Callable[[str, nn.Parameter | nn.
         return type(value)(inner(index, part) for index, part in enumerate(value))
     if type(value) is dict:
         return {key: inner(key, part) for key, part in value.items()}
-    if isinstance(value, Event | Jumps):
+    if isinstance(value, Event | Jumps | Noise):
         parts = {key.name: inner(key.name, getattr(value, key.name)) for key in fields(value)}
         return replace(value, **parts)
     return value

@@ -31,6 +31,7 @@ class Noise:
             generator.
 
     Example:
+        >>> import torch, odeflow
         >>> noise = Noise(lambda t, y: 0.5 * y, seed=0)
         >>> ys = odeflow.solve(lambda t, y: -y, torch.ones(4096, 1), [0, 1], noise=noise, step_size=0.01).ys
         >>> round(ys[-1].mean().item(), 1)

@@ -8,8 +8,8 @@ import torch
 from odeflow.backends.compiled import compiled_refusal, kernel_refusal, with_grid_as_stops
 from odeflow.backends.native.compiler.program import MAX_CELLS, MAX_SYSTEM_CELLS
 from odeflow.backends.native.compiler.rewrites import simplifier
-from odeflow.backends.native.joining import joined, traced_with_events
 from odeflow.backends.native.gpu import cuda_refusal
+from odeflow.backends.native.joining import joined, traced_with_events
 from odeflow.backends.native.residuals import KernelResiduals
 from odeflow.backends.native.run import Run
 from odeflow.backends.native.runtime.build import missing_compiler

@@ -27,7 +27,7 @@ from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
 from odeflow.integrate.guards import warn_of_stiffness
 from odeflow.integrate.options import Options
-from odeflow.methods.stochastic.cells import Cells
+from odeflow.methods.wiener.cells import Cells
 from odeflow.problem.errors import BackendError
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule, Stops

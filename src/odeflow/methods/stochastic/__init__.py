@@ -1,1 +1,1 @@
-"""Methods for equations with noise, and the Wiener processes that drive them."""
+"""Methods for equations with noise."""

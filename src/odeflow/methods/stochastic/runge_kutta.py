@@ -9,10 +9,10 @@ from torch import Tensor
 
 from odeflow.field.system import System
 from odeflow.methods.base import Interpolant, Method, Point, Step, Trial
-from odeflow.methods.explicit.runge_kutta import Weights, nonzero, weighted_sum
+from odeflow.methods.explicit.runge_kutta import Weights, nonzero
 from odeflow.methods.scheme import Scheme
-from odeflow.methods.stochastic.brownian import Increment
 from odeflow.methods.stochastic.schemes import Recipe
+from odeflow.methods.wiener.brownian import Increment
 from odeflow.problem.noise import MATRIX_KINDS
 
 _PARTS = ("change", "area", "sign")
@@ -59,19 +59,27 @@ class StochasticRungeKutta(Method):
             else:
                 slope = system(t, y)
                 terms.append(slope * step.h)
-        change = weighted_sum(self._solution, terms)
+        change = _summed(self._solution, terms)
         end = start.y + change
         point = Point(end) if self._scheme.lag is None else Point(end, slope, (y - end,))
         return Trial(point, partial(_chord, change, step.h), bridge=partial(_bridge, step, diffusions[0]))
 
     def _stage_point(self, stage: int, start: Point, terms: Sequence[Tensor]) -> Tensor:
-        y = start.y + weighted_sum(self._rows[stage], terms) if self._rows[stage] else start.y
+        y = start.y + _summed(self._rows[stage], terms) if self._rows[stage] else start.y
         return y if self._scheme.lag is None else y.add(start.memory[0], alpha=self._scheme.lag[stage])
 
 
+def _summed(weights: Weights, terms: Sequence[Tensor] | dict[int, Tensor]) -> Tensor:
+    """Not in place, since `vmap` may have mapped one term and not another."""
+    (index, weight), *rest = weights
+    total = terms[index] if weight == 1 else terms[index] * weight
+    for index, weight in rest:
+        total = total.add(terms[index], alpha=weight)
+    return total
+
+
 def _mixed(increment: Increment, weights: Weights) -> Tensor:
-    parts = [getattr(increment, _PARTS[index]) for index, _ in weights]
-    return weighted_sum([(place, weight) for place, (_, weight) in enumerate(weights)], parts)
+    return _summed(weights, {index: getattr(increment, _PARTS[index]) for index, _ in weights})
 
 
 def _product(system: System, diffusion: Sequence[Tensor], w: Tensor) -> Tensor:

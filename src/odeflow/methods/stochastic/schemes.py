@@ -20,7 +20,7 @@ CHANGE = (1.0, 0.0, 0.0)
 
 
 class Recipe(NamedTuple):
-    """A scheme, and the noise for which it converges. For additive noise, the calculus makes no difference."""
+    """A scheme, and the noise for which it converges. For additive noise, the two calculi are the same."""
 
     name: str
     scheme: Scheme

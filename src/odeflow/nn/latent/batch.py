@@ -60,7 +60,11 @@ class SeriesBatch:
         return self.observed if self.censored is None else self.observed & (self.censored == 0)
 
     def with_rows_at(self, times: Tensor) -> tuple["SeriesBatch", Tensor]:
-        """Adds empty rows at `times`, `(Q, B)` in any order. Also returns where those rows went, `(Q, B)`."""
+        """Adds empty rows at `times`, `(Q,)` or `(Q, B)` in any order. Also returns their places `(Q, B)`."""
+        size = self.times.shape[1]
+        if times.ndim == 0 or times.shape[1:] not in ((), (size,)):
+            raise InputError(f"times has shape {tuple(times.shape)}. Give it shape (Q,) or (Q, {size}).")
+        times = times.reshape(len(times), -1).expand(-1, size)
         merged, order = torch.cat([self.times, times.to(self.times)]).sort(dim=0, stable=True)
 
         def widened(cells: Tensor, fill: float) -> Tensor:

@@ -139,7 +139,7 @@ class LatentODE(nn.Module):
         The times may lie before, among or after the series' own. The mean and variance are those of a
         mixture over a fixed set of `draws` codes, noise included, so the result repeats exactly.
         """
-        merged, rows = _with_rows_at(series, times)
+        merged, rows = series.with_rows_at(times)
         columns = torch.arange(rows.shape[1], device=rows.device)
         wanted = torch.zeros_like(merged.values, dtype=torch.bool)
         wanted[rows, columns] = True
@@ -163,7 +163,7 @@ class LatentODE(nn.Module):
 
     def path(self, series: SeriesBatch, times: Tensor) -> Tensor:
         """Returns z at `times`, `(Q, B, latent)`, from the mean of q."""
-        merged, rows = _with_rows_at(series, times)
+        merged, rows = series.with_rows_at(times)
         z, _ = self._solve(self.encode(series).loc[None], merged)
         return z[0].take_along_dim(rows[..., None], dim=0)
 
@@ -221,13 +221,6 @@ def _seen(series: SeriesBatch, context: Tensor | None) -> Tensor:
     if context.shape != series.times.shape or context.dtype != torch.bool:
         raise InputError(f"context must be a boolean mask of shape {tuple(series.times.shape)}, like times.")
     return series.observed & context[..., None]
-
-
-def _with_rows_at(series: SeriesBatch, times: Tensor) -> tuple[SeriesBatch, Tensor]:
-    size = series.times.shape[1]
-    if times.ndim == 0 or times.shape[1:] not in ((), (size,)):
-        raise InputError(f"times has shape {tuple(times.shape)}. Give it shape (Q,) or (Q, {size}).")
-    return series.with_rows_at(times.reshape(len(times), -1).expand(-1, size))
 
 
 def _fixed_draws(draws: int, latent: int) -> Tensor:

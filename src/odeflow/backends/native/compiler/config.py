@@ -11,7 +11,7 @@ from odeflow.backends.native.compiler.lowered import EventForm
 from odeflow.backends.native.compiler.noise import pitch
 from odeflow.integrate.events import conditions, crossings, locator, sides
 from odeflow.methods.scheme import Scheme
-from odeflow.methods.stochastic import brownian, threefry
+from odeflow.methods.wiener import brownian, threefry
 from odeflow.problem.noise import NoiseForm
 
 
@@ -69,7 +69,7 @@ def _centred(weights: np.ndarray) -> np.ndarray:
 def noise_config(scheme: Scheme, form: NoiseForm | None, rows: int) -> list[str]:
     if form is None or scheme.noise is None:
         return ["#define NOISE 0"]
-    _, has_areas, has_signs = scheme.noise.any(0).tolist()
+    _, has_areas, has_signs = np.count_nonzero(scheme.noise, 0) > 0
     assert not (has_areas and has_signs), "A kernel has room for one of the two."
     return [
         "#define NOISE 1",

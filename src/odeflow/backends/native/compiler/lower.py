@@ -89,7 +89,7 @@ def _has_learned_knots(aten: AtenGraph) -> bool:
 
 
 def state_shapes(aten: AtenGraph, form: Form) -> list[tuple[int, ...]]:
-    """Those of the state's own leaves. The diffusion follows them; or the conditions, and then each action's."""
+    """Those of the state's own leaves. The diffusion follows them, or the conditions and each action's."""
     shapes = [aten.values[leaf].shape for leaf in aten.leaves]
     if form.noise:
         return shapes[: -form.noise.members]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from odeflow.backends.native.compiler.program import Kind, Program
-from odeflow.methods.stochastic.threefry import WORDS
+from odeflow.methods.wiener.threefry import WORDS
 from odeflow.problem.noise import MATRIX_KINDS, NoiseForm
 
 

@@ -1,8 +1,9 @@
-// Wiener processes as a function of the seed, the row and the time, as in methods/stochastic/brownian.py.
+// Wiener processes as a function of the seed, the row and the time, as in methods/wiener/brownian.py.
 // A kernel's row holds NOISE_ROWS of the noise's, each with room for PITCH processes.
 #pragma once
 #include "state.h"
 
+#if NOISE
 // Calls use(i, normal, sign) with the numbers of each process i of the row, at that node of the attempt's cell.
 template <class Use> FN void for_draws(const Job& job, const Work& w, Word node, Use use) {
   using namespace threefry;
@@ -32,7 +33,7 @@ APART void add_normals(const Job& job, const Work& w, Word node, V height, V* __
 }
 
 // The bridge at that fraction of the attempt's cell, which counts as one unit long.
-APART void find_bridge(const Job& job, const Work& w, const T& fraction, V* bridge) {
+SHARED_ON_CPU void find_bridge(const Job& job, const Work& w, const T& fraction, V* bridge) {
   for (int i = 0; i < DRAWS; i++) bridge[i] = V();
   S height = 1;
   for (int level = 0; level <= brownian::LEVELS; level++, height *= S(0.7071067811865476)) {
@@ -47,12 +48,12 @@ APART void find_bridge(const Job& job, const Work& w, const T& fraction, V* brid
 
 // Where lane l's position is in the cell that those clocks are in.
 FN double fraction_at(const Job& job, const Work& w, const Clocks& c, int l, double position) {
-  const double along = w.cells.count(job, l, position) - double(LANE(c.passed, l));
+  const double along = w.cells.before(job, l, position) - double(LANE(c.passed, l));
   return LANE(w.direction, l) < 0 ? 1 - along : along;
 }
 
 // Notes the ends of a step that may begin or end inside its cell. Returns its share of that, signed as time is.
-APART V cut_cell(const Job& job, Work& w, const T& end) {
+SHARED_ON_CPU V cut_cell(const Job& job, Work& w, const T& end) {
   Cut& cut = w.attempt.cut;
   const Clocks& c = w.clocks;
   M is_inside = M();
@@ -94,7 +95,7 @@ FN void draw_increment(const Job& job, Work& w, const T& end, M lands) {
 
 // By how much W lies above the chord of the attempt from `before`, at the positions of the `wanted` lanes.
 // Returns those that are not at one of its ends, and leaves `gap` alone if there are none.
-APART M find_gap(const Job& job, const Work& w, const Clocks& before, const T& position, M wanted, V* gap) {
+SHARED_ON_CPU M find_gap(const Job& job, const Work& w, const Clocks& before, const T& position, M wanted, V* gap) {
   const Cut& cut = w.attempt.cut;
   const bool is_whole = w.attempt.is_whole;
   M inside = M();
@@ -127,3 +128,4 @@ FN void mix_noise(Work& w, int s) {
   for (int i = 0; i < DRAWS; i++)
     w.inputs.noise[i] = of_change * noise.change[i] + (HAS_AREAS || HAS_SIGNS ? of_other * noise.other[i] : -V());
 }
+#endif

@@ -1,9 +1,10 @@
-// The grid on which a solve with noise steps, as in methods/stochastic/cells.py.
+// The grid on which a solve with noise steps, as in methods/wiener/cells.py.
 #pragma once
 #include "job.h"
 #include "threefry.h"
 #include "times.h"
 
+#if NOISE
 struct Cells {
   T start, size;
   V unit;  // the root of the size
@@ -21,7 +22,7 @@ struct Cells {
 
   // How many of lane l's cells lie before that position, with the fraction of one more. W magnifies any
   // rounding of this, so it is computed as Python does.
-  FN double count(const Job& job, int l, double position) const {
+  FN double before(const Job& job, int l, double position) const {
     constexpr double ROUNDER = 6755399441055744.;
     const auto larger = [](double a, double b) { return a > b ? a : b; };
     const double from = LANE(start, l), exact = (position - from) / LANE(size, l), whole = exact + ROUNDER - ROUNDER;
@@ -32,7 +33,7 @@ struct Cells {
 
   // How many whole cells lie before the one in which a step lands on that stop.
   FN int before_landing(const Job& job, int l, double stop) const {
-    const double cells = count(job, l, stop);
+    const double cells = before(job, l, stop);
     return cells > job.max_steps ? int(job.max_steps) : int(cells) - (int(cells) == cells);
   }
 };
@@ -49,3 +50,4 @@ struct Cut {
   bool has_bridges;
   V bridges[2][DRAWS];
 };
+#endif

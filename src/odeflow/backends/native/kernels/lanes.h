@@ -68,7 +68,7 @@ FN unsigned lanes_of(M mask) { return mask != 0; }
 
 // The rows of a block branch together: the lanes of a vector, or the threads of a warp.
 #ifdef __CUDACC__
-FN bool any(M mask) { return __any_sync(~0u, mask != 0); }
+#define any(...) bool(__any_sync(~0u, (__VA_ARGS__) != 0))  // For a bool, a function would lose to CUDA's own.
 #else
 FN bool any(M mask) { return lanes_of(mask); }
 #endif

@@ -1,9 +1,7 @@
 // What all methods share: the evaluation of a stage, and the interpolant of the scheme in config.h.
 #pragma once
-#include "timeline.h"
-#if NOISE
 #include "brownian.h"
-#endif
+#include "timeline.h"
 
 // On one clock several loops share the parts of a step. Otherwise there is one, in which they are inlined.
 #if ONE_CLOCK

@@ -5,7 +5,7 @@
 
 #if NOISE
 // Through the diffusion in those cells, times the numbers that it now has, into g.cells.
-APART void pull_diffusion(Work& w, Adjoints& g, const V* cells, const V* cotangent, M on) {
+SHARED_ON_CPU void pull_diffusion(Work& w, Adjoints& g, const V* cells, const V* cotangent, M on) {
   for (int i = 0; i < diffusion::CLEARED && i < COTANGENTS; i++) g.cells[i] = V();
   diffusion::pull(w.inputs, g.sums, cells, g.cells, cotangent, on);
 }

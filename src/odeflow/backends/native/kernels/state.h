@@ -9,9 +9,7 @@
 #else
 #include "field.h"
 #endif
-#if NOISE
 #include "cells.h"
-#endif
 
 // What is known of an event's condition between two steps, as in integrate/events/sides.py.
 struct Side {

@@ -39,7 +39,7 @@ FN void write_output(const Job& job, Work& w, M lanes, M is_at_end) {
 }
 
 // Moves the cursors past the outputs of the step that ends at `end`, and writes them if asked to.
-APART void save_block(const Job& job, Work& w, const T& end, M due, M closed, bool write) {
+SHARED_ON_CPU void save_block(const Job& job, Work& w, const T& end, M due, M closed, bool write) {
   Clocks& c = w.clocks;
   for (;;) {
     const V ahead = narrow(c.due - end);

@@ -32,7 +32,7 @@ FN M pull_stages(Work& w, Adjoints& g, M on, bool) {
 }
 
 // Takes in the cotangents of the attempt's outputs: those of its chord's slope and start, and of the gap's point.
-APART void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
+SHARED_ON_CPU void pull_outputs(const Job& job, const Pullback& back, Work& w, Adjoints& g, const Clocks& before) {
   V *const cotangent = w.scratch[1], *const gap = w.scratch[0];
   for (M output = before.saved; any(output < w.attempt.interpolated); output += 1) {
     T position = before.position;

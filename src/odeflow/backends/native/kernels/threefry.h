@@ -1,4 +1,4 @@
-// Random numbers as a function of a key and a counter, as in methods/stochastic/threefry.py.
+// Random numbers as a function of a key and a counter, as in methods/wiener/threefry.py.
 #pragma once
 #include "elementary.h"
 
@@ -13,6 +13,7 @@ typedef int Whole;
 #define CONVERTED(x, Type) Type(x)
 #endif
 
+#if NOISE
 namespace threefry {
 
 constexpr S TURN = S(6.283185307179586);
@@ -47,3 +48,4 @@ FN V on_circle(Word word, bool is_sine) { return m::turned_sin(uniform(word) * T
 FN V sign(Word word) { return CONVERTED(Whole(word & 1u), V) * S(2) - S(1); }
 
 }  // namespace threefry
+#endif

@@ -32,7 +32,7 @@ FN void enter_segment(const Job& job, Work& w, int l) {
   LANE(c.high, l) = low > high ? S(stop) : high;
   LANE(c.finishing, l) = finishing ? YES : 0;
 #if NOISE
-  LANE(c.passed, l) = I(w.cells.count(job, l, LANE(c.position, l)));
+  LANE(c.passed, l) = I(w.cells.before(job, l, LANE(c.position, l)));
   LANE(c.landing, l) = w.cells.before_landing(job, l, stop);
 #endif
 }

@@ -49,7 +49,7 @@ FN void field(const Inputs& in, const S* a, S* k) {
 #if REVERSIBLE
 FN void pull(const Inputs& in, Sums& sums, const S* a, S* g, const S* gk, M on) {
   evaluate_together<warp_field>(in, a);
-  pull_together(g, [&] { warp_pull(in, sums, values, cotangents, gk, on); });
+  pull_together(g, [&] { diffusion::warp_pull(in, sums, values, cotangents, gk, on); });
 }
 #endif
 }  // namespace diffusion

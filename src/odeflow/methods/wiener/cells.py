@@ -2,7 +2,7 @@
 
 Its *cells* are one step long, from each clock's start. A stop cuts a cell in two and does not move the later
 ones, so the Wiener process is the same function of time whatever the stops and the outputs are. The kernels'
-brownian.h follows these rules.
+cells.h follows these rules.
 """
 
 from typing import NamedTuple
@@ -47,23 +47,24 @@ class Cells(NamedTuple):
         first = (nearest - (direction < 0)) % 2**32
         return cls(t0 * direction, size, first.astype(np.int64), label % 2**32, direction, schedule.rounding)
 
-    def count(self, position: np.ndarray) -> np.ndarray:
+    def before(self, position: np.ndarray) -> np.ndarray:
         """How many cells lie before each position `[..., clocks]`, with the fraction of one more."""
         reach = np.maximum(np.abs(position), np.abs(self.start))
         return _snapped((position - self.start) / self.size, self.rounding * reach / self.size)
 
     def step_end(self, position: np.ndarray, stop: np.ndarray) -> np.ndarray:
         """The end of the present cell, or the stop if that is no later."""
-        following = np.floor(self.count(position)) + 1
-        return np.where(self.count(stop) <= following, stop, self.start + following * self.size)
+        at_start, at_stop = self.before(np.array([position, stop]))
+        following = np.floor(at_start) + 1
+        return np.where(at_stop <= following, stop, self.start + following * self.size)
 
     def number(self, passed: np.ndarray) -> np.ndarray:
         """That of the cell after so many whole ones."""
         return self.first + (self.direction * passed).astype(np.int64)
 
-    def fraction(self, position: np.ndarray, passed: np.ndarray) -> np.ndarray:
-        """Where in that cell the positions are, from its earlier end in time."""
-        along = self.count(position) - passed
+    def fraction(self, count: np.ndarray, passed: np.ndarray) -> np.ndarray:
+        """Where in that cell a count of cells ends, from its earlier end in time."""
+        along = count - passed
         return np.where(self.direction < 0, 1 - along, along)
 
 

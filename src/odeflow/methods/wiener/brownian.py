@@ -9,6 +9,7 @@ the areas of steps. The generator's key is the seed and the row. Its counter is 
 of four processes, and the grid's label.
 """
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -16,17 +17,19 @@ import torch
 from torch import Tensor
 
 from odeflow.field.system import System
-from odeflow.methods.stochastic import threefry
-from odeflow.methods.stochastic.cells import Cells
+from odeflow.methods.wiener.cells import Cells
+from odeflow.methods.wiener.threefry import WORDS, normals, signs, threefry
 
 LEVELS = 16
 AREAS = 2 ** (LEVELS + 1)
 
-_AHEAD = 2**14
+_AHEAD = 2**15
 _MOST_CELLS_AHEAD = 64
 """The generator takes 400 operations however few its counters are, so it runs on about so many at once."""
 
 _MOST_COUNTERS = 2**20
+
+_Kind = Callable[[Sequence[Tensor], torch.dtype], Tensor]
 
 
 class Brownian:
@@ -38,38 +41,37 @@ class Brownian:
         self.system = system
         self.form = noise.form
         self.cells = Cells.of(system.problem.schedule, step_size)
-        self._groups = self._words(np.arange(-(-self.form.processes // threefry.WORDS)))
+        self._groups = self._words(np.arange(-(-self.form.processes // WORDS)))
         self._seed = [self._words(np.array([half])) for half in (noise.seed % 2**32, noise.seed >> 32)]
         self._rows = np.arange(self.form.rows)
         counters = len(self._groups) * self.form.rows
         self._ahead = max(min(_AHEAD // counters, _MOST_CELLS_AHEAD), 1)
-        self._drawn: dict[int, tuple[int, Tensor]] = {}
+        self._blocks: dict[int, tuple[int, Tensor]] = {}
 
     def _words(self, values: np.ndarray) -> Tensor:
         return self.system.tensor(values.astype(np.int64).astype(np.int32))
 
-    def _generated(self, cell: np.ndarray, node: np.ndarray, row: np.ndarray) -> list[Tensor]:
+    def _generated(self, cell: np.ndarray, node: np.ndarray, row: np.ndarray, *kinds: _Kind) -> Tensor:
+        """`[kinds, ..., processes]`."""
         label = self.cells.label if len(self.cells.label) == 1 else self.cells.label[row]
         of_cell, of_node, of_label, of_row = (self._words(x[..., None]) for x in (cell, node, label, row))
         key = [*self._seed, of_row, torch.zeros_like(self._seed[0])]
-        return threefry.threefry([of_cell, of_node, self._groups, of_label], key)
+        words = threefry([of_cell, of_node, self._groups, of_label], key)
+        numbers = torch.stack([kind(words, self.system.layout.dtype) for kind in kinds])
+        return numbers.flatten(-2)[..., : self.form.processes]
 
-    def _drawn_at(self, cell: np.ndarray, node: np.ndarray, row: np.ndarray, kinds: int = 1) -> Tensor:
-        """`[kinds, ..., processes]`: the normal numbers, and then the signs."""
-        words = self._generated(cell, node, row)
-        parts = [kind(words, self.system.layout.dtype) for kind in (threefry.normals, threefry.signs)[:kinds]]
-        return torch.stack(parts).flatten(-2)[..., : self.form.processes]
-
-    def draws(self, passed: np.ndarray, node: np.ndarray, kinds: int = 1) -> Tensor:
-        """The same for every row, in the cells after so many. Most steps find theirs drawn ahead."""
-        if node.any() and (node != AREAS).any() or passed.min() < passed.max():
-            return self._drawn_at(self.cells.number(passed), node, self._rows, kinds)
-        block, place = divmod(int(passed[0]), self._ahead)
-        known = self._drawn.get(node.item(0))
-        if known is None or known[0] != block or len(known[1]) < kinds:
+    def draws(self, passed: np.ndarray, node: np.ndarray) -> Tensor:
+        """The normal numbers and the signs of every row, at that node of the cells after so many."""
+        is_alike = len(passed) == 1 or not (np.ptp(passed) or np.ptp(node))
+        if not (is_alike and node.item(0) in (0, AREAS)):
+            return self._generated(self.cells.number(passed), node, self._rows, normals, signs)
+        block, place = divmod(int(passed.item(0)), self._ahead)
+        known = self._blocks.get(node.item(0))
+        if known is None or known[0] != block:
             cells = self.cells.number(block * self._ahead + np.arange(self._ahead)[:, None])
-            known = self._drawn[node.item(0)] = block, self._drawn_at(cells, node, self._rows, kinds)
-        return known[1][:kinds, place]
+            known = block, self._generated(cells, node, self._rows, normals, signs)
+            self._blocks[node.item(0)] = known
+        return known[1][:, place]
 
     def bridge(self, passed: np.ndarray, fractions: np.ndarray) -> Tensor:
         """At fractions `[n, clocks]` of the cells after so many, which count as one unit long."""
@@ -84,7 +86,8 @@ class Brownian:
             places = inside[first : first + most]
             index, row = np.divmod(places, self.form.rows)
             nodes, heights = _tents(fractions[index, row])
-            terms = self._drawn_at(cells[row], nodes, row)[0] * self.system.tensor(heights[..., None])
+            (numbers,) = self._generated(cells[row], nodes, row, normals)
+            terms = numbers * self.system.tensor(heights[..., None])
             total.flatten(0, 1)[self.system.tensor(places)] = terms.sum(0)
         return total
 
@@ -104,15 +107,17 @@ class Increment:
     def __init__(self, brownian: Brownian, start: np.ndarray, end: np.ndarray) -> None:
         self._brownian = brownian
         self._cells = brownian.cells
-        self._passed = np.floor(self._cells.count(start))
-        self._ends = self._cells.fraction(np.stack([start, end]), self._passed)
+        counts = self._cells.before(np.array([start, end]))
+        self._passed = np.floor(counts[0])
+        self._ends = self._cells.fraction(counts, self._passed)
         self._share = self._ends[1] - self._ends[0]
 
     def _scaled(self, values: Tensor, factor: np.ndarray | float) -> Tensor:
         return values * self._brownian.system.column(factor * np.sqrt(self._cells.size))
 
-    def _whole(self, kinds: int) -> Tensor:
-        return self._brownian.draws(self._passed, np.zeros(1, int), kinds)[-1]
+    @cached_property
+    def _of_cell(self) -> Tensor:
+        return self._brownian.draws(self._passed, np.zeros(1, int))
 
     @cached_property
     def _bridges(self) -> Tensor | None:
@@ -123,7 +128,7 @@ class Increment:
     @cached_property
     def change(self) -> Tensor:
         """ΔW."""
-        straight = self._scaled(self._whole(1), self._share)
+        straight = self._scaled(self._of_cell[0], self._share)
         if self._bridges is None:
             return straight
         return straight + self._scaled(self._bridges[1] - self._bridges[0], 1.0)
@@ -137,11 +142,11 @@ class Increment:
     @cached_property
     def sign(self) -> Tensor:
         """±√|h|, independent of the others."""
-        return self._scaled(self._whole(2), np.sqrt(np.abs(self._share)))
+        return self._scaled(self._of_cell[1], np.sqrt(np.abs(self._share)))
 
     def off_chord(self, positions: np.ndarray) -> Tensor | None:
         """By how much W lies above its chord at positions `[n, clocks]`. None if all are at its ends."""
-        fractions = self._cells.fraction(positions, self._passed)
+        fractions = self._cells.fraction(self._cells.before(positions), self._passed)
         is_inside = (fractions != self._ends[0]) & (fractions != self._ends[1])
         if not is_inside.any():
             return None

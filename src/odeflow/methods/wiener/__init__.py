@@ -1,0 +1,1 @@
+"""The Wiener processes that drive an equation with noise."""
