@@ -15,7 +15,7 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if BLOCK.search(page.read_text("utf-8"))
 ]
-PUBLIC = ["odeflow", *(f"odeflow.{name}" for name in ("nn", "plots", "torchdiffeq"))]
+PUBLIC = ["odeflow", *(f"odeflow.{name}" for name in ("nn", "plots", "torchdiffeq", "torchsde"))]
 PUBLIC += [f"odeflow.workflows.{name}" for name in ("series", "equations", "density")]
 MODULES = [
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")

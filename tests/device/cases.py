@@ -74,6 +74,15 @@ def test_solve(name, times):
     assert_same_as_on_the_host(solved)
 
 
+@pytest.mark.parametrize("backend", ["auto", "eager"])
+def test_noise(backend):
+    def solved(field, y0, t):
+        options = {"noise": odeflow.Noise(field, seed=0), "step_size": 0.2, "stops": [0.3]}
+        return odeflow.solve(field, y0, t.detach(), backend=backend, **options).ys
+
+    assert_same_as_on_the_host(solved, 1e-4)
+
+
 OTHERS = {
     "dense": lambda f, y0, t: odeflow.solve(f, y0, t, dense=True)([0.1, 0.7]),
     "dense at learned times": lambda f, y0, t: odeflow.solve(f, y0, [0, 1], dense=True)(t),

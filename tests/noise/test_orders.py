@@ -179,3 +179,17 @@ def test_milstein_takes_the_textbook_step_where_the_diffusion_is_linear(calculus
     change = wiener((10, 4), np.arange(5) / 4, 0.25).diff(dim=0)
     factors = 1 - 0.4 / 4 + 0.6 * change + 0.18 * (change**2 - (calculus == "ito") / 4)
     torch.testing.assert_close(geometric("milstein", calculus, 0.25, rows=10)[0], factors.prod(0))
+
+
+def test_the_default_keeps_a_root_of_y_in_its_domain():
+    """The Cox-Ingersoll-Ross model, which never reaches zero. Hundreds of Euler's paths here would."""
+    noise = odeflow.Noise(lambda t, y: 0.3 * y.sqrt(), seed=0)
+    y0 = torch.full((5000, 4), 0.04)
+    end = odeflow.solve(lambda t, y: 2 * (0.04 - y), y0, [0, 1], noise=noise, step_size=0.02).ys[-1]
+    assert end.var() == pytest.approx(0.04 * 0.09 / 4 * (1 - math.exp(-4)), rel=0.08)
+
+
+def test_dropout_in_the_diffusion_is_not_taken_for_its_derivative():
+    noise = odeflow.Noise(lambda t, y: torch.nn.functional.dropout(torch.ones_like(y)), seed=0)
+    end = odeflow.solve(still, torch.zeros(5000, 4), [0, 1], noise=noise, step_size=0.1).ys[-1]
+    assert end.var() == pytest.approx(2, rel=0.04)

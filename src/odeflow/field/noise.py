@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,7 +38,7 @@ class Diffusion:
 
 def _at_full_shape(value: Any, leaf: Tensor, shape: tuple[int, ...], kind: str) -> Tensor:
     """Leading dimensions may be left out. Any other broadcast is more often a mistake than not."""
-    if isinstance(value, (int, float)):
+    if isinstance(value, (int, float, np.floating, np.integer)):
         return leaf.new_full((), value).expand(shape)
     if not isinstance(value, Tensor):
         raise InputError(f"{_WHAT} is a {type(value).__name__}. Return a tensor of shape {shape}.")

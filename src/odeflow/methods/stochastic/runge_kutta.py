@@ -50,19 +50,25 @@ class StochasticRungeKutta(Method):
         system = step.system
         slope = start.slope
         terms = [slope * step.h]
-        diffusions = []
-        for stage, t in enumerate(step.times(self._scheme.c[1:]), 1):
+        t, *later = step.times(self._scheme.c[1:])
+        y = self._stage_point(1, start, terms)
+        field_state = system.binding.snapshot()
+        first = system.diffusion(t, y)
+        terms.append(_product(system, first, _mixed(step.noise, self._mixes[1])))
+        for stage, t in enumerate(later, 2):
             y = self._stage_point(stage, start, terms)
-            if self._mixes[stage]:
-                diffusions.append(system.diffusion(t, y))
-                terms.append(_product(system, diffusions[-1], _mixed(step.noise, self._mixes[stage])))
-            else:
+            if not self._mixes[stage]:
                 slope = system(t, y)
                 terms.append(slope * step.h)
+                continue
+            # Under dropout, the difference of two diffusions is to show only how they depend on y.
+            system.binding.state.restore(field_state)
+            diffusion = system.diffusion(t, y) if self._rows[stage] or self._scheme.c[stage] else first
+            terms.append(_product(system, diffusion, _mixed(step.noise, self._mixes[stage])))
         change = _summed(self._solution, terms)
         end = start.y + change
         point = Point(end) if self._scheme.lag is None else Point(end, slope, (y - end,))
-        return Trial(point, partial(_chord, change, step.h), bridge=partial(_bridge, step, diffusions[0]))
+        return Trial(point, partial(_chord, change, step.h), bridge=partial(_bridge, step, first))
 
     def _stage_point(self, stage: int, start: Point, terms: Sequence[Tensor]) -> Tensor:
         y = start.y + _summed(self._rows[stage], terms) if self._rows[stage] else start.y

@@ -55,11 +55,14 @@ def _scheme(
 
 _EULER = _scheme([[0]], [1, 1], [0, 0], [DRIFT, CHANGE])
 
-# The difference of the two diffusions stands for Milstein's ½ g′g (ΔW² - h), and is that if g is linear in y.
-# The signs are those of Roberts (2012). Each process has its own, so where an entry's diffusion reads other
-# entries, the terms that they add have no mean.
-_ITO_MILSTEIN = _scheme([[0], [0, 1]], [1, 1 / 2, 1 / 2], [0, 0, 0], [DRIFT, (1, 0, -1), (1, 0, 1)])
-_STRATONOVICH_MILSTEIN = _scheme([[0], [0, 1]], [1, 1 / 2, 1 / 2], [0, 0, 0], [DRIFT, CHANGE, CHANGE])
+# Milstein's term ½ g′g (ΔW² - h) comes from a difference of diffusions, which is exact if g is linear in y.
+# Its factors are ΔW - S and ΔW + S, as in Roberts (2012). Each process has its own sign, so where an entry's
+# diffusion reads other entries, the terms that they add have no mean. The difference spans an eighth of a step:
+# a whole one leaves the domain of √y, and a far shorter one makes the gradient noisy where g has kinks.
+_ITO_MILSTEIN = _scheme(
+    [[0], [0, 0], [0, 1 / 8, 0]], [1, 1 / 2, 1 / 2 - 4, 4], [0] * 4, [DRIFT, (1, 0, -1), (1, 0, 1), (1, 0, 1)]
+)
+_STRATONOVICH_MILSTEIN = _scheme([[0], [0, 1 / 8]], [1, 1 - 4, 4], [0] * 3, [DRIFT, CHANGE, CHANGE])
 _EULER_HEUN = _scheme([[0], [0, 1]], [1, 1 / 2, 1 / 2], [0, 0, 1], [DRIFT, CHANGE, CHANGE])
 
 _TWICE = [DRIFT, CHANGE, CHANGE, DRIFT]
