@@ -33,6 +33,7 @@ nav:
       - native.md
       - events.md
       - signals.md
+      - noise.md
       - plots.md
       - torchdiffeq.md
   - Models:

@@ -73,13 +73,18 @@ def heap_megabytes() -> float:
 def one_case(case: str, steps: int) -> tuple[float, float]:
     """Megabytes and seconds."""
     gradient_call(case, 100)()
-    call, peak, done = gradient_call(case, steps), [0.0], threading.Event()
+    return peak_and_time(gradient_call(case, steps), max(1, 1000 // steps))
+
+
+def peak_and_time(call: Callable[[], object], calls: int) -> tuple[float, float]:
+    """The megabytes by which so many calls raise the heap, and the seconds of each."""
+    peak, done = [0.0], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.002):
             peak[0] = max(peak[0], heap_megabytes())
 
-    before, calls, start = heap_megabytes(), max(1, 1000 // steps), time.perf_counter()
+    before, start = heap_megabytes(), time.perf_counter()
     threading.Thread(target=watch).start()
     for _ in range(calls):
         call()

@@ -21,6 +21,7 @@ import torchsde
 from torch import Tensor, nn
 
 import odeflow
+from benchmarks.memory import peak_and_time
 from benchmarks.timing import figures, in_turns, measure
 
 STEPS = 200
@@ -215,6 +216,21 @@ def compare(name: str, device: str) -> None:
     _print_differences(sde, y0, t, processes)
 
 
+def print_memory() -> None:
+    """Of the first case's gradient on the CPU."""
+    case = CASES["small"]
+    sde, y0, t = Sde(case), torch.randn(case.batch, case.drift[0]), torch.linspace(0, 1, case.outputs)
+
+    def peer(steps: int) -> Mode:
+        return _torch_mode("", sde, lambda: torchsde.sdeint(sde, y0, t, method="euler", dt=1 / steps))
+
+    print("peak MB with the gradient, for 200 / 2,000 steps")
+    libraries = {"odeflow": lambda steps: odeflow_mode(sde, y0, t, step_size=1 / steps), "torchsde": peer}
+    for name, mode in libraries.items():
+        mode(STEPS).gradient()
+        print(f"  {name:<10}{figures([peak_and_time(mode(n).gradient, 3)[0] for n in (STEPS, 10 * STEPS)])}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="*", choices=list(CASES), default=list(CASES))
@@ -224,6 +240,8 @@ def main() -> None:
     jax.config.update("jax_default_matmul_precision", "highest")
     for name in arguments.cases:
         compare(name, arguments.device)
+    if arguments.device == "cpu":
+        print_memory()
 
 
 if __name__ == "__main__":

@@ -57,8 +57,8 @@ _EULER = _scheme([[0]], [1, 1], [0, 0], [DRIFT, CHANGE])
 
 # Milstein's term ½ g′g (ΔW² - h) comes from a difference of diffusions, which is exact if g is linear in y.
 # Its factors are ΔW - S and ΔW + S, as in Roberts (2012). Each process has its own sign, so where an entry's
-# diffusion reads other entries, the terms that they add have no mean. The difference spans an eighth of a step:
-# a whole one leaves the domain of √y, and a far shorter one makes the gradient noisy where g has kinks.
+# diffusion reads other entries, the terms that they add have no mean. The difference spans an eighth of a
+# step: a whole one leaves the domain of √y, and a far shorter one makes the gradient noisy at a kink of g.
 _ITO_MILSTEIN = _scheme(
     [[0], [0, 0], [0, 1 / 8, 0]], [1, 1 / 2, 1 / 2 - 4, 4], [0] * 4, [DRIFT, (1, 0, -1), (1, 0, 1), (1, 0, 1)]
 )
