@@ -39,7 +39,7 @@ class Diffusion:
 def _at_full_shape(value: Any, leaf: Tensor, shape: tuple[int, ...], kind: str) -> Tensor:
     """Leading dimensions may be left out. Any other broadcast is more often a mistake than not."""
     if isinstance(value, (int, float, np.floating, np.integer)):
-        return leaf.new_full((), value).expand(shape)
+        return leaf.new_full((), value).expand(shape)  # type: ignore[arg-type]
     if not isinstance(value, Tensor):
         raise InputError(f"{_WHAT} is a {type(value).__name__}. Return a tensor of shape {shape}.")
     if value.is_complex() and not leaf.is_complex():
