@@ -104,6 +104,16 @@ def test_times_have_no_gradient(options):
         solve(**options)
 
 
+def test_times_have_no_tangent():
+    with pytest.raises(odeflow.GradientError, match="Detach"):
+        torch.func.jvp(lambda t: solve(t=t).ys, (LEARNED.detach(),), (torch.ones(2),))
+
+
+def test_vmap_cannot_give_its_members_their_own_noise():
+    with pytest.raises(odeflow.InputError, match="rows of one solve"):
+        torch.func.vmap(lambda y0: solve(y0=y0).ys, randomness="different")(Y0)
+
+
 def test_the_graph_backend_says_which_take_noise():
     with pytest.raises(odeflow.BackendError, match="native or the eager"):
         solve(backend="graph")

@@ -17,7 +17,7 @@ from odeflow.problem.errors import GradientError
 from odeflow.problem.knots import STEPS_PER_KNOT, Knots, Signals, identity
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Schedule
-from odeflow.torch_private.transforms import is_transformed, to_host
+from odeflow.torch_private.transforms import is_differentiated, is_transformed, to_host
 
 _APART = 8
 """Knots that tie are moved so many roundings of a float64 apart."""
@@ -81,7 +81,7 @@ def _check_steady_jumps(splines: Sequence[Spline]) -> None:
     """With noise, a stop has no gradient. That of a knot is zero, unless its signal jumps there."""
     for spline in splines:
         jumps = spline.kind == "hold" or spline.order > 0
-        if jumps and spline.times.requires_grad and torch.is_grad_enabled():
+        if jumps and is_differentiated(spline.times):
             raise GradientError(
                 "A path with noise has no derivative by the times at which a Signal jumps. Detach its times, "
                 'or use kind="linear".'

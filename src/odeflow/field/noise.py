@@ -1,103 +1,21 @@
-"""Makes a term of a user's `Noise`, and one function of the drift and the diffusion."""
+"""Checks a user's `Noise` against a problem, and makes a term of it."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from odeflow.field.ambient import random_state, set_random_state
+from odeflow.field.diffusion import OUTPUT, Diffusion, wrong_shape
 from odeflow.field.system import System
 from odeflow.problem.errors import GradientError, InputError
 from odeflow.problem.layout import shared_rows
 from odeflow.problem.noise import MATRIX_KINDS, Noise, NoiseForm, NoiseTerm
 from odeflow.problem.problem import Problem
-from odeflow.problem.tree import Tree, leaves_like, leaves_of, rebuild
-from odeflow.torch_private.transforms import is_batched, is_transformed, to_host
-
-_WHAT = "The diffusion's output"
-
-
-class Diffusion:
-    """The user's, with a tensor of full shape for each leaf of the state."""
-
-    def __init__(self, function: Callable[..., Tree], shapes: Sequence[tuple[int, ...]], kind: str) -> None:
-        self.function = self.__wrapped__ = function
-        self.shapes = shapes
-        self.kind = kind
-
-    def __call__(self, t: Tensor, y: Tree, *args: Any) -> Sequence[Tensor]:
-        result = self.function(t, y, *args)
-        if isinstance(y, Tensor):
-            return (_at_full_shape(result, y, self.shapes[0], self.kind),)
-        members = zip(leaves_like(y, result, _WHAT), leaves_of(y), self.shapes, strict=True)
-        return tuple([_at_full_shape(*member, self.kind) for member in members])
-
-
-def _at_full_shape(value: Any, leaf: Tensor, shape: tuple[int, ...], kind: str) -> Tensor:
-    """Leading dimensions may be left out. Any other broadcast is more often a mistake than not."""
-    if isinstance(value, (int, float, np.floating, np.integer)):
-        return leaf.new_full((), value).expand(shape)  # type: ignore[arg-type]
-    if not isinstance(value, Tensor):
-        raise InputError(f"{_WHAT} is a {type(value).__name__}. Return a tensor of shape {shape}.")
-    if value.is_complex() and not leaf.is_complex():
-        raise InputError(f"{_WHAT} is complex, but y0 is real. Make y0 complex, or return the real part.")
-    if value.shape == shape:
-        return value
-    given = tuple(value.shape)
-    while given and given[0] == 1:
-        given = given[1:]
-    if value.ndim > len(shape) or given != shape[len(shape) - len(given) :]:
-        raise _wrong_shape(value, leaf, kind)
-    return value.expand(shape)
-
-
-def _wrong_shape(value: Tensor, leaf: Tensor, kind: str) -> InputError:
-    found = f"{_WHAT} has shape {tuple(value.shape)}, but y0 has {tuple(leaf.shape)}"
-    if kind in MATRIX_KINDS:
-        return InputError(
-            f"{found}. For {kind} noise, return the state's shape with a last dimension of m processes, the "
-            'same m for every member (use expand to broadcast). For a process per entry, use kind="diagonal".'
-        )
-    return InputError(
-        f"{found}. For {kind} noise, return the state's shape (use expand_as to broadcast). "
-        'For a matrix with a last dimension of m processes, use kind="general".'
-    )
-
-
-class FieldWithDiffusion:
-    """Both values at once, so that the two are watched or traced together.
-
-    Its state is `(y, diffusion)`, of which only y is read. The other gives the result its shapes.
-    """
-
-    def __init__(self, field: Callable[..., Tree], diffusion: Callable[..., Sequence[Tensor]]) -> None:
-        self.field = self.__wrapped__ = field
-        self.diffusion = diffusion
-
-    def __call__(self, t: Tensor, state: Tree, *args: Any) -> Tree:
-        y, _ = state
-        # Each has its own copies, into which it may write.
-        copy = y.clone() if isinstance(y, Tensor) else rebuild(y, [leaf.clone() for leaf in leaves_of(y)])
-        diffusion = self.diffusion(t, copy, *args)
-        return self.field(t, y, *args), diffusion
-
-
-def joined_state(noise: NoiseTerm, y: Tree) -> Tree:
-    """That of a `FieldWithDiffusion`."""
-    pairs = zip(leaves_of(y), noise.shapes, strict=False)
-    return y, tuple(torch.zeros((), dtype=x.dtype, device=x.device).expand(shape) for x, shape in pairs)
-
-
-def with_diffusion_joined(problem: Problem) -> Problem:
-    """The problem to trace: itself, unless it has noise."""
-    noise = problem.terms.noise
-    if noise is None:
-        return problem
-    field = FieldWithDiffusion(problem.terms.field, noise.diffusion)
-    return problem._replace(y0=joined_state(noise, problem.y0)).with_terms(field=field, noise=None)
+from odeflow.problem.tree import Tree, leaves_like, leaves_of
+from odeflow.torch_private.transforms import is_batched, is_differentiated, is_transformed, to_host
 
 
 def with_noise(problem: Problem, noise: Noise) -> Problem:
@@ -130,7 +48,8 @@ def _check_schedule(problem: Problem) -> None:
             "dense=True does not work with noise. Put the times in t: with one seed, every solve follows "
             "the same path, whatever its outputs."
         )
-    if schedule.needs_gradient and torch.is_grad_enabled():
+    times = schedule.t, schedule.stops, schedule.jump_times
+    if any(x is not None and is_differentiated(x) for x in times):
         raise GradientError(
             "A path with noise has no derivative by time. Detach t, the stops and the times of the jumps."
         )
@@ -161,28 +80,30 @@ def _values(problem: Problem, function: Callable[..., Tree], nudges: Sequence[An
     system = System(problem)
     t, y = system.initial()
     generators = random_state(y.device)
-    values = []
-    for nudge in nudges:
+
+    def value(nudge: Any) -> Tree:
         state = y.detach() + nudge * (y.detach().abs() + 0.25) / 64
-        values.append(system.binding.call_field(function, t, lambda: system.layout.tree(state.clone())))  # noqa: B023
+        result = system.binding.call_field(function, t, lambda: system.layout.tree(state.clone()))
         set_random_state(y.device, generators)
-    return values
+        return result
+
+    return list(map(value, nudges))
 
 
 def _matrix_columns(problem: Problem, noise: Noise) -> int:
     """The m of the diffusion, which one call reveals. Another shows that additive noise is so."""
     checks_additive = noise.kind == "additive" and not is_transformed()
     results = _values(problem, noise.diffusion, [0, 1] if checks_additive else [0])
-    values, *others = (leaves_like(problem.y0, result, _WHAT) for result in results)
+    values, *others = (leaves_like(problem.y0, result, OUTPUT) for result in results)
     matrices = [x for x in zip(values, leaves_of(problem.y0), strict=True) if isinstance(x[0], Tensor)]
     if not matrices:
         raise InputError(
-            f"{_WHAT} is a {type(values[0]).__name__}. For {noise.kind} noise, return a tensor with a last "
+            f"{OUTPUT} is a {type(values[0]).__name__}. For {noise.kind} noise, return a tensor with a last "
             'dimension of m processes. For a process per entry, use kind="diagonal".'
         )
     for value, leaf in matrices:
         if value.shape == leaf.shape or value.ndim < min(leaf.ndim + 1, 2) or not value.shape[-1]:
-            raise _wrong_shape(value, leaf, noise.kind)
+            raise wrong_shape(value, leaf, noise.kind)
     if others and any(_differ(*pair).any() for pair in zip(values, others[0], strict=True)):
         raise InputError(
             'The diffusion depends on y, so the noise is not additive. Use kind="general", or "diagonal".'

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from odeflow.field.binding import INSPECTED_CALLS
-from odeflow.field.noise import with_diffusion_joined
+from odeflow.field.diffusion import with_diffusion_joined
 from odeflow.field.survey import Source
 from odeflow.field.system import System
 from odeflow.integrate import outputs

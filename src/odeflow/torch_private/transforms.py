@@ -83,6 +83,11 @@ def _has_tangent(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether a gradient may be asked for it, or it carries a tangent."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or (is_forward_mode() and _has_tangent(tensor))
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether `vmap`, or autograd's `is_grads_batched`, hides a batch dimension in `tensor`."""
     while _functorch.is_functorch_wrapped_tensor(tensor):

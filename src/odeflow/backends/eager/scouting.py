@@ -13,7 +13,7 @@ import torch
 from odeflow.backends.breaks import with_breaks
 from odeflow.backends.knots import with_knots
 from odeflow.field.binding import Binding
-from odeflow.field.noise import with_diffusion_joined
+from odeflow.field.diffusion import with_diffusion_joined
 from odeflow.field.signals.pieces import Spline
 from odeflow.field.survey import Source
 from odeflow.field.tracing.outline import RefusedFields

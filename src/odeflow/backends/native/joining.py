@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from odeflow.field.noise import joined_state, with_diffusion_joined
+from odeflow.field.diffusion import joined_state, with_diffusion_joined
 from odeflow.field.tracing.pure import PureField
 from odeflow.field.tracing.refusal import Refusal
 from odeflow.field.tracing.trace import Trace
