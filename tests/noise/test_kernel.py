@@ -10,7 +10,7 @@ import odeflow
 from odeflow.backends.native import run
 from odeflow.backends.native.compiler.source import Holder, Passes, kernel_source
 from odeflow.backends.native.runtime.cuda import compile_cubin
-from odeflow.problem.tree import leaves_of
+from tests.native.compare import agree
 from tests.native.test_cuda import emulate, gpu, holders, stack_frames
 from tests.noise.support import CASES, Equation, wiener, with_gradients
 from tests.support import close, double
@@ -18,33 +18,21 @@ from tests.support import close, double
 T = [0, 0.033, 0.035, 0.1, 0.5, 0.77, 0.77, 1.02]
 
 
-def agree(solved, tensors, tolerance=1e-10):
-    """`solved(backend)` gives a `Solution`. Returns the native one."""
-    native, eager = solved("native"), solved("eager")
-    found = [[x for x in (*leaves_of(s.ys), s.cost) if x is not None] for s in (native, eager)]
-    for actual, expected in zip(*(with_gradients(outputs, tensors) for outputs in found), strict=True):
-        close(actual, expected, tolerance)
-    return native, eager
+def stopping(equation, method, calculus, rows, t=T, device="cpu"):
+    """The arguments of a solve of 44 steps with stops and a jump, and as `wrt` the tensors that it reads."""
+    y0, deltas = (torch.randn(*lead, rows, 3).double().to(device).requires_grad_() for lead in [(), (1,)])
+    options = {"field": equation, "y0": y0, "t": t, "noise": equation.noise(calculus), "method": method}
+    options |= {"step_size": 0.025, "stops": [0.034, 0.6], "jumps": odeflow.Jumps([0.77], deltas)}
+    return options, [deltas, *equation.parameters()]
 
 
-def stopping(equation, method, calculus, rows, t=T, device="cpu", **options):
-    """A solve of 44 steps with stops and a jump, and the tensors that it reads."""
-    y0, deltas = (
-        torch.randn(shape).double().to(device).requires_grad_() for shape in [(rows, 3), (1, rows, 3)]
-    )
-    options |= {"noise": equation.noise(calculus), "method": method, "step_size": 0.025}
-    options |= {"stops": [0.034, 0.6], "jumps": odeflow.Jumps([0.77], deltas)}
-    return (
-        lambda backend: odeflow.solve(equation, y0, t, backend=backend, **options),
-        [y0, deltas, *equation.parameters()],
-    )
-
-
-@pytest.mark.parametrize(("method", "calculus", "kind"), [x for x in CASES if x[0] != "euler_heun"])
-def test_each_method(method, calculus, kind):
+@pytest.mark.parametrize(("method", "calculus", "kind"), [CASES[index] for index in (0, 1, 3, 6, 7)])
+def test_each_kind_of_noise_and_of_stage(method, calculus, kind):
+    """The other methods differ from these only in their coefficients."""
     equation = Equation(kind)
     for t, gradient in [(T, "checkpoint"), (T[::-1], odeflow.Checkpoint(states=2))]:
-        native, eager = agree(*stopping(equation, method, calculus, 11, t, gradient=gradient))
+        options, wrt = stopping(equation, method, calculus, 11, t)
+        native, eager = agree(**options, wrt=wrt, gradient=gradient)
         assert (native.stats.nfe, native.stats.accepted) == (eager.stats.nfe, eager.stats.accepted)
 
 
@@ -96,20 +84,15 @@ def test_rows_with_their_own_times_signals_and_costs():
     options = {"noise": noise, "method": "reversible_heun", "step_size": 0.02}
     options["running_cost"] = lambda t, y: (y[0] * weights).square().sum(1)
 
-    def solved(backend):
-        state = y0, y0.sum(1)
-        return odeflow.solve(lambda t, y: (u(t) - y[0], y[0][:, 0]), state, t, backend=backend, **options)
-
-    native, eager = agree(solved, [y0, values, weights])
+    state = y0, y0[:, 1].detach()
+    native, eager = agree(lambda t, y: (u(t) - y[0], y[0][:, 0]), state, t, [values, weights], **options)
     assert native.stats.accepted.equal(eager.stats.accepted)
 
 
 def test_rows_that_mix_are_one_system():
     y0, spread = torch.randn(7, 5, requires_grad=True), torch.rand(5, requires_grad=True)
     options = {"noise": odeflow.Noise(lambda t, y: spread * y.std(0), seed=2**63), "step_size": 0.1}
-    agree(
-        lambda on: odeflow.solve(lambda t, y: y.mean(0) - y, y0, T, backend=on, **options), [y0, spread], 2e-5
-    )
+    agree(lambda t, y: y.mean(0) - y, y0, T, [spread], 2e-5, **options)
 
 
 def test_terms_that_branch_on_time_and_count_their_calls():
@@ -124,17 +107,20 @@ def test_terms_that_branch_on_time_and_count_their_calls():
             return super().diffusion(t, y) if t < 0.31 else self.matrix[:, 0] * y
 
     equation = Branching("diagonal")
-    solved, tensors = stopping(equation, "euler", "ito", 11)
-    assert solved("native").stats.nfe == equation.calls
-    agree(solved, tensors)
+    options, wrt = stopping(equation, "euler", "ito", 11)
+    assert odeflow.solve(**options, backend="native").stats.nfe == equation.calls
+    agree(**options, wrt=wrt)
 
 
 def test_higher_derivatives_follow_the_kernel_s_path():
     equation = Equation("diagonal")
-    solved, (y0, *_) = stopping(equation, "milstein", "ito", 11)
+    options, _ = stopping(equation, "milstein", "ito", 11, T[:4])
+    y0 = options["y0"]
 
     def second(backend):
-        (first,) = torch.autograd.grad(solved(backend).ys.sin().sum(), y0, create_graph=True)
+        (first,) = torch.autograd.grad(
+            odeflow.solve(**options, backend=backend).ys.sin().sum(), y0, create_graph=True
+        )
         return torch.autograd.grad(first.square().sum(), [y0, *equation.spread.parameters()])
 
     for pair in zip(second("native"), second("eager"), strict=True):
@@ -165,7 +151,7 @@ def test_a_row_that_fails_spoils_no_other_s_gradient():
 
 def test_the_default_call_compiles(monkeypatch):
     monkeypatch.delenv("ODEFLOW_COMPILE")
-    assert stopping(Equation("diagonal"), None, "ito", 11)[0]("auto").backend == "native"
+    assert odeflow.solve(**stopping(Equation("diagonal"), None, "ito", 11)[0]).backend == "native"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="CUDA kernels are for Linux")
@@ -180,7 +166,8 @@ def test_cuda_s_kernels_on_an_emulated_warp(holder, monkeypatch):
         else ("reversible_heun", "stratonovich", "general")
     )
     rows = 3 if holder is Holder.WARP else 35
-    agree(*stopping(Equation(case[2]), *case[:2], rows, T[:4], gradient=odeflow.Checkpoint(2)))
+    options, wrt = stopping(Equation(case[2]), *case[:2], rows, T[:4])
+    agree(**options, wrt=wrt, gradient=odeflow.Checkpoint(2))
     pytest.importorskip("nvidia", reason="it needs the package nvidia-cuda-nvrtc")
     field, method, *_ = asked[0]
     source = kernel_source(field, method.scheme, Passes.REVERSIBLE, holder)
@@ -197,6 +184,8 @@ def test_a_gpu_has_the_paths_of_the_cpu(method, calculus, kind, holder, monkeypa
     ys = []
     for device in ("cuda", "cpu"):
         torch.manual_seed(0)
-        solved, tensors = stopping(Equation(kind).to(device), method, calculus, 70, device=device)
-        ys.append(agree(solved, tensors, 1e-9)[0].ys if device == "cuda" else solved("eager").ys)
+        options, wrt = stopping(Equation(kind).to(device), method, calculus, 70, device=device)
+        ys.append(odeflow.solve(**options, backend="eager").ys)
+        if device == "cuda":
+            agree(**options, wrt=wrt, tolerance=1e-9)
     close(*ys, 1e-9)

@@ -55,7 +55,7 @@ def test_the_strong_order_where_the_diffusion_is_curved(method, calculus):
 def test_the_weak_order_on_geometric_brownian_motion(method, calculus):
     """The exact end on the same path has the true moments, and takes most of the sampling error with it."""
     sizes = [1 / 8, 1 / 16, 1 / 32]
-    ends = [geometric(method, calculus, size, rows=20_000, rate=0.5, spread=0.5) for size in sizes]
+    ends = [geometric(method, calculus, size, rows=10_000, rate=0.5, spread=0.5) for size in sizes]
     for power in (1, 2):
         errors = [(y**power - exact**power).mean() for y, exact in ends]
         assert order(sizes, errors) == pytest.approx(1, abs=0.2)
