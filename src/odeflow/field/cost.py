@@ -11,7 +11,7 @@ from odeflow.problem.checks import tightest
 from odeflow.problem.errors import InputError
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import wrapped
-from odeflow.problem.tree import Tree, leaves_of, rebuild
+from odeflow.problem.tree import Tree, cloned
 
 
 class FieldWithCost:
@@ -24,7 +24,7 @@ class FieldWithCost:
     def __call__(self, t: Tensor, state: Tree, *args: Any) -> Tree:
         y, _ = state
         # The cost has its own copy, so that neither function can change what the other sees.
-        rate = self.cost(t, rebuild(y, [leaf.clone() for leaf in leaves_of(y)]), *args)
+        rate = self.cost(t, cloned(y), *args)
         return self.field(t, y, *args), rate
 
 

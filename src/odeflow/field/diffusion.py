@@ -10,7 +10,7 @@ from torch import Tensor
 from odeflow.problem.errors import InputError
 from odeflow.problem.noise import MATRIX_KINDS, NoiseTerm
 from odeflow.problem.problem import Problem
-from odeflow.problem.tree import Tree, leaves_like, leaves_of, rebuild
+from odeflow.problem.tree import Tree, cloned, leaves_like, leaves_of
 
 OUTPUT = "The diffusion's output"
 
@@ -25,8 +25,6 @@ class Diffusion:
 
     def __call__(self, t: Tensor, y: Tree, *args: Any) -> Sequence[Tensor]:
         result = self.function(t, y, *args)
-        if isinstance(y, Tensor):
-            return (_at_full_shape(result, y, self.shapes[0], self.kind),)
         members = zip(leaves_like(y, result, OUTPUT), leaves_of(y), self.shapes, strict=True)
         return tuple([_at_full_shape(*member, self.kind) for member in members])
 
@@ -74,9 +72,7 @@ class FieldWithDiffusion:
 
     def __call__(self, t: Tensor, state: Tree, *args: Any) -> Tree:
         y, _ = state
-        # Each has its own y, into which it may write.
-        copy = y.clone() if isinstance(y, Tensor) else rebuild(y, [leaf.clone() for leaf in leaves_of(y)])
-        diffusion = self.diffusion(t, copy, *args)
+        diffusion = self.diffusion(t, cloned(y), *args)
         return self.field(t, y, *args), diffusion
 
 

@@ -11,7 +11,7 @@ from odeflow.field.ambient import random_state, set_random_state
 from odeflow.field.diffusion import OUTPUT, Diffusion, wrong_shape
 from odeflow.field.system import System
 from odeflow.problem.errors import GradientError, InputError
-from odeflow.problem.layout import shared_rows
+from odeflow.problem.layout import Layout, shared_rows
 from odeflow.problem.noise import MATRIX_KINDS, Noise, NoiseForm, NoiseTerm
 from odeflow.problem.problem import Problem
 from odeflow.problem.tree import Tree, leaves_like, leaves_of
@@ -117,7 +117,7 @@ def _differ(a: Any, b: Any) -> Any:
 
 def _check_uncoupled(problem: Problem) -> None:
     """Each entry of a 1-D state is a row. If they act on each other, one process was probably meant."""
-    layout = System(problem).layout
+    layout = Layout(problem.y0)
     if layout.rows < 2 or is_transformed():
         return
     is_odd = torch.arange(layout.rows, device=layout.device)[:, None] % 2

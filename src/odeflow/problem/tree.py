@@ -27,6 +27,11 @@ def rebuild(like: Tree, leaves: Iterable[Any]) -> Tree:
     return next(iter(leaves)) if isinstance(like, Tensor) else _rebuild(like, iter(leaves))
 
 
+def cloned(tree: Tree) -> Tree:
+    """A copy, into which a user's function may write."""
+    return rebuild(tree, [leaf.clone() for leaf in leaves_of(tree)])
+
+
 def _rebuild(like: Tree, leaves: Iterator[Any]) -> Tree:
     if isinstance(like, tuple | list):
         branches = [_rebuild(branch, leaves) for branch in like]

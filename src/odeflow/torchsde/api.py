@@ -10,7 +10,14 @@ from torch import Tensor
 from odeflow.problem.errors import InputError
 from odeflow.problem.noise import Noise
 from odeflow.solve import solve
-from odeflow.torchsde.modules import Column, DiffusionWithKL, DriftWithKL, check_types, function_for
+from odeflow.torchsde.modules import (
+    USUAL_NAMES,
+    Column,
+    DiffusionWithKL,
+    DriftWithKL,
+    check_types,
+    function_for,
+)
 
 _UNSUPPORTED = {
     "bm": "It draws its own paths. To repeat them, call torch.manual_seed before it",
@@ -20,7 +27,6 @@ _UNSUPPORTED = {
     "extra_solver_state": "Its methods start anew in each call",
 }
 
-_ROLES = ("drift", "diffusion", "prior_drift", "drift_and_diffusion")
 _MOST_STEPS = 2**31
 
 
@@ -73,7 +79,7 @@ def sdeint(
     """
     _refuse(unknown, bm=bm, adaptive=adaptive, extra=extra, extra_solver_state=extra_solver_state)
     _check_keys("options", options, ("backend", "grad_free"))
-    _check_keys("names", names, _ROLES)
+    _check_keys("names", names, list(USUAL_NAMES))
     check_types(sde)
     if not isinstance(y0, Tensor) or y0.ndim != 2:
         raise InputError("y0 must be a tensor of shape (batch, channels). odeflow.solve takes other states.")

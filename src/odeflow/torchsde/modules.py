@@ -11,7 +11,7 @@ from odeflow.problem.noise import CALCULI, KINDS
 
 Function = Callable[[Tensor, Tensor], Tensor]
 
-_USUAL_NAMES = {"drift": "f", "diffusion": "g", "prior_drift": "h", "drift_and_diffusion": "f_and_g"}
+USUAL_NAMES = {"drift": "f", "diffusion": "g", "prior_drift": "h", "drift_and_diffusion": "f_and_g"}
 
 _SMALLEST_DIFFUSION = 1e-7
 """As in torchsde, `logqp` divides by no less."""
@@ -74,7 +74,7 @@ class Column:
 
 def function_for(sde: Any, names: Mapping[str, str], role: str) -> Function:
     """The method that plays that role."""
-    name = names.get(role, _USUAL_NAMES[role])
+    name = names.get(role, USUAL_NAMES[role])
     both = getattr(sde, names.get("drift_and_diffusion", "f_and_g"), None)
     place = {"drift": 0, "diffusion": 1}.get(role)
     prefers_both = "drift_and_diffusion" in names or not hasattr(sde, name)

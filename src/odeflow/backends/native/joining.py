@@ -17,7 +17,7 @@ from odeflow.field.tracing.trace import Trace
 from odeflow.problem.errors import BackendError
 from odeflow.problem.problem import Problem
 from odeflow.problem.schedule import Event
-from odeflow.problem.tree import Tree, leaves_of, rebuild
+from odeflow.problem.tree import Tree, cloned, leaves_of, rebuild
 
 
 class FieldWithEvents:
@@ -30,14 +30,9 @@ class FieldWithEvents:
 
     def __call__(self, t: Tensor, state: Tree, *args: Any) -> Tree:
         y, like, *_ = state
-        values = [_per_clock(_aside(condition, t, y, args), like) for condition in self.conditions]
-        results = [_aside(action, t, y, args) for action in self.actions]
+        values = [_per_clock(condition(t, cloned(y), *args), like) for condition in self.conditions]
+        results = [action(t, cloned(y), *args) for action in self.actions]
         return self.field(t, y, *args), torch.stack(values, 1), *results
-
-
-def _aside(function: Callable[..., Any], t: Tensor, y: Tree, args: Sequence[Any]) -> Any:
-    """On a copy, into which it may write."""
-    return function(t, rebuild(y, [leaf.clone() for leaf in leaves_of(y)]), *args)
 
 
 def _per_clock(value: Any, like: Tensor) -> Tensor:

@@ -102,9 +102,8 @@ def is_worth_a_cuda_kernel(aten: AtenGraph, field: Lowered, by_warps: bool) -> b
 
 
 def is_worth_a_kernel(aten: AtenGraph, field: Lowered) -> bool:
-    if (
-        field.form.is_linearized or field.form.events
-    ):  # Jacobians and events cost eager far more than the field does.
+    # Jacobians and events cost eager far more than the field does.
+    if field.form.is_linearized or field.form.events:
         return True
     threads = torch.get_num_threads()
     if threads not in field.is_worthwhile:
