@@ -104,6 +104,14 @@ def test_times_have_no_gradient(options):
         solve(**options)
 
 
+@pytest.mark.parametrize(("reader", "read"), [(0, 2), (3, 1), (0, 4), (4, 3)])
+def test_scalar_noise_on_a_1d_state_sees_any_entry_that_reads_another(reader, read):
+    coupling = torch.eye(5)
+    coupling[reader, read] = 1
+    with pytest.raises(odeflow.InputError, match="act on each other"):
+        solve(kind="scalar", y0=torch.ones(5), drift=lambda t, y: coupling @ y)
+
+
 def test_times_have_no_tangent():
     with pytest.raises(odeflow.GradientError, match="Detach"):
         torch.func.jvp(lambda t: solve(t=t).ys, (LEARNED.detach(),), (torch.ones(2),))

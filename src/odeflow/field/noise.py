@@ -120,10 +120,12 @@ def _check_uncoupled(problem: Problem) -> None:
     layout = Layout(problem.y0)
     if layout.rows < 2 or is_transformed():
         return
-    is_odd = torch.arange(layout.rows, device=layout.device)[:, None] % 2
-    results = _values(problem, problem.terms.field, [0, is_odd, 1 - is_odd])
-    plain, odd, even = (layout.flat(result, "The field's output") for result in results)
-    if _differ(plain[::2], odd[::2]).any() or _differ(plain[1::2], even[1::2]).any():
+    # Of any two entries, one is among those of some bit of the index and the other is not.
+    index = torch.arange(layout.rows, device=layout.device)[:, None]
+    halves = [(index >> bit) % 2 == side for bit in range((layout.rows - 1).bit_length()) for side in (0, 1)]
+    results = _values(problem, problem.terms.field, [0, *halves])
+    plain, *moved = (layout.flat(result, "The field's output") for result in results)
+    if any(_differ(plain, x.where(~half, plain)).any() for x, half in zip(moved, halves, strict=True)):
         raise InputError(
             "Scalar noise has a process for each row, and each entry of a 1-D state is a row; but these act "
             'on each other. For one process, give y0 the shape (1, n). For one each, use kind="diagonal".'
